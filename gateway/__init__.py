@@ -1,0 +1,1 @@
+"""The gateway: client APIs, tokenizer and routing."""

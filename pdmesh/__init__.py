@@ -1,0 +1,1 @@
+"""Disaggregated LLM serving: prefill and decode as a gRPC mesh."""

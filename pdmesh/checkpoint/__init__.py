@@ -1,0 +1,1 @@
+"""Finding and identifying a model's files, without loading torch."""

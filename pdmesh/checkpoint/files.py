@@ -1,0 +1,72 @@
+"""Finds a model's files in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pdmesh.errors import StartupError
+
+METADATA_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+WEIGHTS_INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = [WEIGHTS_INDEX, "model*.safetensors"]
+
+
+def locate(model: str, *, weights: bool) -> Path:
+    """The model's folder. What is already on disk is used without asking the hub."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if model.startswith(("/", ".", "~")):
+            raise StartupError(f"can't load model {model}: no such folder; check --model")
+        folder = _from_hub(model, weights)
+    if missing := _missing(folder, weights):
+        raise StartupError(f"can't load model {model}: it has no {', '.join(missing)}")
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in the file; an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"can't read {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"can't read {path}: expected a JSON object")
+    return value
+
+
+def weight_files(folder: Path) -> list[Path]:
+    shards = read_json(folder / WEIGHTS_INDEX).get("weight_map", {})
+    return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
+
+
+def _missing(folder: Path, weights: bool) -> list[str]:
+    needed = [folder / "config.json", folder / "tokenizer.json"]
+    return [p.name for p in needed + (weight_files(folder) if weights else []) if not p.is_file()]
+
+
+def _from_hub(model: str, weights: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, "config.json")
+        if isinstance(config, str) and not _missing(Path(config).parent, weights):
+            return Path(config).parent
+        patterns = METADATA_FILES + (WEIGHT_FILES if weights else [])
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        reason = "it is gated; accept its terms on the hub and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "it is no folder, and the hub has no such model"
+    except Exception as error:  # noqa: BLE001 - the hub's HTTP client has errors of its own
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = f"it is no folder, and the hub didn't supply it ({cause})"
+    raise StartupError(f"can't load model {model}: {reason}; check --model")

@@ -1,0 +1,60 @@
+"""Identifies a model by content, cheaply: neither its path nor its sharding matters."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pdmesh.checkpoint.files import read_json, weight_files
+from pdmesh.errors import StartupError
+from pdmesh.v1.worker_pb2 import ModelFingerprint
+
+SAMPLES_PER_TENSOR = 8
+SAMPLE_BYTES = 1024
+PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
+
+
+def fingerprint(folder: Path) -> ModelFingerprint:
+    config = read_json(folder / "config.json")
+    tensors = sorted(entry for path in weight_files(folder) for entry in _tensor_digests(path))
+    return ModelFingerprint(
+        config=_digest_json({key: config[key] for key in config.keys() - PROVENANCE_KEYS}),
+        tokenizer=tokenizer_digest(folder),
+        weights=_digest_json(tensors),
+    )
+
+
+def tokenizer_digest(folder: Path) -> str:
+    return _digest((folder / "tokenizer.json").read_bytes())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _digest_json(value: object) -> str:
+    return _digest(json.dumps(value, sort_keys=True).encode())
+
+
+def _tensor_digests(path: Path) -> Iterator[tuple[str, str, list[int], str]]:
+    """Each tensor's name, type and shape, and a digest of evenly spread samples of it."""
+    try:
+        with path.open("rb") as file:
+            file_bytes = path.stat().st_size
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_bytes, file_bytes)))
+            header.pop("__metadata__", None)
+            for name, tensor in header.items():
+                start, end = (8 + header_bytes + offset for offset in tensor["data_offsets"])
+                if end > file_bytes:
+                    raise ValueError(f"the file ends before tensor {name} does")
+                size = min(SAMPLE_BYTES, end - start)
+                room = end - start - size
+                samples = b"".join(
+                    os.pread(file.fileno(), size, start + room * i // (SAMPLES_PER_TENSOR - 1))
+                    for i in range(SAMPLES_PER_TENSOR)
+                )
+                yield name, tensor["dtype"], tensor["shape"], _digest(samples)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"{path} is not a whole safetensors file: {error}") from None

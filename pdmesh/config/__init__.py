@@ -1,0 +1,1 @@
+"""Typed settings, and the flags and variables that set them."""

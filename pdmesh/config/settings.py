@@ -1,0 +1,158 @@
+"""Every setting, declared once. Its flag, variable, `--set` key and reference entry follow."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pdmesh.config.values import Address, CpuList, PortRange
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_BOOTSTRAP_PORT = 8998
+DEFAULT_HTTP_PORT = 8000
+
+# SGLang's names for settings, where they differ.
+ALIASES = {
+    "model_path": "model",
+    "disaggregation_transfer_backend": "transport",
+}
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1)]
+TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc"]
+FloatType = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Settings(BaseModel):
+    """What every process has."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    host: Text = "127.0.0.1"
+    """Address to listen on."""
+    port: Port = 0
+    """Port to listen on. 0 picks a free one."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """Least severe messages to print."""
+
+
+class BootstrapSettings(Settings):
+    """Keeps the list of live workers."""
+
+    port: Port = DEFAULT_BOOTSTRAP_PORT
+    """Port to listen on. 0 picks a free one."""
+    lease_s: Seconds = 10.0
+    """A worker that is silent for this long is dropped. Workers renew three times as often."""
+
+
+class MemberSettings(Settings):
+    """What the gateway and the workers have."""
+
+    bootstrap: Address = f"127.0.0.1:{DEFAULT_BOOTSTRAP_PORT}"
+    """HOST:PORT of the bootstrap service."""
+    model: Text = DEFAULT_MODEL
+    """A Hugging Face model name, or a folder."""
+    served_model_name: Text | None = None
+    """The name that clients use, and within which workers pair. By default, `model` as given."""
+    advertise_host: Text | None = None
+    """Address that others should dial. By default `host`, or with a wildcard there, the address
+    that faces the bootstrap service."""
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+class GatewaySettings(MemberSettings):
+    """Serves clients over HTTP and gRPC."""
+
+    port: Port = DEFAULT_HTTP_PORT
+    """Port of the HTTP API. 0 picks a free one."""
+    grpc_port: Port = 0
+    """Port of the gRPC API. 0 picks a free one."""
+    local_prefill: Literal["never", "fallback"] = "fallback"
+    """Whether a decode worker may compute a prompt when no prefill worker can."""
+    expect_prefill: Annotated[int, Field(ge=0)] = 0
+    """`/ready` waits until this many prefill workers have joined once."""
+    expect_decode: Annotated[int, Field(ge=0)] = 0
+    """`/ready` waits until this many decode workers have joined once."""
+
+
+class WorkerSettings(MemberSettings):
+    """What prefill and decode workers have."""
+
+    worker_id: Text | None = None
+    """Name in logs, traces and `/mesh`. By default the role and a random suffix."""
+    revision: str = ""
+    """Workers pair only with the same label, so that new weights can run beside old ones."""
+    device: Text = "cpu"
+    """The torch device that holds the model and the cache."""
+    dtype: FloatType = "auto"
+    """Type to compute in. `auto` is float32 on a CPU and bfloat16 elsewhere."""
+    attention_backend: Literal["auto", "torch", "native"] = "auto"
+    """Kernels for attention and linear layers. `auto` is `native` wherever that can run."""
+    cpus: CpuList | None = None
+    """CPUs to run on, such as `0-3,8` (Linux only). By default, any."""
+    num_threads: Count | None = None
+    """Threads to compute on. By default, one for each core that the worker may use."""
+    page_size: Count = 16
+    """Tokens in a KV page."""
+    kv_layout: Literal["nhd", "hnd", "vectorized_5d"] = "nhd"
+    """Order of the elements in a KV page."""
+    kv_cache_dtype: FloatType = "auto"
+    """Type of the KV cache. `auto` is `dtype`."""
+    max_total_tokens: Count | None = None
+    """Tokens that the KV pool holds. By default 65,536, or what fits in a quarter of the free
+    memory if that is less; on a GPU, what fits in 80% of its free memory."""
+    context_length: Count | None = None
+    """Most tokens, prompt and answer, in a request. By default the model's limit. The pool's
+    size caps it."""
+    chunked_prefill_size: Count | None = None
+    """Most prompt tokens computed in one step. By default 256 on a CPU and 8,192 elsewhere."""
+    max_running_requests: Count = 64
+    """Most requests that hold pages at once. Others wait."""
+    max_queued_requests: Count = 1024
+    """Most requests that wait. Others are refused."""
+    queue_timeout_s: Seconds = 600.0
+    """A request that has waited this long for pages is refused."""
+    transport: TransportName = "auto"
+    """How KV pages move. `auto` prefers RDMA, then NIXL, then Mooncake over TCP, then gRPC."""
+    transport_ports: PortRange | None = None
+    """Ports that the transport may listen on, as FIRST-LAST. By default, any."""
+
+
+class PrefillSettings(WorkerSettings):
+    """Computes prompts for decode workers."""
+
+    hold_timeout_s: Seconds = 60.0
+    """How long computed pages wait for a decode worker that has stopped reading."""
+
+
+class DecodeSettings(WorkerSettings):
+    """Streams answers, from prompts that a prefill worker or it itself computed."""
+
+    max_pending_handoffs: Count = 16
+    """Most requests that hold pages while they wait for a prefill worker."""
+    handshake_timeout_s: Seconds = 15.0
+    """Time allowed for a handshake and its test read."""
+    handoff_timeout_s: Seconds = 600.0
+    """How long a handoff waits for the next word from its prefill worker, queueing included."""
+    transfer_timeout_s: Seconds = 30.0
+    """How long a handoff waits for one chunk's bytes."""
+
+
+ROLES: dict[str, type[Settings]] = {
+    "bootstrap": BootstrapSettings,
+    "gateway": GatewaySettings,
+    "prefill": PrefillSettings,
+    "decode": DecodeSettings,
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "PDMESH_" + name.upper()

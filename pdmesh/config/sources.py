@@ -1,0 +1,109 @@
+"""Builds settings from flags, `PDMESH_` variables and `ROLE.KEY=VALUE` overrides."""
+
+import argparse
+import difflib
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NoReturn, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from pdmesh.config.settings import ALIASES, ROLES, Settings, flag, variable
+from pdmesh.errors import StartupError
+
+S = TypeVar("S", bound=Settings)
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    is_choice = typing.get_origin(field.annotation) is Literal
+    return typing.get_args(field.annotation) if is_choice else ()
+
+
+def description(field: FieldInfo) -> str:
+    return " ".join((field.description or "").split())
+
+
+def spellings(name: str) -> list[str]:
+    return [name, *(alias for alias, target in ALIASES.items() if target == name)]
+
+
+def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, str]) -> S:
+    """Settings from `given`, then the environment, then the defaults."""
+    origins = {
+        name: variable(spelling)
+        for name in kind.model_fields
+        for spelling in reversed(spellings(name))
+        if environ.get(variable(spelling)) and name not in given
+    }
+    try:
+        return kind.model_validate({name: environ[key] for name, key in origins.items()} | {**given})
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            name = str(problem["loc"][0])
+            reason = problem["msg"].removeprefix("Value error, ")
+            problems.append(
+                f"{origins.get(name, flag(name))} is {problem['input']!r}: "
+                f"{reason[0].lower()}{reason[1:]}"
+            )
+        raise StartupError("; ".join(problems)) from None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def from_flags(kind: type[S], role: str, argv: Sequence[str], environ: Mapping[str, str]) -> S:
+    parser = _Parser(
+        prog=f"pdmesh {role}",
+        usage="%(prog)s [--SETTING VALUE]...",
+        description=kind.__doc__,
+        epilog="Each flag is also a variable: --log-level is PDMESH_LOG_LEVEL.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    for name, field in kind.model_fields.items():
+        default = "" if field.default in (None, "") else f" [default: {field.default}]"
+        parser.add_argument(
+            *map(flag, spellings(name)),
+            metavar="|".join(choices(field)) or "VALUE",
+            help=(description(field) + default).replace("%", "%%"),
+        )
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        raise StartupError(f"unknown flag {name}{_suggest(name, map(flag, kind.model_fields))}")
+    return resolve(kind, vars(given), environ)
+
+
+def to_flags(settings: Settings) -> list[str]:
+    return [f"{flag(name)}={value}" for name, value in settings.model_dump(exclude_unset=True).items()]
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, dict[str, str]]:
+    """Groups `ROLE.KEY=VALUE` by role. A role's own value wins over that of `workers`."""
+    targets = {role: [role] for role in ROLES} | {"workers": ["prefill", "decode"]}
+    values: dict[str, dict[str, str]] = {role: {} for role in ROLES}
+    for override in sorted(overrides, key=lambda text: not text.startswith("workers.")):
+        path, equals, value = override.partition("=")
+        target, dot, key = path.partition(".")
+        if not (equals and dot):
+            raise StartupError(f"--set {override}: expected ROLE.KEY=VALUE")
+        if target not in targets:
+            raise StartupError(f"--set {override}: ROLE must be one of {', '.join(targets)}")
+        key = key.replace("-", "_")
+        key = ALIASES.get(key, key)
+        owners = [role for role in targets[target] if key in ROLES[role].model_fields]
+        if not owners:
+            known = [name for role in targets[target] for name in ROLES[role].model_fields]
+            raise StartupError(f"--set {override}: {target} has no {key}{_suggest(key, known)}")
+        for role in owners:
+            values[role][key] = value
+    return values
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

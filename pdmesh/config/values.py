@@ -1,0 +1,39 @@
+"""Setting values that have a syntax: addresses, port ranges and CPU lists."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError("expected HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_ports(text: str) -> range:
+    match = re.fullmatch(r"(\d+)-(\d+)", text)
+    if not match or not 1024 <= int(match[1]) < int(match[2]) < 65536:
+        raise ValueError("expected FIRST-LAST, rising, between 1024 and 65535")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def parse_cpus(text: str) -> set[int]:
+    cpus: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError("expected a list of CPUs such as 0-3,8")
+        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return cpus
+
+
+Address = Annotated[str, AfterValidator(lambda text: split_address(text) and text)]
+PortRange = Annotated[str, AfterValidator(lambda text: parse_ports(text) and text)]
+CpuList = Annotated[str, AfterValidator(lambda text: parse_cpus(text) and text)]

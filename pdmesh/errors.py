@@ -1,0 +1,38 @@
+"""The errors that reach people: at start-up as one line, and in a request as a typed reply."""
+
+import enum
+
+
+class StartupError(Exception):
+    """A process can't run as asked. Starting it again unchanged won't help."""
+
+    exit_code = 2
+
+
+class RefusedError(StartupError):
+    """A new worker fits none of its peers."""
+
+    exit_code = 3
+
+
+class Code(enum.Enum):
+    """Why a request failed. Values are the names of the gRPC status codes."""
+
+    INVALID = "INVALID_ARGUMENT"
+    NOT_FOUND = "NOT_FOUND"
+    OVERLOADED = "RESOURCE_EXHAUSTED"
+    UNAVAILABLE = "UNAVAILABLE"
+    INTERNAL = "INTERNAL"
+
+
+class RequestError(Exception):
+    """A request failed. `field` names the parameter at fault, if one is."""
+
+    def __init__(self, code: Code, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.field = field
+
+
+def invalid(field: str, message: str) -> RequestError:
+    return RequestError(Code.INVALID, f"{field}: {message}", field)

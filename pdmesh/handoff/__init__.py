@@ -1,0 +1,1 @@
+"""Negotiation and the two sides of a handoff. No I/O; time is passed in."""

@@ -1,0 +1,112 @@
+"""The decode side of a handoff (see states.py). Nothing that the peer says is trusted."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from pdmesh.handoff.states import Phase, Side
+from pdmesh.kv.allocator import PageTable
+from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.plan import Ranges, plan_direct
+from pdmesh.v1.prefill_pb2 import ChunkRead, KvChunk, PrefillRequest, PrefillResponse
+from pdmesh.v1.sampling_pb2 import Token
+
+
+@dataclass(frozen=True)
+class Read:
+    """One chunk's transfer."""
+
+    start_token: int
+    end_token: int
+    ranges: list[Ranges]
+    pages: PageTable
+    """Where it writes."""
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    peer_s: float
+    read_s: float
+
+
+class Receiver(Side):
+    """It has one read under way at a time. Its pages may be used once the phase is CONFIRMED."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        pages: PageTable,
+        num_tokens: int,
+        vocab_size: int,
+        timeouts: Timeouts,
+        now: float,
+    ) -> None:
+        self._geometry = geometry
+        self._pages = pages
+        self._num_tokens = num_tokens
+        self._vocab_size = vocab_size
+        self._timeouts = timeouts
+        self._announced = 0
+        self._unread: deque[Read] = deque()
+        self._has_first_token = False
+        self._heard_at = self._read_started_at = now
+        self.reading: Read | None = None
+        """If the handoff is given up, this read's pages must go into quarantine."""
+
+    @property
+    def deadline(self) -> float:
+        if self.reading:
+            return self._read_started_at + self._timeouts.read_s
+        return self._heard_at + self._timeouts.peer_s
+
+    def _overdue(self) -> str:
+        if self.reading:
+            return f"a chunk took over {self._timeouts.read_s:g} s to read (transfer_timeout_s)"
+        return f"the prefill worker was silent for {self._timeouts.peer_s:g} s (handoff_timeout_s)"
+
+    def on_message(self, message: PrefillResponse, now: float) -> Token | None:
+        """Returns the answer's first token, when this is it."""
+        self.check(now)
+        self._heard_at = now
+        match message.WhichOneof("message"):
+            case "chunk":
+                self._unread.append(self._plan(message.chunk))
+            case "first_token" if self._announced == self._num_tokens and not self._has_first_token:
+                token = message.first_token
+                if any(entry.id >= self._vocab_size for entry in (token, *token.top)):
+                    self.fail("the prefill worker sent a token outside the vocabulary")
+                self._has_first_token = True
+                return token
+            case "confirmation" if self._has_first_token and not (self._unread or self.reading):
+                self.phase = Phase.CONFIRMED
+            case kind:
+                self.fail(f"the prefill worker sent {kind or 'an empty message'} out of turn")
+        return None
+
+    def _plan(self, chunk: KvChunk) -> Read:
+        start, end = chunk.start_token, chunk.end_token
+        whole_pages = end == self._num_tokens or end % self._geometry.page_size == 0
+        if not (self._announced == start < end <= self._num_tokens and whole_pages):
+            self.fail(f"tokens {start} to {end} were announced after {self._announced}")
+        first, last = map(self._geometry.pages_for, (start, end))
+        source = [group.pages for group in chunk.groups]
+        destination = [pages[first:last] for pages in self._pages]
+        if list(map(len, source)) != list(map(len, destination)):
+            self.fail(f"tokens {start} to {end} were announced with the wrong number of pages")
+        self._announced = end
+        return Read(start, end, plan_direct(self._geometry, source, destination), destination)
+
+    def start_read(self, now: float) -> Read | None:
+        """The read to start now, if there is one."""
+        if self.phase is not Phase.OPEN or self.reading or not self._unread:
+            return None
+        self._read_started_at = now
+        self.reading = self._unread.popleft()
+        return self.reading
+
+    def on_read_end(self, error: str | None, now: float) -> PrefillRequest:
+        """The read has really ended. Returns its acknowledgement."""
+        read, self.reading, self._heard_at = self.reading, None, now
+        self.check(now)
+        if read is None or error is not None:
+            self.fail(f"a read failed: {error}")
+        return PrefillRequest(read=ChunkRead(end_token=read.end_token))

@@ -1,0 +1,1 @@
+"""The few operations that models are made of, for each back end."""

@@ -1,0 +1,108 @@
+// Reads and writes one layer's K or V pages through strides, so no layout is named here.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace {
+
+// The six-dimensional view of kv/layouts.py. Strides count elements.
+struct CacheView {
+  void* data;
+  int64_t dtype;
+  int64_t pages, token_blocks, block_tokens, heads, dim_blocks, block_dims;
+  int64_t page_stride, token_block_stride, token_stride, head_stride, dim_block_stride, dim_stride;
+
+  int64_t page_size() const { return token_blocks * block_tokens; }
+  int64_t width() const { return dim_blocks * block_dims; }
+  bool rows_are_contiguous() const { return dim_blocks == 1 && dim_stride == 1; }
+
+  // Calls f(i, offset of its head 0) for the tokens at first … first + count - 1.
+  template <class F>
+  ALWAYS_INLINE void for_tokens(const int64_t* page_table, int64_t first, int64_t count, F f) const {
+    int64_t page = first / page_size(), block = first % page_size() / block_tokens;
+    int64_t token = first % block_tokens;
+    for (int64_t i = 0; i < count; ++i) {
+      f(i, page_table[page] * page_stride + block * token_block_stride + token * token_stride);
+      if (++token < block_tokens) continue;
+      token = 0;
+      if (++block == token_blocks) block = 0, ++page;
+    }
+  }
+
+  // Calls f(d, offset) for each element of one head of one token.
+  template <class F>
+  ALWAYS_INLINE void for_dims(F f) const {
+    for (int64_t block = 0, d = 0; block < dim_blocks; ++block) {
+      for (int64_t i = 0; i < block_dims; ++i) f(d++, block * dim_block_stride + i * dim_stride);
+    }
+  }
+};
+
+// Consecutive tokens of one sequence within a batch.
+struct Span {
+  int64_t first_row, rows, first_position;
+  int64_t first_page;  // Where its page table starts in the batch's list of pages.
+};
+
+struct WriteCacheArgs {
+  const void* x;  // [rows][heads][width] in the cache's type, rows row_stride apart
+  const CacheView* cache;
+  const Span* spans;
+  const int64_t* pages;
+  int64_t row_stride, num_spans;
+};
+
+inline void write_cache(const WriteCacheArgs& a) {
+  const CacheView cache = *a.cache;
+  with_dtype(cache.dtype, [&](auto* element) {
+    using T = std::remove_pointer_t<decltype(element)>;
+    for (const Span* span = a.spans; span < a.spans + a.num_spans; ++span) {
+      cache.for_tokens(a.pages + span->first_page, span->first_position, span->rows, [&](int64_t i, int64_t at) {
+        const T* from = static_cast<const T*>(a.x) + (span->first_row + i) * a.row_stride;
+        for (int64_t head = 0; head < cache.heads; ++head, from += cache.width()) {
+          T* to = static_cast<T*>(cache.data) + at + head * cache.head_stride;
+          if (cache.rows_are_contiguous()) std::memcpy(to, from, sizeof(T) * cache.width());
+          else cache.for_dims([&](int64_t d, int64_t offset) { to[offset] = from[d]; });
+        }
+      });
+    }
+  });
+}
+
+// Points rows[i] at one head of token first + i, as floats padded with zeros to a multiple
+// of kGroup: in the cache itself where it is stored so, otherwise in `spare`.
+inline void read_rows(const CacheView& cache, const int64_t* page_table, int64_t head, int64_t first,
+                      int64_t count, float* spare, const float** rows) {
+  const int64_t width = cache.width(), padded = round_up(width, kGroup);
+  const bool whole_vectors = cache.rows_are_contiguous() && width == padded;
+  with_dtype(cache.dtype, [&](auto* element) {
+    using T = std::remove_pointer_t<decltype(element)>;
+    const T* const base = static_cast<const T*>(cache.data) + head * cache.head_stride;
+    cache.for_tokens(page_table, first, count, [&](int64_t i, int64_t at) {
+      const T* from = base + at;
+      float* const to = spare + i * padded;
+      if constexpr (std::is_same_v<T, float>) {
+        if (whole_vectors) {
+          for (int64_t d = 0; d < width; d += kGroup) __builtin_prefetch(from + d);
+          rows[i] = from;
+          return;
+        }
+      }
+      if (!whole_vectors) {
+        // Gather into the end of the row, from where widening never overtakes its input.
+        char* const gathered = reinterpret_cast<char*>(to + padded) - sizeof(T) * padded;
+        std::memset(gathered + sizeof(T) * width, 0, sizeof(T) * (padded - width));
+        cache.for_dims([&](int64_t d, int64_t offset) {
+          std::memcpy(gathered + sizeof(T) * d, from + offset, sizeof(T));
+        });
+        from = reinterpret_cast<const T*>(gathered);
+      }
+      for (int64_t d = 0; d < padded; d += kLanes) store(to + d, load(from + d));
+      rows[i] = to;
+    });
+  });
+}
+
+}  // namespace

@@ -1,0 +1,157 @@
+// out = x · weightᵀ, with the weights widened in registers from the type that they are stored in.
+//
+// Weights come in panels of 32 output columns, [panel][k][32]. A panel has a low and a high
+// half of 16 columns. bfloat16 interleaves the halves, so that a shift and a mask widen them.
+// Each output is one chain of multiply-adds over k, whatever the tiling.
+#pragma once
+
+#include "simd.h"
+#include "threads.h"
+
+namespace {
+
+struct LinearArgs {
+  const float* x;         // [rows][depth]
+  const void* weight;     // [panels][depth][32]
+  const float* bias;      // [panels][32], or null
+  const float* residual;  // [rows][columns], added to the result, or null
+  float* out;             // [rows][columns]
+  int64_t rows, depth, columns, dtype;
+  int64_t gated;  // The result is silu(low half) * high half: 16 columns a panel.
+  int64_t num_threads;
+};
+
+constexpr int kPanel = 2 * kGroup;
+constexpr int kStripsPerPanel = kGroup / kLanes;  // A strip is one vector of each half.
+constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
+constexpr int64_t kBlockBytes = 384 << 10;  // Rows of x kept in L2 while the weights stream by.
+
+template <class T>
+ALWAYS_INLINE void load_strip(const T* row, int strip, Vec& low, Vec& high) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Bits pairs = load_as<Bits>(row + 2 * kLanes * strip);
+    low = (Vec)(pairs << 16);
+    high = (Vec)(pairs & 0xffff0000u);
+  } else {
+    low = load(row + kLanes * strip);
+    high = load(row + kGroup + kLanes * strip);
+  }
+}
+
+// Copies rows to [k / 16][row][16], which one pointer can walk without cache conflicts.
+inline void pack_rows(const float* x, int64_t rows, int64_t depth, float* packed) {
+  for (int64_t k = 0; k < depth; k += kGroup) {
+    for (int64_t row = 0; row < rows; ++row, packed += kGroup) {
+      if (k + kGroup <= depth) std::memcpy(packed, x + row * depth + k, sizeof(float) * kGroup);
+      else std::memcpy(packed, x + row * depth + k, sizeof(float) * (depth - k));
+    }
+  }
+}
+
+ALWAYS_INLINE void write_out(const LinearArgs& a, int64_t row, int64_t column, Vec v) {
+  const int64_t at = row * a.columns + column;
+  if (column + kLanes <= a.columns) {
+    store(a.out + at, a.residual ? v + load(a.residual + at) : v);
+    return;
+  }
+  for (int64_t i = 0; column + i < a.columns; ++i) {
+    a.out[at + i] = a.residual ? v[i] + a.residual[at + i] : v[i];
+  }
+}
+
+ALWAYS_INLINE void finish_strip(const LinearArgs& a, int64_t row, int64_t strip, Vec low, Vec high) {
+  const int64_t panel = strip / kStripsPerPanel, lane = strip % kStripsPerPanel * kLanes;
+  if (a.bias) {
+    low += load(a.bias + panel * kPanel + lane);
+    high += load(a.bias + panel * kPanel + kGroup + lane);
+  }
+  if (a.gated) {
+    write_out(a, row, panel * kGroup + lane, low / (1.0f + exp(-low)) * high);
+  } else {
+    write_out(a, row, panel * kPanel + lane, low);
+    write_out(a, row, panel * kPanel + kGroup + lane, high);
+  }
+}
+
+// Rows × Strips outputs, held in registers over the whole depth. With several strips,
+// first_strip begins a panel.
+template <class T, int Rows, int Strips>
+void linear_tile(const LinearArgs& a, const float* x, int64_t first_row, int64_t first_strip) {
+  constexpr int kPrefetchBytes = 2048;
+  const int64_t depth = a.depth, panel_stride = depth * kPanel;
+  const T* weight = static_cast<const T*>(a.weight) + first_strip / kStripsPerPanel * panel_stride;
+  const int own_strip = Strips == 1 ? first_strip % kStripsPerPanel : 0;
+  Vec low[Rows][Strips] = {}, high[Rows][Strips] = {};
+  for (int64_t k = 0; k < depth; k += kGroup, x += Rows * kGroup) {
+    const float* const end = x + std::min<int64_t>(kGroup, depth - k);
+    for (const float* column = x; column < end; ++column, weight += kPanel) {
+      UNROLL for (int s = 0; s < Strips; ++s) {
+        const T* panel_row = weight + s / kStripsPerPanel * panel_stride;
+        if (s % kStripsPerPanel == 0) {
+          __builtin_prefetch(reinterpret_cast<const char*>(panel_row) + kPrefetchBytes);
+        }
+        Vec w_low, w_high;
+        load_strip(panel_row, own_strip + s % kStripsPerPanel, w_low, w_high);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Vec value = splat(column[r * kGroup]);
+          low[r][s] = fma(value, w_low, low[r][s]);
+          high[r][s] = fma(value, w_high, high[r][s]);
+        }
+      }
+    }
+  }
+  Vec sums[Rows][Strips][2];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int s = 0; s < Strips; ++s) sums[r][s][0] = low[r][s], sums[r][s][1] = high[r][s];
+  }
+  for (int r = 0; r < Rows; ++r) {
+    for (int s = 0; s < Strips; ++s) {
+      finish_strip(a, first_row + r, first_strip + s, sums[r][s][0], sums[r][s][1]);
+    }
+  }
+}
+
+// Few rows are bound by memory, and go faster with several strips in flight.
+template <class T, int Rows>
+void linear_strips(const LinearArgs& a, const float* x, int64_t row, int64_t strip, int64_t end) {
+  constexpr int kWide = Rows * 2 <= kTileRows ? std::max(2, kStripsPerPanel) : 1;
+  for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, x, row, strip);
+  for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, x, row, strip);
+}
+
+template <class T>
+void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
+  constexpr int64_t kStripsPerTask = 2 * kStripsPerPanel;
+  const int64_t padded_depth = round_up(a.depth, kGroup);
+  const int64_t strips = ceil_div(a.columns, a.gated ? kGroup : kPanel) * kStripsPerPanel;
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  const auto tile_start = [&](int64_t tile) { return rows * tile / tiles; };  // Even sizes.
+  float* const packed = scratch(rows * padded_depth);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const int64_t row = tile_start(tile);
+    pack_rows(a.x + (first_row + row) * a.depth, tile_start(tile + 1) - row, a.depth,
+              packed + row * padded_depth);
+  }
+  ThreadPool::instance().run(a.num_threads, ceil_div(strips, kStripsPerTask), [&](int64_t task) {
+    const int64_t strip = task * kStripsPerTask, end = std::min(strips, strip + kStripsPerTask);
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      const int64_t row = tile_start(tile);
+      with_constant<kTileRows>(tile_start(tile + 1) - row, [&](auto tile_rows) {
+        linear_strips<T, tile_rows()>(a, packed + row * padded_depth, first_row + row, strip, end);
+      });
+    }
+  });
+}
+
+inline void linear(const LinearArgs& a) {
+  const int64_t most_rows = std::max<int64_t>(4 * kTileRows, kBlockBytes / (4 * a.depth));
+  const int64_t blocks = ceil_div(a.rows, most_rows);
+  with_dtype(a.dtype, [&](auto* element) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t row = a.rows * block / blocks;
+      linear_rows<std::remove_pointer_t<decltype(element)>>(a, row, a.rows * (block + 1) / blocks - row);
+    }
+  });
+}
+
+}  // namespace

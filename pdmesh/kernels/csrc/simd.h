@@ -1,0 +1,151 @@
+// The vector type and its few primitives, for the instruction set being compiled.
+//
+// Every kernel gives the same bits on every instruction set, in any batch. The rules:
+// products are summed by explicit fused multiply-adds (the compiler may not contract),
+// lanes never meet except in max, and a sum across a row keeps kGroup partial sums.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+constexpr int kGroup = 16;  // Lanes of the widest instruction set.
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+// Element types, numbered as in native.py.
+enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+// Calls f with a null pointer of the element type.
+template <class F>
+void with_dtype(int64_t dtype, F f) {
+  if (dtype == kFloat32) f(static_cast<float*>(nullptr));
+  else if (dtype == kBFloat16) f(static_cast<BFloat16*>(nullptr));
+  else f(static_cast<Float16*>(nullptr));
+}
+
+// Calls f with n, which must be in 1..Max, as a compile-time constant.
+template <int Max, class F>
+ALWAYS_INLINE void with_constant(int n, F f) {
+  if (n == Max) f(std::integral_constant<int, Max>());
+  else if constexpr (Max > 1) with_constant<Max - 1>(n, f);
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V>
+ALWAYS_INLINE V load_as(const void* p) {
+  V v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+ALWAYS_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+ALWAYS_INLINE Vec load(const float* p) { return load_as<Vec>(p); }
+
+ALWAYS_INLINE Vec load(const BFloat16* p) {
+  return (Vec)(__builtin_convertvector(load_as<Halves>(p), Bits) << 16);
+}
+
+ALWAYS_INLINE Vec load(const Float16* p) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(p));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load_as<__m128i>(p));
+#else
+  // Multiplying by 2^112 corrects the exponent's bias, for subnormal numbers too.
+  const Bits half = __builtin_convertvector(load_as<Halves>(p), Bits);
+  const Bits finite = (Bits)((Vec)((half & 0x7fff) << 13) * 0x1p112f);
+  const Bits special = (Bits)((half & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Vec)(finite | special | (half & 0x8000) << 16);
+#endif
+}
+
+// e^x within 2 ulp. Exactly 0 below -87 and exactly 1 at 0, which masking relies on.
+ALWAYS_INLINE Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
+  const Vec clamped = x > 88.0f ? splat(88.0f) : x;
+  const Vec shifted = fma(clamped, splat(1.44269504f), splat(kRounder));
+  const Vec n = shifted - kRounder;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
+  Vec series = splat(1.0f / 5040);
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (int i = 0; i < 7; ++i) series = fma(series, r, splat(kTerms[i]));
+  const Vec result = series * (Vec)(((Bits)shifted + 127) << 23);
+  return x < -87.0f ? Vec{} : result;
+}
+
+// Interleaves the lower (Half = 0) or upper (Half = 1) halves of a and b.
+template <int Half, int... Lane>
+ALWAYS_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+template <int Half>
+ALWAYS_INLINE Vec zip(Vec a, Vec b) {
+  return zip<Half>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      next[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+// The largest lane, in every lane.
+ALWAYS_INLINE Vec max_of_lanes(Vec v) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) v = max(zip<0>(v, v), zip<1>(v, v));
+  return v;
+}
+
+inline float sum_of_group(const float* partial) {
+  float sum = 0;
+  for (int i = 0; i < kGroup; ++i) sum += partial[i];
+  return sum;
+}
+
+}  // namespace

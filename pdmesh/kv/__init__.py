@@ -1,0 +1,1 @@
+"""Cache geometry, layouts, pools and transfer plans. No I/O."""

@@ -1,0 +1,71 @@
+"""Which address a process gives out for itself."""
+
+import ipaddress
+import socket
+
+from pdmesh.config.settings import MemberSettings
+from pdmesh.config.values import split_address
+from pdmesh.errors import StartupError
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def _resolve(host: str) -> IpAddress | None:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
+    except (OSError, UnicodeError):
+        return None  # It may resolve later, or only on other hosts.
+
+
+def _datagram_socket(address: IpAddress) -> socket.socket:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    return socket.socket(family, socket.SOCK_DGRAM)
+
+
+def _is_this_machine(address: IpAddress | None) -> bool:
+    if address is None:
+        return False
+    try:
+        with _datagram_socket(address) as probe:
+            probe.bind((str(address), 0))
+    except OSError:
+        return False
+    return True
+
+
+def is_wildcard(host: str) -> bool:
+    return (address := _resolve(host)) is not None and address.is_unspecified
+
+
+def advertised_host(settings: MemberSettings) -> str:
+    if settings.advertise_host or not is_wildcard(settings.host):
+        return settings.advertise_host or settings.host
+    host, port = split_address(settings.bootstrap)
+    try:
+        if (bootstrap := _resolve(host)) is None:
+            raise OSError("the name doesn't resolve")
+        with _datagram_socket(bootstrap) as probe:
+            probe.connect((str(bootstrap), port))  # Picks a route, and sends nothing.
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise StartupError(
+            f"can't tell which address faces the bootstrap at {settings.bootstrap} ({error}); "
+            "set --advertise-host"
+        ) from None
+
+
+def check_reachable(advertised: str, settings: MemberSettings) -> None:
+    """Refuses a worker address that the rest of a mesh on other hosts couldn't dial."""
+    if _is_this_machine(_resolve(split_address(settings.bootstrap)[0])):
+        return
+    address = _resolve(advertised)
+    if address is not None and (address.is_loopback or address.is_unspecified):
+        raise StartupError(
+            f"the bootstrap at {settings.bootstrap} is on another host, where {advertised} doesn't "
+            "reach this worker; set --host or --advertise-host to this machine's address"
+        )
+    listening = _resolve(settings.host)
+    if listening is not None and listening.is_loopback:
+        raise StartupError(
+            f"this worker advertises {advertised} and listens only on {settings.host}; set --host"
+        )

@@ -1,0 +1,113 @@
+"""OpenTelemetry, configured by the standard OTEL_ variables.
+
+Parents are passed explicitly: a request hops between tasks, threads and generators, where
+an ambient context would attach spans to the wrong one.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import entry_points, version
+
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.util.types import Attributes
+
+from pdmesh.errors import StartupError
+
+_tracer = trace.get_tracer("pdmesh")
+
+OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
+FLUSH_TIMEOUT_S = 2.0
+
+
+def exporter_names(environ: Mapping[str, str]) -> list[str]:
+    """Entry points of the exporters asked for. With no endpoint and no exporter named, none."""
+
+    def otlp(option: str) -> str | None:
+        general = environ.get(f"OTEL_EXPORTER_OTLP_{option}")
+        return environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{option}") or general
+
+    chosen = environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none")
+    names = [name.strip() for name in chosen.split(",") if name.strip() != "none"]
+    if "otlp" in names:
+        protocol = otlp("PROTOCOL") or "grpc"
+        if protocol not in OTLP_EXPORTERS:
+            raise StartupError(
+                f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}: expected grpc or http/protobuf"
+            )
+        names[names.index("otlp")] = OTLP_EXPORTERS[protocol]
+    return names
+
+
+def configure_tracing(role: str, instance: str) -> Callable[[], object]:
+    """Returns a function that sends the spans still queued."""
+    names = exporter_names(os.environ)
+    if not names:
+        return lambda: None
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    defaults = {
+        "service.name": f"pdmesh-{role}",
+        "service.instance.id": instance,
+        "service.version": version("pdmesh"),
+    }
+    resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    for name in names:
+        if name not in installed.names:
+            raise StartupError(
+                f"OTEL_TRACES_EXPORTER names {name!r}; installed are {sorted(installed.names)}"
+            )
+        provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))
+    trace.set_tracer_provider(provider)
+    return provider.force_flush
+
+
+def start_span(
+    name: str,
+    parent: Span | Context,
+    attributes: Attributes = None,
+    kind: SpanKind = SpanKind.INTERNAL,
+    start_ns: int | None = None,
+) -> Span:
+    context = trace.set_span_in_context(parent) if isinstance(parent, Span) else parent
+    return _tracer.start_span(name, context, kind, attributes, start_time=start_ns)
+
+
+def mark_failed(span: Span, error: BaseException) -> None:
+    span.set_status(StatusCode.ERROR, str(error))
+    span.set_attribute("error.type", type(error).__name__)
+
+
+@contextmanager
+def span(
+    name: str,
+    parent: Span | Context,
+    attributes: Attributes = None,
+    kind: SpanKind = SpanKind.INTERNAL,
+) -> Iterator[Span]:
+    """A span around the block. An exception marks it failed; a cancellation doesn't."""
+    current = start_span(name, parent, attributes, kind)
+    try:
+        yield current
+    except Exception as error:
+        mark_failed(current, error)
+        raise
+    finally:
+        current.end()
+
+
+def to_metadata(parent: Span) -> tuple[tuple[str, str], ...]:
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier, trace.set_span_in_context(parent))
+    return tuple(carrier.items())
+
+
+def from_metadata(metadata: Iterable[tuple[str, str | bytes]] | None) -> Context:
+    """The caller's trace, from gRPC metadata or HTTP headers."""
+    return propagate.extract({key: v for key, v in metadata or () if isinstance(v, str)}, Context())

@@ -1,0 +1,1 @@
+"""Reading another process's memory. Transports know addresses and lengths only."""

@@ -1,0 +1,145 @@
+"""What every transport does: register memory, and read ranges of a peer's.
+
+A read can't be cancelled. Its future ends only when no more of its bytes can land, however
+long that takes; timeouts belong to the caller, who must then quarantine the destination.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdmesh.kv.plan import Ranges
+from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class TransportError(Exception):
+    """A transport can't start, connect or finish a read."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """Where a transport listens, and how peers reach it."""
+
+    host: str = "127.0.0.1"
+    advertise_host: str = "127.0.0.1"
+    ports: range | None = None
+
+
+class Connection(Protocol):
+    """A back end's side of a link. Only the link's thread calls it."""
+
+    def read(self, ranges: Ranges) -> None:
+        """Blocks until the read has really ended. The ranges are checked and not empty."""
+
+    def close(self) -> None: ...
+
+
+class Transport(ABC):
+    """Offers `memory`, tensors of bytes that must stay alive until exit, to peers."""
+
+    name: str
+
+    def __init__(self, memory: Sequence["Tensor"]) -> None:
+        self.memory = list(memory)
+        self.regions = [
+            MemoryRegion(address=x.data_ptr(), num_bytes=x.numel(), gpu=x.device.index)
+            for x in memory
+        ]
+
+    @abstractmethod
+    def _metadata(self) -> bytes: ...
+
+    @abstractmethod
+    def _connect(self, peer: TransportEndpoint) -> Connection: ...
+
+    def endpoint(self) -> TransportEndpoint:
+        return TransportEndpoint(transport=self.name, metadata=self._metadata(), regions=self.regions)
+
+    def link(self, peer: TransportEndpoint) -> "Link":
+        """Returns at once; the first read connects."""
+        return Link(self.name, self.regions, peer.regions, lambda: self._connect(peer))
+
+
+class Link:
+    """Reads from one peer, one read at a time, on a thread of its own.
+
+    So a peer that hangs holds up no other, and has the bytes of only one read outstanding.
+    """
+
+    def __init__(
+        self,
+        transport: str,
+        local: Sequence[MemoryRegion],
+        remote: Sequence[MemoryRegion],
+        connect: Callable[[], Connection],
+    ) -> None:
+        self.transport = transport
+        self._local = local
+        self._remote = remote
+        self._connect = connect
+        self._connection: Connection | None = None
+        self._thread = ThreadPoolExecutor(1, f"{transport}-link")
+        self._closed = False
+
+    def read(self, plan: Sequence[Ranges]) -> Future[None]:
+        """The future fails with TransportError. It can be cancelled only until it starts."""
+        if self._closed:
+            closed: Future[None] = Future()
+            closed.set_exception(TransportError("the link is closed"))
+            return closed
+        return self._thread.submit(self._read, plan)
+
+    def _read(self, plan: Sequence[Ranges]) -> None:
+        if self._closed:
+            raise TransportError("the link is closed")
+        for ranges in plan:
+            check(self._remote, ranges.remote_region, ranges.remote_offsets, ranges.lengths, "remote")
+            check(self._local, ranges.local_region, ranges.local_offsets, ranges.lengths, "local")
+        self._connection = self._connection or self._connect()
+        for ranges in filter(len, plan):
+            self._connection.read(ranges)
+
+    def close(self) -> None:
+        """Returns at once. A read under way runs to its end."""
+        if not self._closed:
+            self._closed = True
+            self._thread.submit(lambda: self._connection and self._connection.close())
+            self._thread.shutdown(wait=False)
+
+
+def check(
+    regions: Sequence[MemoryRegion],
+    index: int,
+    offsets: NDArray[np.int64],
+    lengths: NDArray[np.int64],
+    side: str,
+) -> None:
+    """Raises unless every range lies within the region."""
+    if not 0 <= index < len(regions) or offsets.shape != lengths.shape:
+        raise TransportError(f"the ranges don't fit {side} region {index}")
+    size = regions[index].num_bytes
+    if regions[index].address + size >= 2**63:
+        raise TransportError(f"{side} region {index} is not in memory")
+    outside = (offsets < 0) | (lengths <= 0) | (lengths > size) | (offsets > size - lengths)
+    if outside.any():
+        at = outside.argmax()
+        raise TransportError(
+            f"{lengths[at]} bytes at offset {offsets[at]} leave {side} region {index}, "
+            f"which has {size} bytes"
+        )
+
+
+def wait_until(has_ended: Callable[[], bool]) -> None:
+    """Polls without taking a core: the pause grows with the wait, and adds 5% to it at most."""
+    started = time.monotonic()
+    while not has_ended():
+        time.sleep(min(0.05, 5e-5 + (time.monotonic() - started) / 20))

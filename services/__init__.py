@@ -1,0 +1,1 @@
+"""The mesh's inner services. None imports another."""

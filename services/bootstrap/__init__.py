@@ -1,0 +1,1 @@
+"""The bootstrap service: who is alive, and what each worker offers."""

@@ -1,0 +1,1 @@
+"""The decode service: has its pages filled, and streams tokens."""
