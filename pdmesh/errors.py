@@ -3,7 +3,17 @@
 import enum
 
 
-class StartupError(Exception):
+class ExitError(Exception):
+    """Ends a process with this message and no traceback."""
+
+    exit_code = 1
+
+
+class RestartError(ExitError):
+    """A process has a fault that starting it again mends."""
+
+
+class StartupError(ExitError):
     """A process can't run as asked. Starting it again unchanged won't help."""
 
     exit_code = 2

@@ -37,7 +37,9 @@ def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, st
         if environ.get(variable(spelling)) and name not in given
     }
     try:
-        return kind.model_validate({name: environ[key] for name, key in origins.items()} | {**given})
+        return kind.model_validate(
+            {name: environ[key] for name, key in origins.items()} | {**given}
+        )
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -79,7 +81,9 @@ def from_flags(kind: type[S], role: str, argv: Sequence[str], environ: Mapping[s
 
 
 def to_flags(settings: Settings) -> list[str]:
-    return [f"{flag(name)}={value}" for name, value in settings.model_dump(exclude_unset=True).items()]
+    return [
+        f"{flag(name)}={value}" for name, value in settings.model_dump(exclude_unset=True).items()
+    ]
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, dict[str, str]]:

@@ -98,7 +98,9 @@ class Engine:
                 async with asyncio.timeout(self._queue_timeout_s):
                     await job.has_pages.wait()
             except TimeoutError:
-                message = f"no room after {self._queue_timeout_s:g} s in the queue (queue_timeout_s)"
+                message = (
+                    f"no room after {self._queue_timeout_s:g} s in the queue (queue_timeout_s)"
+                )
                 raise RequestError(Code.OVERLOADED, message) from None
             yield job
         finally:

@@ -67,7 +67,9 @@ def find_mismatches(prefill: WorkerInfo, request: HandshakeRequest) -> list[Mism
         ("dst_groups", _groups(ours.groups), _groups(request.dst_groups), same_model),
     ]
     if not common_transports(prefill, request):
-        offers = (" or ".join(names) or "none" for names in (prefill.transports, request.transports))
+        offers = (
+            " or ".join(names) or "none" for names in (prefill.transports, request.transports)
+        )
         fields.append(("transports", next(offers), next(offers), "set --transport alike"))
     return [
         Mismatch(field=field, prefill_value=str(a), decode_value=str(b), remedy=remedy)

@@ -72,7 +72,7 @@ class Receiver(Side):
                 self._unread.append(self._plan(message.chunk))
             case "first_token" if self._announced == self._num_tokens and not self._has_first_token:
                 token = message.first_token
-                if any(entry.id >= self._vocab_size for entry in (token, *token.top)):
+                if max([token.id, *(entry.id for entry in token.top)]) >= self._vocab_size:
                     self.fail("the prefill worker sent a token outside the vocabulary")
                 self._has_first_token = True
                 return token

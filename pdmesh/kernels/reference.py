@@ -43,7 +43,9 @@ class _Attention:
         self._spans = spans
         self._positions = [torch.arange(span.start, span.end, device=device) for span in spans]
         self._tables = [
-            torch.tensor([pages[: -(-span.end // page_size)] for pages in span.pages], device=device)
+            torch.tensor(
+                [pages[: -(-span.end // page_size)] for pages in span.pages], device=device
+            )
             for span in spans
         ]
         pairs = zip(self._tables, self._positions, strict=True)

@@ -99,8 +99,8 @@ class Geometry:
         return kv_pb2.KvGeometry(
             page_size=self.page_size,
             kv_item_len=self.kv_item_len,
-            layout=f"KV_LAYOUT_{self.layout.name}",
-            dtype=f"KV_DTYPE_{self.dtype.name}",
+            layout=kv_pb2.KvLayout.Value(f"KV_LAYOUT_{self.layout.name}"),
+            dtype=kv_pb2.KvDtype.Value(f"KV_DTYPE_{self.dtype.name}"),
             groups=[group.to_proto() for group in self.groups],
         )
 

@@ -8,6 +8,7 @@ vectorized layout can't be merged without a copy.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from pdmesh.kv.geometry import Layout
@@ -25,19 +26,19 @@ class ItemShape:
 
 
 def _nhd(items: Tensor, s: ItemShape) -> Tensor:
-    return items.unflatten(1, (1, s.tokens, s.heads, 1, s.dims))
+    return torch.unflatten(items, 1, (1, s.tokens, s.heads, 1, s.dims))
 
 
 def _hnd(items: Tensor, s: ItemShape) -> Tensor:
-    return items.unflatten(1, (s.heads, 1, s.tokens, 1, s.dims)).permute(0, 2, 3, 1, 4, 5)
+    return torch.unflatten(items, 1, (s.heads, 1, s.tokens, 1, s.dims)).permute(0, 2, 3, 1, 4, 5)
 
 
 def _vectorized_5d(items: Tensor, s: ItemShape) -> Tensor:
     if s.is_key:
         stored = (s.heads, s.dims // s.vector, 1, s.tokens, s.vector)
-        return items.unflatten(1, stored).permute(0, 3, 4, 1, 2, 5)
+        return torch.unflatten(items, 1, stored).permute(0, 3, 4, 1, 2, 5)
     stored = (s.heads, s.tokens // s.vector, 1, s.dims, s.vector)
-    return items.unflatten(1, stored).permute(0, 2, 5, 1, 3, 4)
+    return torch.unflatten(items, 1, stored).permute(0, 2, 5, 1, 3, 4)
 
 
 _VIEWS: dict[Layout, Callable[[Tensor, ItemShape], Tensor]] = {
@@ -60,5 +61,5 @@ def read_tokens(view: Tensor, pages: Tensor, num_tokens: int) -> Tensor:
 def write_tokens(view: Tensor, pages: Tensor, offsets: Tensor, values: Tensor) -> None:
     """Stores values[i], which is [head, dim], as token offsets[i] of page pages[i]."""
     block_tokens = view.shape[2]
-    blocked = values.unflatten(2, view.shape[4:]).to(view.dtype)
+    blocked = torch.unflatten(values, 2, view.shape[4:]).to(view.dtype)
     view[pages, offsets // block_tokens, offsets % block_tokens] = blocked

@@ -38,7 +38,11 @@ def page_ranges(
     starts = np.flatnonzero(~continues)
     lengths = np.diff(starts, append=len(remote))
     return Ranges(
-        region, region, remote[starts] * page_bytes, local[starts] * page_bytes, lengths * page_bytes
+        region,
+        region,
+        remote[starts] * page_bytes,
+        local[starts] * page_bytes,
+        lengths * page_bytes,
     )
 
 

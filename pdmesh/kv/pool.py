@@ -53,7 +53,9 @@ class KvPool:
                 logical_view(
                     geometry.layout,
                     item.view(getattr(torch, geometry.dtype)),
-                    ItemShape(geometry.page_size, group.num_heads, dim, geometry.vector_len, is_key),
+                    ItemShape(
+                        geometry.page_size, group.num_heads, dim, geometry.vector_len, is_key
+                    ),
                 )
                 for item, dim, is_key in zip(items, dims, (True, False), strict=True)
             )

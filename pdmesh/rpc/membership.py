@@ -67,7 +67,7 @@ class Members:
         self,
         address: str,
         on_change: Callable[[str, WorkerRecord | None], None],
-        role: Role.ValueType | None = None,
+        role: Role.ValueType = Role.ROLE_UNSPECIFIED,
     ) -> None:
         """`on_change` gets an incarnation and its record, or None once it has left."""
         self._address = address

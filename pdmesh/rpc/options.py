@@ -39,7 +39,9 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
         reason = str(reason).partition(" (while")[0]
-        raise OSError(error.errno, f"can't listen on {join_address(host, port)}: {reason}") from None
+        raise OSError(
+            error.errno, f"can't listen on {join_address(host, port)}: {reason}"
+        ) from None
 
 
 def bind(server: grpc.Server | grpc.aio.Server, host: str, ports: Iterable[int]) -> int:

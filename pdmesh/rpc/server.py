@@ -14,7 +14,7 @@ class RpcServer:
 
     def __init__(self, host: str, port: int, port_flag: str = "--port") -> None:
         self.server = grpc.aio.server(options=SERVER_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._names: list[str] = []
         try:
             self.port = bind(self.server, host, [port])

@@ -8,6 +8,8 @@ from grpc_status import rpc_status
 
 from pdmesh.errors import Code, RequestError
 
+# Streaming handlers call `context.write` and don't yield: a cancelled generator would keep its
+# pages until it was collected. The generated stubs don't know that form, hence their `ignore`s.
 Context = grpc.aio.ServicerContext[Any, Any]
 DETAILS_KEY = "grpc-status-details-bin"
 

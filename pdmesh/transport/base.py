@@ -4,6 +4,7 @@ A read can't be cancelled. Its future ends only when no more of its bytes can la
 long that takes; timeouts belong to the caller, who must then quarantine the destination.
 """
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -62,7 +63,9 @@ class Transport(ABC):
     def _connect(self, peer: TransportEndpoint) -> Connection: ...
 
     def endpoint(self) -> TransportEndpoint:
-        return TransportEndpoint(transport=self.name, metadata=self._metadata(), regions=self.regions)
+        return TransportEndpoint(
+            transport=self.name, metadata=self._metadata(), regions=self.regions
+        )
 
     def link(self, peer: TransportEndpoint) -> "Link":
         """Returns at once; the first read connects."""
@@ -102,17 +105,29 @@ class Link:
         if self._closed:
             raise TransportError("the link is closed")
         for ranges in plan:
-            check(self._remote, ranges.remote_region, ranges.remote_offsets, ranges.lengths, "remote")
+            check(
+                self._remote, ranges.remote_region, ranges.remote_offsets, ranges.lengths, "remote"
+            )
             check(self._local, ranges.local_region, ranges.local_offsets, ranges.lengths, "local")
         self._connection = self._connection or self._connect()
-        for ranges in filter(len, plan):
-            self._connection.read(ranges)
+        try:
+            for ranges in filter(len, plan):
+                self._connection.read(ranges)
+        except TransportError:
+            self._disconnect()  # The next read starts afresh, so no failure is permanent.
+            raise
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with contextlib.suppress(TransportError):
+                connection.close()
 
     def close(self) -> None:
         """Returns at once. A read under way runs to its end."""
         if not self._closed:
             self._closed = True
-            self._thread.submit(lambda: self._connection and self._connection.close())
+            self._thread.submit(self._disconnect)
             self._thread.shutdown(wait=False)
 
 

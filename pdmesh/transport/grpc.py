@@ -108,7 +108,7 @@ class _Connection:
                     part, unused = unused[:length], unused[length:]
                     _write(memory[offset : offset + len(part)], part)
                     offset, length = offset + len(part), length - len(part)
-            if unused or next(call, None):
+            if unused or any(extra.data for extra in call):
                 raise TransportError("the peer sent more bytes than were asked for")
         except StopIteration:
             raise TransportError("the peer sent fewer bytes than were asked for") from None

@@ -96,7 +96,9 @@ class _Connection:
                 batches.popleft()
             while unsent and not failed and len(batches) < MAX_OUTSTANDING:
                 to, from_, length = unsent.popleft()
-                batch = self._engine.batch_transfer_async_read(self._address, [to], [from_], [length])
+                batch = self._engine.batch_transfer_async_read(
+                    self._address, [to], [from_], [length]
+                )
                 if batch:
                     batches.append(batch)
                 else:

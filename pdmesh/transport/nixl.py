@@ -37,7 +37,7 @@ def _translated(action: str) -> Iterator[None]:
 
 def _interface_of(host: str) -> str | None:
     """The one interface that `host` names; None for a wildcard."""
-    address = socket.getaddrinfo(host, None)[0][4][0]
+    address = str(socket.getaddrinfo(host, None)[0][4][0])
     if ipaddress.ip_address(address).is_loopback:
         return "lo"
     interfaces = psutil.net_if_addrs().items()

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+# Options for `pdmesh up` in `make run`, and for pytest in `make test`.
+ARGS ?=
+
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install run test test-model test-install lint protos docs constraints clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py constraints.txt scripts/install.sh $(wildcard pdmesh/kernels/csrc/*)
+	PYTHON=$(PYTHON) scripts/install.sh
+	@touch $@
+
+run: $(INSTALLED)
+	@$(BIN)/pdmesh up --sample "In two sentences, why is the sky blue?" $(ARGS)
+
+test: $(INSTALLED)
+	@scripts/install-grpcurl.sh
+	scripts/offline.sh $(BIN)/pytest $(ARGS)
+
+# The default model against transformers, over every transport.
+test-model: $(INSTALLED)
+	$(BIN)/python -m tests.model.download
+	scripts/offline.sh $(BIN)/pytest tests/model $(ARGS)
+
+# Installs the last commit outside the checkout: from a wheel, from git, and without a compiler.
+test-install: $(INSTALLED)
+	$(BIN)/pytest tests/install $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy pdmesh gateway services
+	scripts/lint-imports.sh
+	$(BIN)/buf lint proto
+	scripts/protos.sh --check
+
+protos: $(INSTALLED)
+	scripts/protos.sh
+
+docs: $(INSTALLED)
+	$(BIN)/python -m pdmesh.config.reference > docs/settings.md
+
+# Pins what is in .venv now. Torch's build variant, and what CUDA builds add, are left open.
+constraints:
+	{ echo "# What \`make install\` installs. Written by \`make constraints\`."; \
+	  $(BIN)/pip list --format=freeze --exclude pdmesh --exclude pip --exclude wheel | \
+	  sed 's/+.*//' | grep -viE '^(nvidia|cuda|triton)'; } > constraints.txt
+
+clean:
+	rm -rf .venv .tools build dist *.egg-info pdmesh/kernels/*.so

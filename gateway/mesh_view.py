@@ -1,0 +1,96 @@
+"""The workers, as `/mesh` shows them."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+
+from pdmesh.kv.geometry import dtype_name, layout_name
+from pdmesh.v1.worker_pb2 import (
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    DescribeRequest,
+    Pairing,
+    WorkerRecord,
+)
+from pdmesh.v1.worker_pb2_grpc import WorkerStub
+
+from .router import Member
+
+DESCRIBE_TIMEOUT_S = 1.0
+STATES = {WORKER_STATE_READY: "ready", WORKER_STATE_DRAINING: "draining"}
+INFO_FIELDS = (
+    "pid",
+    "address",
+    "incarnation",
+    "revision",
+    "context_length",
+    "kernels",
+    "num_threads",
+)
+COUNTERS = (
+    "requests_active",
+    "pages_total",
+    "pages_in_use",
+    "pages_cached",
+    "pages_quarantined",
+    "prompt_tokens_computed",
+    "kv_bytes_received",
+    "handoffs_failed",
+)
+
+
+async def describe_workers(members: Iterable[Member]) -> list[dict[str, Any]]:
+    workers = await asyncio.gather(*map(_describe, members))
+    return sorted(workers, key=lambda worker: (worker["role"] == "decode", worker["id"]))
+
+
+async def _describe(member: Member) -> dict[str, Any]:
+    """Asks the worker itself, since what it last told the bootstrap is a moment old."""
+    record, reached = member.record, True
+    if record.status.state in STATES:
+        try:
+            stub = WorkerStub(member.channel)
+            record = (await stub.Describe(DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)).worker
+        except grpc.RpcError:
+            reached = False
+    info, status = record.info, record.status
+    return {
+        "id": info.id,
+        "role": "decode" if member.is_decode else "prefill",
+        "state": STATES.get(status.state, "starting") if reached else "unreachable",
+        "model": info.served_model_name,
+        **{name: getattr(info, name) for name in INFO_FIELDS},
+        **_geometry(record),
+        "transports": list(info.transports),
+        **{name: getattr(status, name) for name in COUNTERS},
+        "fallbacks": dict(status.fallbacks),
+        "pairings": list(map(_pairing, status.pairings)),
+    }
+
+
+def _geometry(record: WorkerRecord) -> dict[str, Any]:
+    if not record.info.geometries:
+        return {}
+    geometry = record.info.geometries[0]
+    return {
+        "page_size": geometry.page_size,
+        "kv_item_len": geometry.kv_item_len,
+        "kv_layout": layout_name(geometry.layout),
+        "kv_cache_dtype": dtype_name(geometry.dtype),
+    }
+
+
+def _pairing(pairing: Pairing) -> dict[str, Any]:
+    state = "agreed" if pairing.transport else "refused" if pairing.mismatches else "pending"
+    reasons = [
+        f"{m.field}: {m.prefill_value} on prefill, {m.decode_value} on decode"
+        for m in pairing.mismatches
+    ]
+    return {
+        "prefill": pairing.prefill_id,
+        "state": state,
+        "transport": pairing.transport or None,
+        "reason": "; ".join(reasons) or pairing.error or None,
+    }

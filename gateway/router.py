@@ -1,0 +1,180 @@
+"""Which workers can serve, and which should serve the next request."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import grpc
+
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.errors import Code, RequestError
+from pdmesh.rpc.options import CHANNEL_OPTIONS
+from pdmesh.v1.worker_pb2 import ROLE_DECODE, WORKER_STATE_READY, WorkerRecord
+
+log = logging.getLogger(__name__)
+
+MAX_PREFILL_CHOICES = 3
+
+
+@dataclass(eq=False)
+class Member:
+    """One incarnation of a worker."""
+
+    record: WorkerRecord
+    obstacle: str = ""
+    """Why this gateway can't use it, ready or not."""
+    sent: int = 0
+    """This gateway's load on it: requests on decode, prompt tokens on prefill."""
+    last_turn: int = 0
+
+    @cached_property
+    def channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.record.info.address, CHANNEL_OPTIONS)
+
+    @property
+    def is_decode(self) -> bool:
+        return self.record.info.role == ROLE_DECODE
+
+    @property
+    def is_usable(self) -> bool:
+        return self.record.status.state == WORKER_STATE_READY and not self.obstacle
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Least load first, then longest unused. Its report is late, but covers other gateways."""
+        status = self.record.status
+        reported = status.requests_active if self.is_decode else status.prompt_tokens_pending
+        return max(self.sent, reported), self.last_turn
+
+
+@dataclass
+class Route:
+    decode: Member
+    prefills: list[Member]
+    """Best first."""
+    prompt_tokens: int
+    """Those still charged to the first prefill worker."""
+
+    def prompt_done(self) -> None:
+        if self.prefills:
+            self.prefills[0].sent -= self.prompt_tokens
+        self.prompt_tokens = 0
+
+
+class Router:
+    def __init__(self, settings: GatewaySettings, tokenizer_digest: str) -> None:
+        self._settings = settings
+        self._tokenizer_digest = tokenizer_digest
+        self._turns = itertools.count(1)
+        self._all_joined = False
+        self._closing: set[asyncio.Task[None]] = set()
+        self.allows_local_prefill = settings.local_prefill != "never"
+        self.members: dict[str, Member] = {}
+        self.changed = asyncio.Event()
+
+    def on_member(self, incarnation: str, record: WorkerRecord | None) -> None:
+        if record is None:
+            departed = self.members.pop(incarnation)
+            if "channel" in vars(departed):
+                # Its streams may still finish: it could have lost only the bootstrap.
+                task = asyncio.create_task(_close_when_idle(departed))
+                self._closing.add(task)
+                task.add_done_callback(self._closing.discard)
+        else:
+            member = self.members.setdefault(incarnation, Member(record))
+            member.record = record
+            if not member.obstacle and (obstacle := self._obstacle(record)):
+                member.obstacle = f"{record.info.id} {obstacle}"
+                log.warning("not routing to %s", f"{record.info.id}: it {obstacle}")
+            self._all_joined = self._all_joined or not self._yet_to_join()
+        self.changed.set()
+
+    def _obstacle(self, record: WorkerRecord) -> str:
+        info, name = record.info, self._settings.model_name
+        if info.served_model_name != name:
+            return f"serves {info.served_model_name}, not {name}; see --served-model-name"
+        if info.fingerprint.tokenizer not in ("", self._tokenizer_digest):
+            return (
+                f"has tokenizer {info.fingerprint.tokenizer}, not {self._tokenizer_digest}; "
+                "give the gateway the same --model"
+            )
+        return ""
+
+    def _decodes(self) -> list[Member]:
+        return [member for member in self.members.values() if member.is_decode and member.is_usable]
+
+    def _partners(self, decode: Member) -> list[Member]:
+        agreed = (p.prefill_incarnation for p in decode.record.status.pairings if p.transport)
+        return [m for key in agreed if (m := self.members.get(key)) is not None and m.is_usable]
+
+    def _yet_to_join(self) -> str:
+        """A worker has joined when it is paired, so that a refusal comes before readiness."""
+        partners = [self._partners(decode) for decode in self._decodes()]
+        prefills = len({prefill for group in partners for prefill in group})
+        decodes = sum(bool(group) or not self._settings.expect_prefill for group in partners)
+        expected = self._settings.expect_prefill, self._settings.expect_decode
+        if prefills >= expected[0] and decodes >= expected[1]:
+            return ""
+        return f"{prefills} of {expected[0]} prefill and {decodes} of {expected[1]} decode workers"
+
+    def _serving(self) -> list[tuple[Member, list[Member]]]:
+        """Each decode worker that can take a request, with its prefill workers."""
+        decodes = self._decodes()
+        if not decodes:
+            obstacles = [m.obstacle for m in self.members.values() if m.is_decode and m.obstacle]
+            reasons = ["no decode worker is available", *obstacles[:1]]
+            raise RequestError(Code.UNAVAILABLE, ": ".join(reasons))
+        options = [(decode, self._partners(decode)) for decode in decodes]
+        options = [option for option in options if option[1] or self.allows_local_prefill]
+        if not options:
+            reason = "no prefill worker is available, and gateway.local_prefill is never"
+            raise RequestError(Code.UNAVAILABLE, reason)
+        return options
+
+    def why_not_ready(self) -> str | None:
+        if not self._all_joined and (joined := self._yet_to_join()):
+            return f"{joined} have joined"
+        try:
+            self._serving()
+        except RequestError as error:
+            return str(error)
+        return None
+
+    def context_length(self) -> int:
+        return max((decode.record.info.context_length for decode in self._decodes()), default=0)
+
+    @contextmanager
+    def route(self, prompt_tokens: int, answer_tokens: int) -> Iterator[Route | None]:
+        """Chooses workers, and charges them within the block. None if it fits no worker."""
+        options = []
+        for decode, partners in self._serving():
+            prefills = [p for p in partners if p.record.info.context_length >= prompt_tokens]
+            fits = decode.record.info.context_length >= prompt_tokens + answer_tokens
+            if fits and (prefills or self.allows_local_prefill):
+                options.append((decode, prefills))
+        if not options:
+            yield None
+            return
+        decode, prefills = min(options, key=lambda option: (not option[1], option[0].rank))
+        prefills = sorted(prefills, key=lambda prefill: prefill.rank)[:MAX_PREFILL_CHOICES]
+        route = Route(decode, prefills, prompt_tokens)
+        for member, load in zip([decode, *prefills], (1, prompt_tokens), strict=False):
+            member.sent += load
+            member.last_turn = next(self._turns)
+        try:
+            yield route
+        finally:
+            route.prompt_done()
+            decode.sent -= 1
+
+
+async def _close_when_idle(member: Member) -> None:
+    while True:
+        await asyncio.sleep(5)
+        if not member.sent:
+            await member.channel.close()
+            return

@@ -1,0 +1,6 @@
+"""python -m pdmesh"""
+
+from pdmesh.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Workloads for any server with OpenAI's completions API, and the figures that they give.
+
+Prompts are random token ids, so that no cache helps. Answers are greedy and of fixed length.
+"""
+
+import asyncio
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+
+from pdmesh.client.gateway import Gateway, GatewayError
+from pdmesh.launch.process import together
+
+Figures = dict[str, float]
+
+FIRST_ORDINARY_TOKEN = 100
+INTERFERENCE_STREAMS, INTERFERENCE_IN, INTERFERENCE_OUT = 4, 16, 200
+LONG_PROMPT_TOKENS, LONG_PROMPT_AFTER_S, LONG_PROMPT_EVERY_S = 1500, 1.0, 12.0
+
+
+@dataclass(frozen=True)
+class Timing:
+    sent_at: float
+    arrivals: list[float]
+    num_tokens: int
+
+    @property
+    def first_token_s(self) -> float:
+        return self.arrivals[0] - self.sent_at
+
+    @property
+    def gaps_s(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+
+class Load:
+    def __init__(self, gateway: Gateway, model: str, vocab_size: int, seed: int | None) -> None:
+        self._gateway = gateway
+        self._model = model
+        self._ids = range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
+        self._random = random.Random(seed)
+
+    async def request(self, input_len: int, output_len: int) -> Timing:
+        body = {
+            "model": self._model,
+            "prompt": self._random.choices(self._ids, k=input_len),
+            "max_tokens": output_len,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream_options": {"include_usage": True},
+        }
+        sent_at, arrivals, num_tokens = time.perf_counter(), [], 0
+        async for event in self._gateway.stream("/v1/completions", body):
+            if event["choices"]:
+                arrivals.append(time.perf_counter())
+            num_tokens = (event.get("usage") or {}).get("completion_tokens", num_tokens)
+        if num_tokens != output_len or not arrivals:
+            raise GatewayError(f"{output_len} tokens were asked for, and {num_tokens} came")
+        # Some servers close with an event that carries no token.
+        return Timing(sent_at, arrivals[:output_len], num_tokens)
+
+    async def chat(
+        self, requests: int = 24, concurrency: int = 8, input_len: int = 256, output_len: int = 64
+    ) -> Figures:
+        """A fixed number of clients, each of which sends again as soon as it has its answer."""
+        timings: list[Timing] = []
+        tickets = iter(range(requests))
+
+        async def client() -> None:
+            for _ in tickets:
+                timings.append(await self.request(input_len, output_len))
+
+        started = time.perf_counter()
+        await together(*(client() for _ in range(concurrency)))
+        duration_s = time.perf_counter() - started
+        return {
+            "requests": len(timings),
+            "duration_s": duration_s,
+            "output_tokens_per_s": sum(timing.num_tokens for timing in timings) / duration_s,
+            "median_first_token_s": statistics.median(t.first_token_s for t in timings),
+            **_gap_figures(timings),
+        }
+
+    async def interference(self) -> Figures:
+        """Short streams, with a long prompt arriving now and then for as long as they last."""
+        long_prompts: list[asyncio.Task[Timing]] = []
+
+        streaming = asyncio.gather(
+            *(self.request(INTERFERENCE_IN, INTERFERENCE_OUT) for _ in range(INTERFERENCE_STREAMS))
+        )
+        pause_s = LONG_PROMPT_AFTER_S
+        while not (await asyncio.wait([streaming], timeout=pause_s))[0]:
+            long_prompts.append(asyncio.create_task(self.request(LONG_PROMPT_TOKENS, 1)))
+            pause_s = LONG_PROMPT_EVERY_S
+        streams, answered = await asyncio.gather(streaming, asyncio.gather(*long_prompts))
+        if not answered:
+            raise GatewayError("the streams ended before the first long prompt was due")
+        return {
+            "long_prompts": len(answered),
+            "long_prompt_first_token_s": statistics.median(t.first_token_s for t in answered),
+            **_gap_figures(streams),
+        }
+
+
+def _gap_figures(timings: list[Timing]) -> Figures:
+    gaps_s = [gap for timing in timings for gap in timing.gaps_s]
+    if not gaps_s:
+        return {}
+    return {"median_gap_ms": statistics.median(gaps_s) * 1e3, "longest_gap_ms": max(gaps_s) * 1e3}

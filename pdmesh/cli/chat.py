@@ -1,0 +1,72 @@
+"""pdmesh chat"""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from pdmesh.cli.options import Url
+from pdmesh.client.gateway import DEFAULT_URL, Gateway, GatewayError
+
+
+async def print_answer(
+    gateway: Gateway, messages: Sequence[Mapping[str, str]], **options: Any
+) -> str:
+    answer = ""
+    try:
+        async for text in gateway.chat(messages, **options):
+            print(text, end="", flush=True)
+            answer += text
+    finally:
+        if answer:
+            print(flush=True)
+    return answer
+
+
+def chat(
+    message: Annotated[
+        str | None, typer.Argument(help="One question. Without it, a conversation begins.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.6,
+) -> None:
+    """Talk to the model."""
+    history = [{"role": "system", "content": system}] if system else []
+
+    async def ask(text: str) -> None:
+        question = {"role": "user", "content": text}
+        async with Gateway(url) as gateway:
+            answer = await print_answer(
+                gateway, [*history, question], max_tokens=max_tokens, temperature=temperature
+            )
+        history.extend([question, {"role": "assistant", "content": answer}])
+
+    if message is not None or not sys.stdin.isatty():
+        asyncio.run(ask(sys.stdin.read().strip() if message is None else message))
+        return
+
+    async def greet() -> None:
+        async with Gateway(url) as gateway:
+            print(f"{await gateway.model_name()}. Ctrl-C stops an answer; Ctrl-D leaves.")
+
+    asyncio.run(greet())
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives input() editing and history
+    while True:
+        try:
+            text = input("> ")
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+        try:
+            if text.strip():
+                asyncio.run(ask(text))
+        except KeyboardInterrupt:
+            continue
+        except GatewayError as error:
+            print(f"pdmesh: {error}", file=sys.stderr)

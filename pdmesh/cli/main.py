@@ -1,0 +1,58 @@
+"""The `pdmesh` command."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from pdmesh.cli import bench, chat, status, up
+from pdmesh.config.settings import ROLES
+from pdmesh.errors import ExitError
+from pdmesh.launch.child import command
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pdmesh {version('pdmesh')}")
+        raise typer.Exit
+
+
+@app.callback()
+def pdmesh(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve a language model with prefill and decode in separate processes."""
+
+
+def _become_service(context: typer.Context) -> None:
+    """The service reads its own flags, `--help` included."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.execv(sys.executable, command(str(context.info_name), context.args))
+
+
+app.command()(up.up)
+app.command()(status.status)
+app.command()(chat.chat)
+app.add_typer(bench.app, name="bench")
+for role, kind in ROLES.items():
+    app.command(
+        role,
+        help=kind.__doc__,
+        rich_help_panel="One process",
+        add_help_option=False,
+        context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    )(_become_service)
+
+
+def main() -> None:
+    try:
+        app()
+    except ExitError as error:
+        print(f"pdmesh: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,96 @@
+"""A small client for a gateway, or for any server with OpenAI's API."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import aiohttp
+import orjson
+
+from pdmesh.errors import ExitError
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+Json = dict[str, Any]
+
+
+class GatewayError(ExitError):
+    """The server couldn't be reached, or answered with an error."""
+
+
+class Gateway:
+    def __init__(self, url: str) -> None:
+        url = url if "://" in url else f"http://{url}"
+        self.url = url.rstrip("/").removesuffix("/v1")
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=1200),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except aiohttp.ClientConnectorError:
+            raise GatewayError(f"nothing answers at {self.url}; is `pdmesh up` running?") from None
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise GatewayError(f"the request to {self.url} failed: {error!r}") from None
+
+    async def get(self, path: str) -> Json:
+        with self._translated():
+            async with self._session.get(self.url + path) as response:
+                await _raise_for_status(response)
+                return dict(orjson.loads(await response.read()))
+
+    async def why_not_ready(self) -> str | None:
+        try:
+            await self.get("/ready")
+        except GatewayError as error:
+            return str(error)
+        return None
+
+    async def model_name(self) -> str:
+        return str((await self.get("/v1/models"))["data"][0]["id"])
+
+    async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
+        """The reply's events, as they arrive."""
+        with self._translated():
+            async with self._session.post(
+                self.url + path, json=body | {"stream": True}
+            ) as response:
+                await _raise_for_status(response)
+                async for line in response.content:
+                    if not line.startswith(b"data:"):
+                        continue
+                    if line[5:].strip() == b"[DONE]":
+                        return
+                    event = orjson.loads(line[5:])
+                    if "error" in event:
+                        raise GatewayError(_message(event))
+                    yield event
+        raise GatewayError("the stream ended early")
+
+    async def chat(
+        self, messages: Sequence[Mapping[str, str]], **options: Any
+    ) -> AsyncIterator[str]:
+        async for event in self.stream("/v1/chat/completions", {"messages": messages, **options}):
+            for choice in event["choices"]:
+                yield choice["delta"].get("content") or ""
+
+
+async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        try:
+            message = _message(orjson.loads(await response.read()))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            message = f"{response.url} answered {response.status} {response.reason}"
+        raise GatewayError(message)
+
+
+def _message(body: Json) -> str:
+    return str(body.get("reason") or body["error"]["message"])

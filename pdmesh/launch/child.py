@@ -1,0 +1,70 @@
+"""One service process under `pdmesh up`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+
+from pdmesh.config.settings import Settings, WorkerSettings
+from pdmesh.config.sources import to_flags
+from pdmesh.launch.process import SUPERVISOR_FD
+
+MODULES = {
+    "bootstrap": "pdmesh.services.bootstrap",
+    "prefill": "pdmesh.services.prefill",
+    "decode": "pdmesh.services.decode",
+    "gateway": "pdmesh.gateway",
+}
+STOP_TIMEOUT_S = 4.0
+
+
+def command(role: str, flags: list[str]) -> list[str]:
+    # -P keeps a folder named pdmesh in the working directory from shadowing the package.
+    return [sys.executable, "-P", "-m", MODULES[role], *flags]
+
+
+class Child:
+    def __init__(self, role: str, settings: Settings) -> None:
+        self.role = role
+        self.settings = settings
+        self.name = settings.worker_id if isinstance(settings, WorkerSettings) else role
+        self._process: asyncio.subprocess.Process | None = None
+        self._line: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        # numpy's BLAS would start a thread for every core, and is never used.
+        environ = {"OPENBLAS_NUM_THREADS": "1", **os.environ, SUPERVISOR_FD: str(theirs.fileno())}
+        with theirs:
+            self._process = await asyncio.create_subprocess_exec(
+                *command(self.role, to_flags(self.settings)),
+                env=environ,
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches only `up`, which stops them in order.
+            )
+        self._line = await asyncio.open_connection(sock=ours)
+
+    async def addresses(self) -> dict[str, str] | None:
+        """What it announces once it listens; None if it exits first."""
+        line = await self._line[0].readline() if self._line else b""
+        return dict(json.loads(line)) if line else None
+
+    async def wait(self) -> int:
+        code = await self._process.wait() if self._process else 0
+        if self._line:
+            self._line[1].close()
+        return code
+
+    async def stop(self) -> None:
+        if self._process is None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            self._process.terminate()
+            try:
+                await asyncio.wait_for(self._process.wait(), STOP_TIMEOUT_S)
+            except TimeoutError:
+                self._process.kill()
+        await self.wait()

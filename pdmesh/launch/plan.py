@@ -1,0 +1,84 @@
+"""What `pdmesh up` will start: every process's settings, checked before any starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pdmesh.config.settings import (
+    BootstrapSettings,
+    DecodeSettings,
+    GatewaySettings,
+    PrefillSettings,
+    WorkerSettings,
+    variable,
+)
+from pdmesh.config.sources import parse_overrides, resolve
+from pdmesh.errors import StartupError
+from pdmesh.launch.cores import Machine, share_out
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options of `pdmesh up`. None leaves a setting to its variable or its default."""
+
+    model: str | None = None
+    host: str | None = None
+    port: int | None = None
+    prefill: int = 1
+    decode: int = 1
+    transport: str | None = None
+    overrides: Sequence[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Plan:
+    bootstrap: BootstrapSettings
+    gateway: GatewaySettings
+    workers: list[WorkerSettings]
+
+
+def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> Plan:
+    overrides = parse_overrides(wishes.overrides)
+    for role, values in overrides.items():
+        if "bootstrap" in values:
+            raise StartupError(f"--set {role}.bootstrap: `up` starts its own; see bootstrap.port")
+    names = [
+        values["served_model_name"]
+        for values in overrides.values()
+        if "served_model_name" in values
+    ]
+    # A model named for the workers is the mesh's, unless --model says otherwise.
+    model = wishes.model or overrides["gateway"].get("model") or _common(overrides, "model")
+    shared = _given(model=model, served_model_name=names[0] if names else None)
+    expected = {"expect_prefill": wishes.prefill, "expect_decode": wishes.decode}
+    listener = _given(host=wishes.host, port=wishes.port)
+    gateway = resolve(GatewaySettings, shared | expected | listener | overrides["gateway"], environ)
+    if len({gateway.model_name, *names}) > 1:
+        raise StartupError(f"served_model_name differs between roles: {', '.join(names)}")
+    if not wishes.prefill and gateway.local_prefill == "never":
+        raise StartupError("--prefill 0 with gateway.local_prefill=never could serve nothing")
+
+    # One name for all, so that a worker with another model is refused and not left unpaired.
+    shared |= _given(served_model_name=gateway.model_name, transport=wishes.transport, port=0)
+    roles: list[tuple[str, type[WorkerSettings], int]] = [
+        *(("prefill", PrefillSettings, index) for index in range(wishes.prefill)),
+        *(("decode", DecodeSettings, index) for index in range(wishes.decode)),
+    ]
+    workers = []
+    for (role, kind, index), share in zip(roles, share_out(machine, len(roles)), strict=True):
+        given = shared | {"worker_id": f"{role}-{index}"} | overrides[role]
+        for key in {"port", "worker_id"} & overrides[role].keys() if index else ():
+            raise StartupError(f"--set {role}.{key} can't hold for more than one worker")
+        if not any(key in given or environ.get(variable(key)) for key in ("cpus", "num_threads")):
+            given |= _given(cpus=share.cpus, num_threads=share.num_threads)
+        workers.append(resolve(kind, given, environ))
+    bootstrap = resolve(BootstrapSettings, {"port": 0} | overrides["bootstrap"], environ)
+    return Plan(bootstrap, gateway, workers)
+
+
+def _given(**values: object) -> dict[str, object]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _common(overrides: Mapping[str, Mapping[str, str]], key: str) -> str | None:
+    prefill, decode = overrides["prefill"].get(key), overrides["decode"].get(key)
+    return prefill if prefill == decode else None

@@ -1,0 +1,94 @@
+"""The frame of every service process: settings in, one clear line and an exit code out."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
+
+import uvloop
+
+from pdmesh.config.settings import Settings, WorkerSettings
+from pdmesh.config.sources import from_flags
+from pdmesh.errors import ExitError
+from pdmesh.launch.cores import pin
+from pdmesh.telemetry.logs import configure_logs
+from pdmesh.telemetry.tracing import FLUSH_TIMEOUT_S, configure_tracing
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Settings)
+
+SUPERVISOR_FD = "PDMESH_SUPERVISOR_FD"
+"""Set by `pdmesh up`: a socket that takes announcements, and closes if `up` dies."""
+
+
+def run_service(role: str, kind: type[S], serve: Callable[[S], Awaitable[None]]) -> NoReturn:
+    """Runs `serve` until it ends or a signal cancels it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    configure_logs(role, "info")
+    if SUPERVISOR_FD in os.environ:
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    exit_code, flush_spans = 0, None
+    try:
+        settings = from_flags(kind, role, sys.argv[1:], os.environ)
+        name = role
+        if isinstance(settings, WorkerSettings):
+            name = settings.worker_id or f"{role}-{os.urandom(3).hex()}"
+            settings = settings.model_copy(update={"worker_id": name})
+            pin(settings.cpus)  # Before any library starts a thread.
+        configure_logs(name, settings.log_level)
+        flush_spans = configure_tracing(role, name)
+        uvloop.new_event_loop().run_until_complete(until_signal(serve(settings)))
+    except ExitError as error:
+        log.error("%s", error)
+        exit_code = error.exit_code
+    except Exception:
+        log.exception("stopped by an error")
+        exit_code = 1
+    if flush_spans:
+        flusher = threading.Thread(target=flush_spans, daemon=True)
+        flusher.start()
+        flusher.join(FLUSH_TIMEOUT_S)
+    sys.stdout.flush()
+    # No clean-up: registered memory must stay mapped, and a read may never return.
+    os._exit(exit_code)
+
+
+async def until_signal(work: Awaitable[None]) -> None:
+    """Awaits `work`; SIGINT, SIGTERM or SIGHUP cancels it, once."""
+    task = asyncio.ensure_future(work)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+
+
+async def together(*parts: Coroutine[Any, Any, object]) -> None:
+    """Runs them all. The first to fail stops the rest, and its own exception is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for part in parts:
+                group.create_task(part)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+def announce(**addresses: str) -> None:
+    """Tells `pdmesh up`, if it started this process, which ports were picked."""
+    if SUPERVISOR_FD in os.environ:
+        os.write(int(os.environ[SUPERVISOR_FD]), json.dumps(addresses).encode() + b"\n")
+
+
+def _exit_with_supervisor() -> None:
+    try:
+        os.read(int(os.environ[SUPERVISOR_FD]), 1)
+    finally:
+        os._exit(1)

@@ -1,0 +1,107 @@
+"""Runs a plan's processes: starts them, restarts those that die, and leaves nothing behind."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from pdmesh.client.gateway import Gateway
+from pdmesh.config.settings import MemberSettings, PrefillSettings
+from pdmesh.config.values import join_address, split_address
+from pdmesh.errors import ExitError, RefusedError, StartupError
+from pdmesh.launch.child import Child
+from pdmesh.launch.plan import Plan
+from pdmesh.launch.process import together
+from pdmesh.rpc.addresses import is_wildcard
+
+log = logging.getLogger(__name__)
+
+FINAL_EXIT_CODES = (StartupError.exit_code, RefusedError.exit_code)
+FIRST_RESTART_S = 1.0
+LONGEST_RESTART_S = 30.0
+WAITING_NOTICE_S = 15.0
+
+
+class ChildExitError(ExitError):
+    """The mesh can't run without a process, which has given its own reason."""
+
+    def __init__(self, child: Child, code: int) -> None:
+        super().__init__(f"{child.name} {_fate(code)}")
+        self.exit_code = code if code > 0 else 1
+
+
+def _fate(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, on_ready: Callable[[Gateway], Awaitable[None]]) -> None:
+        self._plan = plan
+        self._on_ready = on_ready
+        self._children: list[Child] = []
+        self._was_ready = False
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        finally:
+            for roles in (["gateway"], ["prefill", "decode"], ["bootstrap"]):
+                await asyncio.gather(*(c.stop() for c in self._children if c.role in roles))
+
+    async def _run(self) -> None:
+        bootstrap = await self._start(Child("bootstrap", self._plan.bootstrap))
+        host, port = split_address((await self._pin_ports(bootstrap, port="grpc"))["grpc"])
+        address = join_address("127.0.0.1" if is_wildcard(host) else host, port)
+
+        def member(role: str, settings: MemberSettings) -> Child:
+            return Child(role, settings.model_copy(update={"bootstrap": address}))
+
+        gateway = await self._start(member("gateway", self._plan.gateway))
+        for settings in self._plan.workers:
+            role = "prefill" if isinstance(settings, PrefillSettings) else "decode"
+            await self._start(member(role, settings))
+        url = (await self._pin_ports(gateway, port="http", grpc_port="grpc"))["http"]
+        await together(self._await_ready(url), *map(self._keep_alive, self._children))
+
+    async def _start(self, child: Child) -> Child:
+        self._children.append(child)
+        await child.start()
+        return child
+
+    async def _pin_ports(self, child: Child, **announced_as: str) -> dict[str, str]:
+        """Waits for its addresses, and has a restart take the same ports."""
+        addresses = await child.addresses()
+        if addresses is None:
+            raise ChildExitError(child, await child.wait())
+        ports = {key: split_address(addresses[name])[1] for key, name in announced_as.items()}
+        child.settings = child.settings.model_copy(update=ports)
+        return addresses
+
+    async def _await_ready(self, url: str) -> None:
+        async with Gateway(url) as gateway:
+            said_at = time.monotonic()
+            while reason := await gateway.why_not_ready():
+                if time.monotonic() - said_at > WAITING_NOTICE_S:
+                    log.info("not ready yet: %s", reason)
+                    said_at = time.monotonic()
+                await asyncio.sleep(0.1)
+            self._was_ready = True
+            await self._on_ready(gateway)
+
+    async def _keep_alive(self, child: Child) -> None:
+        pause_s = FIRST_RESTART_S
+        while True:
+            started = time.monotonic()
+            code = await child.wait()
+            is_worker = child.role in ("prefill", "decode")
+            if not self._was_ready or (code in FINAL_EXIT_CODES and not is_worker):
+                raise ChildExitError(child, code)
+            if code in (0, *FINAL_EXIT_CODES):
+                log.warning("%s %s, and won't be restarted", child.name, _fate(code))
+                return
+            if time.monotonic() - started > 2 * LONGEST_RESTART_S:
+                pause_s = FIRST_RESTART_S
+            log.warning("%s %s; restarting it in %g s", child.name, _fate(code), pause_s)
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, LONGEST_RESTART_S)
+            await child.start()

@@ -1,0 +1,90 @@
+"""The decode worker: pairs with prefill workers, and answers the gateway."""
+
+import asyncio
+import logging
+
+from opentelemetry.trace import SpanKind
+
+from pdmesh.config.settings import DecodeSettings
+from pdmesh.errors import RefusedError, RequestError, RestartError, invalid
+from pdmesh.handoff import negotiation
+from pdmesh.handoff.receiver import Timeouts
+from pdmesh.launch.process import together
+from pdmesh.rpc.status import Context, abort
+from pdmesh.telemetry import tracing
+from pdmesh.v1 import decode_pb2, decode_pb2_grpc
+from pdmesh.v1.worker_pb2 import (
+    ROLE_DECODE,
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_STARTING,
+    Pairing,
+)
+from pdmesh.worker.worker import Worker
+
+from .answer import Answer
+from .peers import Peers
+
+log = logging.getLogger(__name__)
+
+QUARANTINE_CAP = 0.5
+"""Share of the pool. Only closing its connections, by exiting, gets such pages back."""
+
+
+class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
+    role = ROLE_DECODE
+    service_file = decode_pb2.DESCRIPTOR
+
+    def __init__(self, settings: DecodeSettings) -> None:
+        super().__init__(settings)
+        self._timeouts = Timeouts(settings.handoff_timeout_s, settings.transfer_timeout_s)
+        self._peers = Peers(self, settings.bootstrap, settings.handshake_timeout_s)
+        decode_pb2_grpc.add_DecodeServicer_to_server(self, self.rpc.server)
+
+    def pairings(self) -> list[Pairing]:
+        return [peer.pairing for peer in self._peers.by_incarnation.values()]
+
+    async def serve(self) -> None:
+        await together(self._peers.run(), self._follow_peers(), self._watch_quarantine())
+
+    async def _follow_peers(self) -> None:
+        """Becomes ready after the first handshakes, or exits if they are all refusals."""
+        peers = self._peers
+        while True:
+            await peers.changed.wait()
+            peers.changed.clear()
+            if reason := negotiation.refusal_of_decode(self.record(), peers.records):
+                raise RefusedError(reason)
+            # After a refusal it waits for peers that are still starting, which may refuse too.
+            in_doubt = not self.status.established and any(p.mismatches for p in self.pairings())
+            if self.status.state == WORKER_STATE_STARTING and peers.have_answered and not in_doubt:
+                await self.become_ready()
+
+    async def _watch_quarantine(self) -> None:
+        """Drains and exits when reads that don't end have taken too much of the pool."""
+        scheduler, checks_over = self.engine.scheduler, 0
+        while checks_over < 2:
+            await asyncio.sleep(self._timeouts.read_s)
+            over = any(a.quarantined > QUARANTINE_CAP * a.total for a in scheduler.allocators)
+            checks_over = checks_over + 1 if over else 0
+        await self.enter(WORKER_STATE_DRAINING)
+        while scheduler.admitted:
+            await asyncio.sleep(0.5)
+        raise RestartError("reads that never ended hold over half of the KV pool")
+
+    async def Generate(self, request: decode_pb2.DecodeGenerateRequest, context: Context) -> None:  # type: ignore[override]
+        parent = tracing.from_metadata(context.invocation_metadata())
+        attributes = {"pdmesh.request_id": request.request_id}
+        try:
+            with tracing.span(
+                "pdmesh.v1.Decode/Generate", parent, attributes, SpanKind.SERVER
+            ) as span:
+                self.check_meant(request.decode_incarnation)
+                if not request.max_tokens:
+                    raise invalid("max_tokens", "must be at least 1")
+                self.check_prompt(request.token_ids, len(request.token_ids) + request.max_tokens)
+                answer = Answer(self, request, context.write, span)
+                self.status.established = True
+                last = await answer.write(self._peers, self._timeouts)
+            await context.write(last)
+        except RequestError as error:
+            await abort(context, error)
