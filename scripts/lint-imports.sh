@@ -4,7 +4,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 tree=$(mktemp -d)
 trap 'rm -rf "$tree"' EXIT
-cp -R "$root/pdmesh" "$tree/"
+cp -R "$root/pdmesh" "$root/pyproject.toml" "$tree/"
 cp -R "$root/gateway" "$root/services" "$tree/pdmesh/"
 cd "$tree"
-lint-imports --config "$root/pyproject.toml" --no-cache
+lint-imports --no-cache

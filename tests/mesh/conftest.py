@@ -1,0 +1,29 @@
+import pytest
+
+from tests.support.collector import Collector
+from tests.support.processes import Cluster, Up
+
+
+@pytest.fixture(scope="session")
+def collector():
+    collector = Collector()
+    yield collector
+    collector.server.stop(None)
+
+
+@pytest.fixture(scope="session")
+def mesh(model, collector):
+    """One traced mesh, for the tests that leave it as they found it."""
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+        "OTEL_BSP_SCHEDULE_DELAY": "200",
+        "OTEL_RESOURCE_ATTRIBUTES": "team=tests",
+    }
+    with Up(model, env=env, workers__served_model_name="tiny") as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def cluster(model):
+    with Cluster(model) as cluster:
+        yield cluster

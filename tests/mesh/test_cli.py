@@ -1,0 +1,114 @@
+import json
+import os
+import shutil
+import signal
+import socket
+
+import psutil
+import pytest
+
+from pdmesh.launch.cores import this_machine
+from tests.support import tiny
+from tests.support.processes import Up, eventually, run_cli
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_status_shows_workers_and_pairs(mesh):
+    result = run_cli("status", "--url", mesh.url)
+    assert result.returncode == 0
+    assert "tiny: ready" in result.stdout
+    assert "prefill-0 -> decode-0: agreed" in result.stdout
+    workers = json.loads(run_cli("status", "--json", "--url", mesh.url).stdout)["workers"]
+    assert [(worker["id"], worker["state"], worker["pages_cached"]) for worker in workers] == [
+        ("prefill-0", "ready", 0),
+        ("decode-0", "ready", 0),
+    ]
+
+
+def test_chat_prints_the_answer(mesh):
+    question = {"messages": [{"role": "user", "content": "hello"}], "temperature": 0}
+    reply = mesh.post("/v1/chat/completions", **question, max_tokens=9).json()
+    options = ["--url", mesh.url, "--temperature=0", "--max-tokens=9"]
+    expected = reply["choices"][0]["message"]["content"].replace("\r", "\n") + "\n"
+    assert run_cli("chat", "hello", *options).stdout == expected
+    assert run_cli("chat", *options, input="hello\n").stdout == expected
+
+
+def test_bench_sends_the_workload_that_it_was_given(mesh):
+    before = mesh.workers()["prefill-0"]["prompt_tokens_computed"]
+    shape = ["--requests=5", "--concurrency=2", "--input-len=30", "--output-len=7"]
+    result = run_cli("bench", "serve", "--url", mesh.url, *shape, "--vocab-size=300", "--json")
+    figures = json.loads(result.stdout)
+    assert figures["output_tokens_per_s"] * figures["duration_s"] == pytest.approx(35)
+    assert mesh.workers()["prefill-0"]["prompt_tokens_computed"] - before == 16 + 5 * 30
+
+
+def test_up_gives_each_worker_its_own_cores_and_only_workers_load_torch(mesh):
+    workers = mesh.workers().values()
+    if this_machine().num_threads > 1:
+        assert sum(worker["num_threads"] for worker in workers) == this_machine().num_threads
+    if len(this_machine().cores) == this_machine().num_threads > 1:
+        assert not set.intersection(*(os.sched_getaffinity(worker["pid"]) for worker in workers))
+    with_torch = [
+        p.pid for p in mesh.children() if any("libtorch" in m.path for m in p.memory_maps())
+    ]
+    assert sorted(with_torch) == sorted(worker["pid"] for worker in workers)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_up_leaves_nothing_behind(model, number):
+    with Up(model, "--transport=grpc") as mesh:
+        children = mesh.children()
+        stream = mesh.request(tiny.prompt_of(9), 4000, stream=True)
+        mesh.send(number)
+        assert mesh.wait() == (-number if number == signal.SIGKILL else 0)
+        stream.close()
+        assert "Traceback" not in mesh.output
+    assert len(children) == 4
+    eventually(lambda: all(map(has_ended, children)), timeout_s=5 * (number == signal.SIGKILL))
+
+
+def test_up_restarts_a_worker_that_dies(model, reference):
+    with Up(model, "--transport=grpc") as mesh:
+        first = mesh.workers()["decode-0"]
+        os.kill(first["pid"], signal.SIGKILL)
+        eventually(lambda: not mesh.is_ready(), timeout_s=5)
+        eventually(mesh.is_ready)
+        assert mesh.workers()["decode-0"]["incarnation"] != first["incarnation"]
+        assert mesh.tokens([5, 6], 4) == reference.greedy([5, 6], 4)
+
+
+def test_up_with_mismatched_sides_exits_with_the_reason(model):
+    result = run_cli("up", "--model", model, "--port=0", "--set=decode.page_size=64")
+    assert result.returncode == 3
+    assert "dst_page_size: 16 on prefill-0, 64 on decode-0; set --page-size" in result.stderr
+    assert "pdmesh is ready" not in result.stdout
+
+
+def test_a_common_mistake_gets_one_line(model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    (other / "config.json").write_text('{"architectures": ["BertModel"]}')
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port, nowhere = taken.getsockname()[1], f"127.0.0.1:{closed.getsockname()[1]}"
+        for arguments, message in [
+            (["up", "--model", model, "--port", port], f"127.0.0.1:{port}: the port is in use"),
+            (["gateway", "--port", port], "the port is in use"),
+            (["bootstrap", "--port", port], "the port is in use"),
+            (["up", "--port=0", "--model=nobody/nothing"], "can't load model nobody/nothing"),
+            (["up", "--port=0", "--model", other], "its architecture is BertModel"),
+            (["up", "--transport=pigeon"], "--transport is 'pigeon'"),
+            (["decode", "--page-size=0"], "--page-size is '0'"),
+            (["status", "--url", nowhere], "nothing answers at"),
+        ]:
+            result = run_cli(*arguments, env=offline)
+            assert result.returncode != 0
+            (line,) = (result.stdout + result.stderr).splitlines()
+            assert message in line

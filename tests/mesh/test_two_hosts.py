@@ -1,0 +1,58 @@
+"""Prefill on another host: a network namespace, with a cable to this one and no route out."""
+
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support import tiny
+from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
+from tests.support.processes import PDMESH, Process
+
+HERE, THERE = "10.77.0.1", "10.77.0.2"
+
+
+@pytest.fixture(scope="module")
+def on_other_host():
+    if list(psutil.net_if_stats()) != ["lo"]:
+        pytest.skip("needs a network namespace of its own, which `make test` makes where it can")
+    with Process(["unshare", "--net", "sh", "-c", "echo made; exec sleep 600"]) as holder:
+        holder.expect("made")
+        enter = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]
+        for prefix, command in [
+            ([], f"link add near type veth peer name far netns {holder.popen.pid}"),
+            ([], f"address add {HERE}/30 dev near"),
+            ([], "link set near up"),
+            (enter, f"address add {THERE}/30 dev far"),
+            (enter, "link set far up"),
+            (enter, "link set lo up"),
+        ]:
+            subprocess.run([*prefix, "ip", *command.split()], check=True)
+        yield [*enter, *PDMESH]
+        subprocess.run(["ip", "link", "delete", "near"], check=True)
+
+
+@pytest.mark.parametrize("transport", DISTINCT_TRANSPORTS)
+def test_pages_cross_the_cable(cluster, reference, on_other_host, transport):
+    need_transport(transport)
+    cluster.bootstrap(host=HERE)
+    cluster.gateway()
+    # UCX would see that the two share a kernel, and copy directly.
+    common = {"transport": transport, "env": {"UCX_TLS": "tcp"}}
+    cluster.worker("prefill-0", program=on_other_host, host="0.0.0.0", **common)
+    cluster.worker("decode-0", host=HERE, **common)
+    cluster.await_paired("decode-0", "prefill-0")
+    before = psutil.net_io_counters(pernic=True)["near"].bytes_recv
+    prompt = tiny.prompt_of(2000)
+    assert cluster.tokens(prompt, 20) == reference.greedy(prompt, 20)
+    crossed = psutil.net_io_counters(pernic=True)["near"].bytes_recv - before
+    workers = cluster.workers()
+    assert workers["prefill-0"]["address"].startswith(THERE)
+    assert crossed > workers["decode-0"]["kv_bytes_received"] > 1_000_000
+
+
+def test_loopback_is_not_advertised_to_another_host(cluster, on_other_host):
+    cluster.bootstrap(host=HERE)
+    worker = cluster.worker("prefill-0", program=on_other_host)
+    assert worker.wait() == 2
+    assert "is on another host, where 127.0.0.1 doesn't reach this worker" in worker.output

@@ -1,0 +1,39 @@
+"""An OTLP receiver that keeps the spans that it is sent."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+
+def _plain(attributes):
+    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in attributes}
+
+
+class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    def __init__(self):
+        self.spans = []
+        self.server = grpc.server(ThreadPoolExecutor(2))
+        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self.server)
+        self.url = f"http://127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.server.start()
+
+    def Export(self, request, context):
+        self.spans += [
+            SimpleNamespace(
+                name=span.name,
+                trace=span.trace_id.hex(),
+                id=span.span_id.hex(),
+                parent=span.parent_span_id.hex(),
+                start=span.start_time_unix_nano,
+                end=span.end_time_unix_nano,
+                failed=span.status.code == span.status.STATUS_CODE_ERROR,
+                attributes=_plain(span.attributes),
+                resource=_plain(batch.resource.attributes),
+            )
+            for batch in request.resource_spans
+            for scope in batch.scope_spans
+            for span in scope.spans
+        ]
+        return trace_service_pb2.ExportTraceServiceResponse()

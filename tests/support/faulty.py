@@ -1,0 +1,50 @@
+"""Runs a real worker whose faults are switched by files in the folder $FAULTS.
+
+slow     each model step takes 50 ms longer
+hold     a read waits to start, and then lands late; `holding` appears meanwhile
+fail     the next read fails, and removes the file
+spoil    what a read delivers is shifted by a few elements
+"""
+
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+from pdmesh.engine.runner import Runner
+from pdmesh.transport.base import Transport, TransportError
+
+FAULTS = Path(os.environ["FAULTS"])
+real_run, real_link = Runner.run, Transport.link
+
+
+def run(self, step):
+    if (FAULTS / "slow").exists():
+        time.sleep(0.05)
+    return real_run(self, step)
+
+
+def link(transport, peer):
+    result = real_link(transport, peer)
+    real_read = result._read
+
+    def read(plan):
+        while (FAULTS / "hold").exists():
+            (FAULTS / "holding").touch()
+            time.sleep(0.01)
+        if (FAULTS / "fail").exists():
+            (FAULTS / "fail").unlink()
+            raise TransportError("injected")
+        real_read(plan)
+        for ranges in plan if (FAULTS / "spoil").exists() else []:
+            for start, length in zip(ranges.local_offsets, ranges.lengths, strict=True):
+                landed = transport.memory[ranges.local_region][start : start + length]
+                landed.copy_(landed.roll(16))
+
+    result._read = read
+    return result
+
+
+Runner.run, Transport.link = run, link
+runpy.run_module(f"pdmesh.services.{sys.argv.pop(1)}", run_name="__main__")

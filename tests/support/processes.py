@@ -1,0 +1,186 @@
+"""Real pdmesh processes, and a client for their gateway."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import requests
+
+PDMESH = [sys.executable, "-m", "pdmesh"]
+FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
+PATIENCE_S = 90
+
+
+def eventually(probe, what="the condition", timeout_s=PATIENCE_S):
+    """The first true value that `probe` returns."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.03)
+    return value
+
+
+def flags(settings):
+    return [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+
+
+def run_cli(*arguments, **options):
+    command = [*PDMESH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, **options)
+
+
+class Process:
+    def __init__(self, command, env=None, cwd=None):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed by __exit__
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def expect(self, pattern):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, f"exited without printing {pattern!r}:\n{self.output}"
+            return match
+
+        return eventually(found, repr(pattern))
+
+    def send(self, number):
+        self.popen.send_signal(number)
+
+    def wait(self):
+        return self.popen.wait(PATIENCE_S)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.send(signal.SIGCONT)
+        self.popen.terminate()
+        try:
+            self.popen.wait(20)
+        finally:
+            self.popen.kill()
+            print(self.output)  # Shown if the test failed.
+            self._log.close()
+
+
+class Client:
+    url: str
+
+    def get(self, path):
+        return requests.get(self.url + path, timeout=PATIENCE_S)
+
+    def post(self, path="/v1/completions", **body):
+        stream = bool(body.get("stream"))
+        return requests.post(self.url + path, json=body, timeout=PATIENCE_S, stream=stream)
+
+    def request(self, prompt, count, **options):
+        defaults = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return self.post(prompt=prompt, max_tokens=count, **defaults | options)
+
+    def tokens(self, prompt, count, **options):
+        response = self.request(prompt, count, **options)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]["token_ids"]
+
+    def tokens_at_once(self, prompts, count, **options):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.tokens(prompt, count, **options), prompts))
+
+    def workers(self):
+        return {worker["id"]: worker for worker in self.get("/mesh").json()["workers"]}
+
+    def is_ready(self):
+        return self.get("/ready").status_code == 200
+
+    def await_idle(self):
+        """Waits until every pool is back at its baseline."""
+        held = ("requests_active", "pages_in_use", "pages_quarantined")
+        eventually(
+            lambda: not any(worker[key] for worker in self.workers().values() for key in held),
+            "every page to be free",
+            timeout_s=20,
+        )
+
+
+def events(response):
+    """The data of a stream's events; [DONE] is None."""
+    for line in response.iter_lines(chunk_size=None):
+        if line:
+            yield None if line == b"data: [DONE]" else json.loads(line.removeprefix(b"data: "))
+
+
+class Up(Process, Client):
+    """`pdmesh up`, with fallback off unless the test says otherwise."""
+
+    def __init__(self, model, *options, program=PDMESH, env=None, cwd=None, **settings):
+        settings = {"gateway__local_prefill": "never"} | settings
+        sets = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
+        super().__init__([*program, "up", "--model", model, "--port=0", *sets, *options], env, cwd)
+
+    def __enter__(self):
+        try:
+            self.url = self.expect(r"OpenAI API +(\S+)/v1")[1]
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def children(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+
+class Cluster(contextlib.ExitStack, Client):
+    """Processes that are started one by one, as an operator would."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.address = None
+
+    def start(self, role, program=PDMESH, env=None, **settings):
+        if role != "bootstrap":
+            shared = {"bootstrap": self.address, "model": self.model, "served_model_name": "tiny"}
+            settings = shared | settings
+        return self.enter_context(Process([*program, role, *flags(settings)], env))
+
+    def bootstrap(self, port=0, **settings):
+        process = self.start("bootstrap", port=port, **settings)
+        self.address = process.expect(r"ready on (\S+)")[1]
+        return process
+
+    def gateway(self, **settings):
+        process = self.start("gateway", **{"port": 0, "local_prefill": "never"} | settings)
+        self.url = process.expect(r"listening on (\S+),")[1]
+        return process
+
+    def worker(self, name, **settings):
+        defaults = {"worker_id": name, "num_threads": 1, "transport": "grpc"}
+        return self.start(name.partition("-")[0], **defaults | settings)
+
+    def await_paired(self, decode, *prefills):
+        def paired():
+            pairings = self.workers().get(decode, {}).get("pairings", [])
+            agreed = sorted(pair["prefill"] for pair in pairings if pair["state"] == "agreed")
+            return agreed == sorted(prefills) and self.is_ready()
+
+        eventually(paired, f"{decode} to pair with {prefills}")
+        time.sleep(0.3)  # /mesh asks the workers, and is ahead of the reports that routing uses.

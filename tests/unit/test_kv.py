@@ -1,0 +1,88 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdmesh.kv.allocator import PageAllocator
+from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
+from pdmesh.kv.layouts import read_tokens
+from pdmesh.kv.plan import page_ranges
+from pdmesh.kv.pool import KvPool
+
+S, H, K, V, X = 8, 3, 12, 4, 4
+
+
+def element(layout, is_key, t, h, d):
+    """Where the table in docs/architecture.md puts an element within its item."""
+    dims = K if is_key else V
+    if layout is Layout.NHD:
+        return np.ravel_multi_index((t, h, d), (S, H, dims))
+    if layout is Layout.HND:
+        return np.ravel_multi_index((h, t, d), (H, S, dims))
+    if is_key:
+        return np.ravel_multi_index((h, d // X, t, d % X), (H, dims // X, S, X))
+    return np.ravel_multi_index((h, t // X, d, t % X), (H, S // X, dims, X))
+
+
+@pytest.mark.parametrize("layout", list(Layout))
+def test_every_element_lies_where_its_layout_says(layout):
+    geometry = Geometry(S, layout, KvDtype.FLOAT32, (CacheGroup(2, H, K, V),))
+    pool = KvPool(geometry, 3, torch.device("cpu"))
+    flat = pool.regions[0].view(torch.float32)
+    flat.copy_(torch.arange(len(flat)))
+    assert geometry.kv_item_len == S * H * K * 4
+    for page, layer, is_key in itertools.product(range(3), range(2), (True, False)):
+        cache = pool.layers[0][layer]
+        found = read_tokens(cache.keys if is_key else cache.values, torch.tensor([page]), S)
+        item = (page * 2 + layer) * S * H * (K + V) + (0 if is_key else S * H * K)
+        expected = item + element(layout, is_key, *np.indices(found.shape))
+        assert found.tolist() == expected.tolist()
+
+
+def test_a_vectorized_layout_refuses_a_page_size_that_it_cannot_store():
+    with pytest.raises(ValueError, match="--page-size to be a multiple of 8, and it is 12"):
+        Geometry(12, Layout.VECTORIZED_5D, KvDtype.BFLOAT16, (CacheGroup(1, 1, 64, 64),))
+
+
+def test_a_geometry_survives_the_wire_and_a_false_one_is_refused():
+    groups = (CacheGroup(2, 3, 64, 32), CacheGroup(1, 3, 64, 64, window=9))
+    geometry = Geometry(16, Layout.HND, KvDtype.FLOAT16, groups)
+    message = geometry.to_proto()
+    assert Geometry.from_proto(message) == geometry
+    message.kv_item_len += 2
+    with pytest.raises(ValueError, match="contradicts"):
+        Geometry.from_proto(message)
+
+
+@given(st.permutations(range(12)), st.permutations(range(12)), st.integers(0, 12))
+def test_ranges_copy_exactly_the_listed_pages(source, destination, count):
+    remote, local = np.arange(12 * 5), np.full(12 * 5, -1)
+    ranges = page_ranges(0, 5, source[:count], destination[:count])
+    for at, to, n in zip(ranges.remote_offsets, ranges.local_offsets, ranges.lengths, strict=True):
+        local[to : to + n] = remote[at : at + n]
+    expected = np.full((12, 5), -1)
+    expected[destination[:count]] = remote.reshape(12, 5)[source[:count]]
+    assert local.tolist() == expected.flatten().tolist()
+
+
+def test_pages_merge_only_where_both_sides_are_consecutive():
+    ranges = page_ranges(0, 10, [4, 5, 6, 7, 9], [0, 1, 3, 4, 5])
+    assert ranges.lengths.tolist() == [20, 20, 10]
+
+
+def test_a_page_has_one_owner():
+    allocator = PageAllocator(4)
+    first, second = allocator.allocate(2), allocator.allocate(1)
+    allocator.quarantine(second)
+    allocator.release(first)
+    for pages in (first, second):
+        with pytest.raises(KeyError):
+            allocator.release(pages)
+    assert allocator.allocate(3) == [0, 1, 3]
+    with pytest.raises(ValueError, match="0 are free"):
+        allocator.allocate(1)
+    allocator.lift_quarantine(second)
+    assert allocator.allocate(1) == second

@@ -1,0 +1,173 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+from pdmesh.config.settings import DecodeSettings
+from pdmesh.engine import build
+from pdmesh.errors import StartupError
+from pdmesh.kernels import select
+from pdmesh.kernels.base import Span
+from pdmesh.kernels.native import instruction_sets
+from pdmesh.kv.pool import KvPool
+from pdmesh.models.decoder import Decoder
+from pdmesh.models.families import fetch
+from pdmesh.models.weights import Weights
+from tests.support import tiny
+from tests.support.needs import need
+
+STRETCH = {"rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | STRETCH
+YARN = {"rope_type": "yarn"} | STRETCH
+WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+VARIANTS = {
+    "llama": {},
+    "llama-tied-float32": {"tie_word_embeddings": True, "dtype": torch.float32},
+    "llama-biased-sharded": {"attention_bias": True, "mlp_bias": True, "shard_size": "40KB"},
+    "llama-llama3-float16": {"rope_parameters": LLAMA3, "dtype": torch.float16},
+    "llama-linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "llama-dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    "mistral": {"sliding_window": None, "head_dim": 24},
+    "mistral-window": {"sliding_window": 33},
+    "qwen2": {},
+    "qwen2-yarn": {"rope_parameters": YARN, "max_position_embeddings": 256},
+    "qwen2-mixed-windows": WINDOWED,
+    "qwen3": {"head_dim": 32, "num_key_value_heads": 1},
+    "qwen3-yarn-tuned": {
+        "rope_parameters": YARN | {"beta_fast": 8, "truncate": False, "attention_factor": 1.3},
+        "max_position_embeddings": 256,
+    },
+}
+
+
+class Loaded:
+    def __init__(self, folder, **settings):
+        settings = DecodeSettings(**settings)
+        folder, spec = fetch(str(folder))
+        kernels = build.choose_kernels(settings, 1, Counter())
+        self.geometry = build.choose_geometry(settings, spec, kernels)
+        self.pool = KvPool(self.geometry, 300, kernels.device)
+        self.model = Decoder(spec, Weights(folder), kernels, 256)
+
+    def logits(self, sequences, ends):
+        """The logits after each of `ends`, with all the sequences in each step."""
+        room = 300 // len(sequences)
+        tables = [
+            [range(i * room, (i + 1) * room)] * len(self.geometry.groups)
+            for i in range(len(sequences))
+        ]
+        out, start = [], 0
+        for end in ends:
+            ids = [token for tokens in sequences for token in tokens[start:end]]
+            spans = [Span(start, end, table) for table in tables]
+            out.append(self.model.forward(self.pool, ids, spans, range(len(spans)))[0])
+            start = end
+        return torch.stack(out).float()
+
+
+def edit_config(source, folder, change):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_matches_transformers(tmp_path, variant):
+    folder = tiny.save_model(tmp_path, variant.split("-")[0].title(), **VARIANTS[variant])
+    tokens, ends = tiny.prompt_of(150), [1, 40, 147, 148, 149, 150]
+    expected = tiny.Reference(folder).logits(tokens)[[end - 1 for end in ends]]
+    for backend in ("auto", "torch"):
+        found = Loaded(folder, attention_backend=backend).logits([tokens], ends)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_the_older_config_keys_mean_the_same(tmp_path):
+    new = tiny.save_model(tmp_path / "new", "Qwen2", **WINDOWED, rope_parameters=YARN)
+
+    def age(config):
+        rope = config.pop("rope_parameters")
+        del config["layer_types"]
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+
+    assert fetch(str(new))[1].windows == (0, 20, 20)
+    tokens = [tiny.prompt_of(90)]
+    old = Loaded(edit_config(new, tmp_path / "old", age))
+    assert torch.equal(old.logits(tokens, [90]), Loaded(new).logits(tokens, [90]))
+
+
+def test_native_logits_do_not_depend_on_batch_chunk_page_size_or_layout(model):
+    need(instruction_sets(), "the native kernels")
+    tokens, others = tiny.prompt_of(90), [tiny.prompt_of(90, seed) for seed in (1, 2)]
+    alone = Loaded(model, attention_backend="native").logits([tokens], [90])
+    for page_size, layout, ends in [(1, "hnd", range(1, 91)), (24, "vectorized_5d", [17, 89, 90])]:
+        loaded = Loaded(model, attention_backend="native", page_size=page_size, kv_layout=layout)
+        assert torch.equal(loaded.logits([tokens, *others], ends)[-1:], alone)
+
+
+@pytest.mark.parametrize("setting", ["dtype", "kv_cache_dtype"])
+def test_a_narrower_type_takes_effect_and_stays_close(model, reference, setting):
+    tokens = tiny.prompt_of(40)
+    loaded = Loaded(model, **{setting: "float16"})
+    error = (loaded.logits([tokens], [40])[0] - reference.logits(tokens)[-1]).abs().max()
+    assert loaded.geometry.dtype == "float16"
+    assert 1e-4 < error < 0.1
+
+
+def test_the_reference_kernels_keep_every_tensor_on_their_device(model):
+    # Mixing a CPU tensor into a computation fails on the meta device, as it would on a GPU.
+    loaded = Loaded(model, device="meta")
+    assert loaded.logits([tiny.prompt_of(20)], [19, 20]).device.type == "meta"
+    assert loaded.geometry.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, and pdmesh supports Llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, "it is quantised"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"intermediate_size": 100}, r"gate_proj.weight .* \(104, 64\), .* calls for \(100, 64\)"),
+        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_model_that_would_be_misread_is_refused(model, tmp_path, change, message):
+    with pytest.raises(StartupError, match=message) as raised:
+        Loaded(edit_config(model, tmp_path, lambda config: config.update(change)))
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"context_length": 5000}, "--context-length is 5000, and the model's limit is 4096"),
+        ({"max_total_tokens": 8}, "smaller than one page of 16"),
+        ({"max_total_tokens": 2**31 - 1}, "only .* fit"),
+        ({"device": "tpu"}, "--device tpu can't be used"),
+        ({"attention_backend": "native", "dtype": "bfloat16"}, "needs --device cpu and --dtype"),
+    ],
+)
+def test_settings_that_cannot_hold_are_refused(model, settings, message):
+    def load(settings):
+        folder, spec = fetch(str(model))
+        kernels = build.choose_kernels(settings, 1, Counter())
+        build.load(settings, folder, spec, kernels, build.choose_geometry(settings, spec, kernels))
+
+    with pytest.raises(StartupError, match=message):
+        load(DecodeSettings(**settings))
+
+
+def test_without_the_native_kernels_auto_says_so_and_native_is_refused(monkeypatch, caplog):
+    monkeypatch.setattr(select, "instruction_sets", list)
+    fallbacks = Counter()
+    assert build.choose_kernels(DecodeSettings(), 1, fallbacks).name == "torch"
+    assert "install a C++ compiler" in caplog.text
+    assert fallbacks == {"kernels": 1}
+    with pytest.raises(StartupError, match="weren't built"):
+        build.choose_kernels(DecodeSettings(attention_backend="native"), 1, fallbacks)

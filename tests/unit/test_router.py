@@ -1,0 +1,93 @@
+from contextlib import ExitStack
+
+import pytest
+from pdmesh.gateway.router import Router
+
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.errors import RequestError
+from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
+
+
+def router_with(**settings):
+    return Router(GatewaySettings(model="m", **settings), "digest")
+
+
+def join(router, name, agreed=(), active=0, **info):
+    role = ROLE_DECODE if name[0] == "d" else ROLE_PREFILL
+    defaults = {
+        "served_model_name": "m",
+        "fingerprint": {"tokenizer": "digest"},
+        "context_length": 999,
+    }
+    pairings = [{"prefill_incarnation": prefill, "transport": "grpc"} for prefill in agreed]
+    status = {"state": WORKER_STATE_READY, "pairings": pairings, "requests_active": active}
+    info = defaults | info | {"id": name, "incarnation": name, "role": role}
+    router.on_member(name, WorkerRecord(info=info, status=status))
+
+
+def names(route):
+    return [member.record.info.id for member in [route.decode, *route.prefills]]
+
+
+def test_decode_goes_by_requests_and_prefill_by_prompt_tokens():
+    router = router_with()
+    for name in ("p0", "p1", "d0", "d1"):
+        join(router, name, agreed=["p0", "p1"])
+    with ExitStack() as stack:
+        routes = [names(stack.enter_context(router.route(n, 1)))[:2] for n in (900, 10, 10, 10)]
+    assert routes == [["d0", "p0"], ["d1", "p1"], ["d0", "p1"], ["d1", "p1"]]
+    assert [member.sent for member in router.members.values()] == [0] * 4
+
+
+def test_load_from_other_gateways_counts():
+    router = router_with()
+    join(router, "d0", active=5)
+    join(router, "d1")
+    with router.route(1, 1) as first, router.route(1, 1) as second:
+        assert names(first) == names(second) == ["d1"]
+
+
+def test_only_agreed_workers_whose_context_fits_are_chosen():
+    router = router_with(local_prefill="never")
+    join(router, "p-short", context_length=10)
+    join(router, "p-long")
+    join(router, "p-refused")
+    join(router, "d-short", ["p-short", "p-long"], context_length=60)
+    join(router, "d-long", ["p-short", "p-long"], active=9)
+    with router.route(50, 11) as route, router.route(50, 950) as impossible:
+        assert names(route) == ["d-long", "p-long"]
+        assert impossible is None
+
+
+def test_without_prefill_workers_only_fallback_serves():
+    never, fallback = router_with(local_prefill="never"), router_with()
+    for router in (never, fallback):
+        join(router, "d0")
+    assert fallback.why_not_ready() is None
+    with pytest.raises(RequestError, match="local_prefill is never"), never.route(1, 1):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("info", "reason"),
+    [
+        ({"fingerprint": {"tokenizer": "other"}}, "d0 has tokenizer other, not digest"),
+        ({"served_model_name": "other"}, "d0 serves other, not m"),
+    ],
+)
+def test_a_worker_with_another_tokenizer_or_name_is_not_used(info, reason):
+    router = router_with()
+    join(router, "d0", **info)
+    assert reason in router.why_not_ready()
+
+
+def test_ready_waits_for_the_first_pairing_and_then_only_for_service():
+    router = router_with(expect_prefill=1, expect_decode=1)
+    join(router, "p0")
+    join(router, "d0")
+    assert router.why_not_ready() == "0 of 1 prefill and 0 of 1 decode workers have joined"
+    join(router, "d0", ["p0"])
+    router.on_member("p0", None)
+    assert router.why_not_ready() is None
+    router.on_member("d0", None)
+    assert router.why_not_ready() == "no decode worker is available"
