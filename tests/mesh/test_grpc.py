@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 
@@ -26,7 +27,9 @@ def grpcurl(address, *arguments, data=None):
 
 def messages(result):
     assert result.returncode == 0, result.stderr
-    return json.loads("[" + result.stdout.replace("}\n{", "},{") + "]")
+    # Versions of grpcurl differ in how they spell field names.
+    text = re.sub(r'"\w+":', lambda key: re.sub("([A-Z])", r"_\1", key[0]).lower(), result.stdout)
+    return json.loads("[" + text.replace("}\n{", "},{") + "]")
 
 
 @pytest.mark.parametrize(
@@ -52,10 +55,10 @@ def test_grpcurl_generates(addresses, reference):
     request = {"messages": chat, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     replies = messages(grpcurl(addresses["gateway"], "pdmesh.v1.Inference/Generate", data=request))
     assert [reply["token"].get("id", 0) for reply in replies] == reference.greedy(prompt, 8)
-    assert replies[-1]["finishReason"] == "FINISH_REASON_LENGTH"
-    assert replies[-1]["usage"] == {"promptTokens": len(prompt), "completionTokens": 8}
+    assert replies[-1]["finish_reason"] == "FINISH_REASON_LENGTH"
+    assert replies[-1]["usage"] == {"prompt_tokens": len(prompt), "completion_tokens": 8}
     models = messages(grpcurl(addresses["gateway"], "pdmesh.v1.Inference/ListModels"))
-    assert models == [{"models": [{"id": "tiny", "contextLength": 4096}]}]
+    assert models == [{"models": [{"id": "tiny", "context_length": 4096}]}]
 
 
 def test_grpcurl_lists_workers_and_tries_a_handshake(addresses):
@@ -67,7 +70,7 @@ def test_grpcurl_lists_workers_and_tries_a_handshake(addresses):
     request = {"dst_page_size": 64, "dst_kv_item_len": 1, "dst_layout": "KV_LAYOUT_HND"}
     (reply,) = messages(grpcurl(addresses["prefill"], "pdmesh.v1.Prefill/Handshake", data=request))
     found = {
-        m["field"]: (m["prefillValue"], m.get("decodeValue"))
+        m["field"]: (m["prefill_value"], m.get("decode_value"))
         for m in reply["refusal"]["mismatches"]
     }
     assert (found["dst_page_size"], found["dst_layout"]) == (("16", "64"), ("nhd", "hnd"))

@@ -52,9 +52,12 @@ def test_a_chat_whole_and_streamed(client, reference):
     assert whole.choices[0].message.content == text_of(reference, reference.greedy(ids, 12))
     assert whole.usage.prompt_tokens == len(ids)
     parts = [{"role": "user", "content": [{"type": "text", "text": CHAT[0]["content"]}]}]
-    with client.chat.completions.stream(**GREEDY, messages=parts, max_tokens=12) as stream:
-        message = stream.get_final_completion().choices[0].message
-    assert (message.role, message.content) == ("assistant", whole.choices[0].message.content)
+    chunks = list(
+        client.chat.completions.create(**GREEDY, messages=parts, max_tokens=12, stream=True)
+    )
+    deltas = [type(chunk).model_validate(chunk.to_dict()).choices[0].delta for chunk in chunks]
+    assert [delta.role for delta in deltas] == ["assistant"] + [None] * 11
+    assert "".join(delta.content for delta in deltas) == whole.choices[0].message.content
 
 
 def test_logprobs_match_transformers_from_the_first_token_on(client, reference):

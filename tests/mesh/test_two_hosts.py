@@ -10,6 +10,9 @@ from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
 from tests.support.processes import PDMESH, Process
 
 HERE, THERE = "10.77.0.1", "10.77.0.2"
+# UCX finds interfaces in /sys, which shows those of the namespace that mounted it.
+ON_THIS_HOST = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
+ON_THIS_HOST += PDMESH
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +31,7 @@ def on_other_host():
             (enter, "link set lo up"),
         ]:
             subprocess.run([*prefix, "ip", *command.split()], check=True)
-        yield [*enter, *PDMESH]
+        yield [*enter, *ON_THIS_HOST]
         subprocess.run(["ip", "link", "delete", "near"], check=True)
 
 
@@ -40,7 +43,7 @@ def test_pages_cross_the_cable(cluster, reference, on_other_host, transport):
     # UCX would see that the two share a kernel, and copy directly.
     common = {"transport": transport, "env": {"UCX_TLS": "tcp"}}
     cluster.worker("prefill-0", program=on_other_host, host="0.0.0.0", **common)
-    cluster.worker("decode-0", host=HERE, **common)
+    cluster.worker("decode-0", program=ON_THIS_HOST, host=HERE, **common)
     cluster.await_paired("decode-0", "prefill-0")
     before = psutil.net_io_counters(pernic=True)["near"].bytes_recv
     prompt = tiny.prompt_of(2000)

@@ -79,7 +79,7 @@ class Reference:
         answer, cache = [], None
         for _ in range(count):
             ids = torch.tensor([answer[-1:] or prompt])
-            output = self.model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
             cache = output.past_key_values
             answer.append(int(output.logits[0, -1].argmax()))
         return answer
