@@ -15,14 +15,7 @@ from pdmesh.launch.cores import this_machine
 
 VOCAB_SIZE = 32000
 COLUMNS = ["chat, tokens/s", "longest gap, ms", "long prompt's first token, s"]
-LLAMA_SETTINGS = [
-    "",
-    "-fa off",
-    "-b 256 -ub 256",
-    "-b 64 -ub 64",
-    "-b 16 -ub 16",
-    "-b 16 -ub 16 -fa off",
-]
+LLAMA_SETTINGS = ["", "-b 256 -ub 256", "-b 64 -ub 64", "-b 16 -ub 16"]
 
 
 async def measure(url: str, seed: int) -> list[float]:

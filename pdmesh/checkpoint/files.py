@@ -57,7 +57,8 @@ def _from_hub(model: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(model, "config.json")
+        # A download that was cut short may lack this one, and with it the chat template.
+        config = try_to_load_from_cache(model, "tokenizer_config.json")
         if isinstance(config, str) and not _missing(Path(config).parent, weights):
             return Path(config).parent
         patterns = METADATA_FILES + (WEIGHT_FILES if weights else [])

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdmesh.kernels.base import Attention, Kernels, Linear, Span, Table
-from pdmesh.kv.pool import LayerCache
+from pdmesh.kv.pool import LayerCache, allocate_bytes
 
 HALF_PANEL = 16
+ARENA_BYTES = 256 << 20
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
@@ -65,7 +66,9 @@ class _Linear:
         panels = _panels(weight, gated)
         # Stored as [panel, in, half, column], but with the halves interleaved for bfloat16.
         order = (0, 3, 2, 1) if weight.dtype is torch.bfloat16 else (0, 3, 1, 2)
-        self._panels = torch.empty_permuted(panels.shape, order, dtype=weight.dtype).copy_(panels)
+        stored = panels.permute(order)
+        memory = kernels.allocate(stored.nbytes).view(weight.dtype).view(stored.shape).copy_(stored)
+        self._panels = memory.permute([order.index(axis) for axis in range(4)])
         self._dtype_code = DTYPE_CODES[weight.dtype]
         self._bias = None if bias is None else _panels(bias.float()[:, None], gated).flatten()
 
@@ -170,7 +173,15 @@ class NativeKernels(Kernels):
         self.name = f"native-{instruction_set}"
         self.module = importlib.import_module(f"pdmesh.kernels._{instruction_set}")
         self.num_threads = num_threads
+        self._arena = torch.empty(0)
         self._views: dict[LayerCache, tuple[_CacheView, _CacheView]] = {}
+
+    def allocate(self, num_bytes: int) -> Tensor:
+        """Memory for weights, packed together so that they fill huge pages."""
+        if len(self._arena) < num_bytes:
+            self._arena = allocate_bytes(max(num_bytes, ARENA_BYTES), self.device)
+        memory, self._arena = self._arena[:num_bytes], self._arena[num_bytes:]
+        return memory
 
     def views(self, cache: LayerCache) -> tuple[_CacheView, _CacheView]:
         if cache not in self._views:

@@ -1,6 +1,8 @@
 """The memory of the KV cache."""
 
+import contextlib
 import mmap
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +27,10 @@ def allocate_bytes(num_bytes: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(num_bytes, dtype=torch.uint8, device=device)
     memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A kernel may lack huge pages.
+            # With small pages, the faults of a first transfer stall the answers under way.
+            memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
