@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-model test-install lint protos docs constraints clean
+.PHONY: install run test test-model test-install test-rdma lint protos docs constraints clean
 
 install: $(INSTALLED)
 
@@ -29,6 +29,10 @@ test-model: $(INSTALLED)
 # Installs the last commit outside the checkout: from a wheel, from git, and without a compiler.
 test-install: $(INSTALLED)
 	$(BIN)/pytest tests/install $(ARGS)
+
+# Mooncake and NIXL over verbs, in an emulated machine with Soft-RoCE.
+test-rdma: $(INSTALLED)
+	scripts/rdma-guest.sh env PYTHONPATH=$(CURDIR) $(BIN)/python -m tests.rdma.check
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

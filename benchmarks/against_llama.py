@@ -9,13 +9,13 @@ from collections import defaultdict
 from servers import pdmesh_up, running
 
 from pdmesh.bench.load import Load
-from pdmesh.client.gateway import Gateway
+from pdmesh.client.gateway import Gateway, GatewayError
 from pdmesh.config.settings import DEFAULT_MODEL
 from pdmesh.launch.cores import this_machine
 
 VOCAB_SIZE = 32000
 COLUMNS = ["chat, tokens/s", "longest gap, ms", "long prompt's first token, s"]
-LLAMA_SETTINGS = ["", "-b 256 -ub 256", "-b 64 -ub 64", "-b 16 -ub 16"]
+LLAMA_SETTINGS = ["", "-b 256 -ub 256", "-b 16 -ub 16"]
 
 
 async def measure(url: str, seed: int) -> list[float]:
@@ -57,7 +57,15 @@ def main() -> None:
     for run in range(args.runs):
         for name, (command, ready_path) in servers.items():
             with running(command, ready_path) as server:
-                results[name].append(asyncio.run(measure(server.url, seed=run)))
+                try:
+                    figures = asyncio.run(measure(server.url, seed=run))
+                except GatewayError as error:
+                    if not name.startswith("llama"):
+                        raise
+                    # llama-server fails a request whose answer isn't valid UTF-8.
+                    print(f"{name} failed ({error}); trying other prompts", file=sys.stderr)
+                    figures = asyncio.run(measure(server.url, seed=run + args.runs))
+            results[name].append(figures)
             print(f"run {run + 1}, {name}: {results[name][-1]}", file=sys.stderr)
     print("| Server | " + " | ".join(COLUMNS) + " |\n|---|---|---|---|")
     for name, runs in results.items():

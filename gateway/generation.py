@@ -90,6 +90,7 @@ class Generator:
                     reason = reply.finish_reason
                     shown = None if reason == FINISH_REASON_STOP else reply.token.id
                     piece = GenerateResponse(text=text.push(shown, bool(reason)), token=reply.token)
+                    piece.fake = reply.fake
                     piece.finish_reason = FINISH_REASON_STOP if text.stopped else reason
                     if piece.finish_reason:
                         break

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from pdmesh.handoff.negotiation import describe_terms
 from pdmesh.kv.geometry import dtype_name, layout_name
 from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,
@@ -28,6 +29,7 @@ INFO_FIELDS = (
     "context_length",
     "kernels",
     "num_threads",
+    "num_replicas",
 )
 COUNTERS = (
     "requests_active",
@@ -38,6 +40,7 @@ COUNTERS = (
     "prompt_tokens_computed",
     "kv_bytes_received",
     "handoffs_failed",
+    "staging_bytes_in_use",
 )
 
 
@@ -75,6 +78,7 @@ def _geometry(record: WorkerRecord) -> dict[str, Any]:
         return {}
     geometry = record.info.geometries[0]
     return {
+        "ranks_per_replica": len(record.info.geometries),
         "page_size": geometry.page_size,
         "kv_item_len": geometry.kv_item_len,
         "kv_layout": layout_name(geometry.layout),
@@ -92,5 +96,6 @@ def _pairing(pairing: Pairing) -> dict[str, Any]:
         "prefill": pairing.prefill_id,
         "state": state,
         "transport": pairing.transport or None,
+        "terms": describe_terms(pairing.terms) if pairing.transport else None,
         "reason": "; ".join(reasons) or pairing.error or None,
     }

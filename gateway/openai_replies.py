@@ -75,10 +75,10 @@ class Reply(ABC):
 
     def whole(self, pieces: Sequence[GenerateResponse]) -> Json:
         body = {"choices": self._choices(pieces), "usage": _usage(pieces[-1])}
-        return {**self._head, "object": self.whole_object, **body}
+        return {**self._head, "object": self.whole_object, **body, **_marks(pieces[-1])}
 
     def chunks(self, piece: GenerateResponse) -> Iterator[Json]:
-        head = {**self._head, "object": self.chunk_object}
+        head = {**self._head, "object": self.chunk_object, **_marks(piece)}
         yield {**head, "choices": self._choices([piece])}
         self._num_chunks += 1
         if piece.finish_reason and self._body.stream_options.include_usage:
@@ -135,6 +135,10 @@ class ChatReply(Reply):
 
 def _logprob(token: Token | TokenLogprob) -> float:
     return max(LOWEST_LOGPROB, token.logprob)
+
+
+def _marks(piece: GenerateResponse) -> Json:
+    return {"fake": True, "system_fingerprint": "fake"} if piece.fake else {}
 
 
 def _usage(last: GenerateResponse) -> Json:

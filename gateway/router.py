@@ -12,6 +12,7 @@ import grpc
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
+from pdmesh.handoff.negotiation import is_fake
 from pdmesh.rpc.options import CHANNEL_OPTIONS
 from pdmesh.v1.worker_pb2 import ROLE_DECODE, WORKER_STATE_READY, WorkerRecord
 
@@ -105,7 +106,13 @@ class Router:
         return ""
 
     def _decodes(self) -> list[Member]:
-        return [member for member in self.members.values() if member.is_decode and member.is_usable]
+        """Fake ones serve only where no other has joined, ready or not."""
+        decodes = [m for m in self.members.values() if m.is_decode and not m.obstacle]
+        real = [member for member in decodes if not is_fake(member.record.info)]
+        return [member for member in real or decodes if member.is_usable]
+
+    def _needs_no_prefill(self, decode: Member) -> bool:
+        return self.allows_local_prefill or is_fake(decode.record.info)
 
     def _partners(self, decode: Member) -> list[Member]:
         agreed = (p.prefill_incarnation for p in decode.record.status.pairings if p.transport)
@@ -129,7 +136,7 @@ class Router:
             reasons = ["no decode worker is available", *obstacles[:1]]
             raise RequestError(Code.UNAVAILABLE, ": ".join(reasons))
         options = [(decode, self._partners(decode)) for decode in decodes]
-        options = [option for option in options if option[1] or self.allows_local_prefill]
+        options = [option for option in options if option[1] or self._needs_no_prefill(option[0])]
         if not options:
             reason = "no prefill worker is available, and gateway.local_prefill is never"
             raise RequestError(Code.UNAVAILABLE, reason)
@@ -154,7 +161,7 @@ class Router:
         for decode, partners in self._serving():
             prefills = [p for p in partners if p.record.info.context_length >= prompt_tokens]
             fits = decode.record.info.context_length >= prompt_tokens + answer_tokens
-            if fits and (prefills or self.allows_local_prefill):
+            if fits and (prefills or self._needs_no_prefill(decode)):
                 options.append((decode, prefills))
         if not options:
             yield None

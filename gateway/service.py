@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from collections.abc import Generator as Yields
 
@@ -63,6 +64,7 @@ async def serve(settings: GatewaySettings) -> None:
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_S,
     )
+    gc.freeze()  # Later collections, which stall every stream, then have little to walk.
     log.info("listening on %s, and for gRPC on %s", url, grpc_address)
     announce(http=url, grpc=grpc_address)
     try:

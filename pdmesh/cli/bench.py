@@ -3,6 +3,9 @@
 import asyncio
 import enum
 import json
+import os
+from collections import Counter
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -10,9 +13,13 @@ import typer
 from pdmesh.bench.load import Figures, Load
 from pdmesh.cli.options import AsJson, Url
 from pdmesh.client.gateway import DEFAULT_URL, Gateway
+from pdmesh.config.settings import PrefillSettings
+from pdmesh.config.sources import resolve
 from pdmesh.errors import StartupError
+from pdmesh.telemetry.logs import configure_logs
+from pdmesh.transport.available import candidates
 
-app = typer.Typer(no_args_is_help=True, help="Measure a running server.")
+app = typer.Typer(no_args_is_help=True, help="Measure a running server, or KV transfers.")
 
 
 class Workload(enum.StrEnum):
@@ -62,3 +69,49 @@ def serve(
         return
     for name, value in figures.items():
         print(f"{name:<28}{round(value, 2):>10g}")
+
+
+class Cache(enum.StrEnum):
+    LARGE = "large"
+    SMALL = "small"
+
+
+@app.command()
+def transfer(
+    transport: Annotated[str, typer.Option(help="As the setting of that name.")] = "auto",
+    cache: Annotated[
+        Cache, typer.Option(help="Pages of 16 tokens are 2 MiB in large, and 128 KiB in small.")
+    ] = Cache.LARGE,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens in the prompt.")] = 8192,
+    runs: Annotated[int, typer.Option(min=1, help="Runs of each case.")] = 5,
+    slices: Annotated[bool, typer.Option(help="Also time unequal TP without staging.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time KV handoffs between processes on this machine, beside one contiguous block."""
+    from pdmesh.bench.transfer import measure  # Loads numpy, which other commands don't need.
+    from pdmesh.transport.base import Network, Wiring
+
+    configure_logs("bench", "info")
+    settings = resolve(PrefillSettings, {"transport": transport}, os.environ)
+    names = candidates(settings.transport, Counter())[:1]
+    network = Network(
+        settings.host, settings.host, None, settings.rdma_devices, settings.rdma_gid_index
+    )
+    wiring = Wiring(names, network, settings.staging_buffer_mb << 20)
+
+    async def report() -> None:
+        cases = []
+        if not as_json:
+            print(f"{names[0]}, {cache} cache, {tokens} tokens")
+            print(f"{'case':<22}{'path':<8}{'ranges':>10}{'GB/s':>8}{'block':>8}{'ratio':>8}")
+        async for r in measure(wiring, cache, tokens, runs, slices):
+            cases.append(asdict(r))
+            if not as_json:
+                path = "staged" if r.staged else "direct"
+                rates = f"{r.gb_per_s:>8.3f}{r.block_gb_per_s:>8.2f}{r.ratio:>8.2f}"
+                print(f"{r.case:<22}{path:<8}{r.ranges:>10}{rates}", flush=True)
+        if as_json:
+            run = {"transport": names[0], "cache": cache, "tokens": tokens}
+            print(json.dumps({"version": 1, **run, "cases": cases}))
+
+    asyncio.run(report())

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.cli import bench, chat, status, up
+from pdmesh.cli import bench, chat, doctor, status, up
 from pdmesh.config.settings import ROLES
 from pdmesh.errors import ExitError
 from pdmesh.launch.child import command
@@ -39,6 +39,7 @@ def _become_service(context: typer.Context) -> None:
 app.command()(up.up)
 app.command()(status.status)
 app.command()(chat.chat)
+app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 for role, kind in ROLES.items():
     app.command(

@@ -45,7 +45,8 @@ def _print(mesh: Json, obstacle: str | None) -> None:
             filesize.decimal(worker["kv_bytes_received"]) if worker["role"] == "decode" else "",
         )
         for pair in worker["pairings"]:
-            detail = pair["transport"] or pair["reason"] or "handshake under way"
+            agreed = pair["transport"] and f"{pair['transport']}, {pair['terms']}"
+            detail = agreed or pair["reason"] or "handshake under way"
             notes.append(f"{pair['prefill']} -> {name}: {pair['state']}, {detail}")
         notes += [f"{name} fell back: {kind} x{n}" for kind, n in worker["fallbacks"].items()]
         if worker["pages_quarantined"]:

@@ -40,7 +40,7 @@ def up(
     decode: Annotated[int, typer.Option(min=1, help="Decode workers.")] = 1,
     transport: Annotated[
         str | None,
-        typer.Option(help="auto, mooncake, mooncake_tcp, nixl or grpc.", show_default="auto"),
+        typer.Option(help="auto, mooncake, mooncake_tcp, nixl, grpc or fake.", show_default="auto"),
     ] = None,
     overrides: Annotated[
         list[str] | None,

@@ -28,7 +28,7 @@ in the table is SGLang's, and works in all three ways.
 
 def _row(name: str, field: FieldInfo, roles: list[str]) -> str:
     who = "all" if len(roles) == len(ROLES) else ", ".join(roles)
-    default = "" if field.default in (None, "") else f"`{field.default}`"
+    default = "" if field.default in (None, "") else f"`{field.default}`".replace("False", "false")
     meaning = description(field)
     if choices(field):
         meaning += " One of " + ", ".join(f"`{choice}`" for choice in choices(field)) + "."

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from pdmesh.config.values import Address, CpuList, PortRange
+from pdmesh.config.values import Address, CpuList, NameList, NumberList, PortRange
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -14,13 +14,18 @@ DEFAULT_HTTP_PORT = 8000
 ALIASES = {
     "model_path": "model",
     "disaggregation_transfer_backend": "transport",
+    "disaggregation_ib_device": "rdma_devices",
+    "tp_size": "tensor_parallel_size",
+    "dp_size": "data_parallel_size",
 }
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
+Ranks = Annotated[int, Field(gt=0, le=1024)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
-TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc"]
+TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc", "fake"]
+Backend = Literal["auto", "torch", "native"]
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -90,17 +95,29 @@ class WorkerSettings(MemberSettings):
     """The torch device that holds the model and the cache."""
     dtype: FloatType = "auto"
     """Type to compute in. `auto` is float32 on a CPU and bfloat16 elsewhere."""
-    attention_backend: Literal["auto", "torch", "native"] = "auto"
+    attention_backend: Backend = "auto"
     """Kernels for attention and linear layers. `auto` is `native` wherever that can run."""
+    prefill_attention_backend: Backend = "auto"
+    """Kernels for attention over prompts. `auto` is `attention_backend`."""
+    decode_attention_backend: Backend = "auto"
+    """Kernels for attention while answering. `auto` is `attention_backend`."""
+    tensor_parallel_size: Ranks = 1
+    """Ranks, each a process, that the model is split over. On GPUs, rank r takes the r-th
+    device from `device` on."""
+    data_parallel_size: Ranks = 1
+    """Replicas in the worker, each of `tensor_parallel_size` ranks and with the full limits."""
+    enable_dp_attention: bool = False
+    """Divide the `tensor_parallel_size` ranks, and the limits, among the replicas instead."""
     cpus: CpuList | None = None
     """CPUs to run on, such as `0-3,8` (Linux only). By default, any."""
     num_threads: Count | None = None
-    """Threads to compute on. By default, one for each core that the worker may use."""
+    """Threads to compute on, shared among the ranks. By default, one for each core that
+    the worker may use."""
     page_size: Count = 16
     """Tokens in a KV page."""
     kv_layout: Literal["nhd", "hnd", "vectorized_5d"] = "nhd"
     """Order of the elements in a KV page."""
-    kv_cache_dtype: FloatType = "auto"
+    kv_cache_dtype: Literal[FloatType, "fp8_e4m3"] = "auto"
     """Type of the KV cache. `auto` is `dtype`."""
     max_total_tokens: Count | None = None
     """Tokens that the KV pool holds. By default 65,536, or what fits in a quarter of the free
@@ -117,9 +134,47 @@ class WorkerSettings(MemberSettings):
     queue_timeout_s: Seconds = 600.0
     """A request that has waited this long for pages is refused."""
     transport: TransportName = "auto"
-    """How KV pages move. `auto` prefers RDMA, then NIXL, then Mooncake over TCP, then gRPC."""
+    """How KV pages move. `auto` prefers RDMA, then NIXL, then Mooncake over TCP, then gRPC.
+    With `fake`, a decode worker skips prompts and answers nonsense, for benchmarks."""
     transport_ports: PortRange | None = None
     """Ports that the transport may listen on, as FIRST-LAST. By default, any."""
+    rdma_devices: NameList | None = None
+    """RDMA devices such as `mlx5_0,mlx5_1`, which the ranks take in turn. By default each rank
+    may use them all."""
+    rdma_gid_index: NumberList | None = None
+    """GID index, or a list that the ranks take in turn. By default the library chooses."""
+    kv_conversion: Literal["auto", "refuse"] = "auto"
+    """Whether to convert for a peer of another geometry, or to refuse it."""
+    kv_staging: Literal["auto", "always", "never"] = "auto"
+    """Whether KV is packed in a staging buffer before it moves. `auto` goes by cost."""
+    staging_buffer_mb: Count = 128
+    """MiB in each rank's staging buffer."""
+    kv_checksum: bool = False
+    """Verify each handoff's KV in the decode worker's pool. Either side can turn it on."""
+
+    @property
+    def num_ranks(self) -> int:
+        copies = 1 if self.enable_dp_attention else self.data_parallel_size
+        return self.tensor_parallel_size * copies
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.num_ranks // self.data_parallel_size
+
+    def per_replica(self, limit: int) -> int:
+        return -(-limit // self.data_parallel_size) if self.enable_dp_attention else limit
+
+    @field_validator("enable_dp_attention")
+    @classmethod
+    def _divides_ranks(cls, enabled: bool, known: ValidationInfo) -> bool:
+        ranks, replicas = (
+            known.data.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "data")
+        )
+        if enabled and ranks % replicas:
+            raise ValueError(
+                f"--data-parallel-size {replicas} must then divide --tensor-parallel-size {ranks}"
+            )
+        return enabled
 
 
 class PrefillSettings(WorkerSettings):
@@ -127,6 +182,13 @@ class PrefillSettings(WorkerSettings):
 
     hold_timeout_s: Seconds = 60.0
     """How long computed pages wait for a decode worker that has stopped reading."""
+
+    @field_validator("transport")
+    @classmethod
+    def _not_fake(cls, transport: str) -> str:
+        if transport == "fake":
+            raise ValueError("that is for decode workers only; with `up`, add --prefill 0")
+        return transport
 
 
 class DecodeSettings(WorkerSettings):

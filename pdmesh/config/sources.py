@@ -16,6 +16,8 @@ S = TypeVar("S", bound=Settings)
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
+    if field.annotation is bool:
+        return "true", "false"
     is_choice = typing.get_origin(field.annotation) is Literal
     return typing.get_args(field.annotation) if is_choice else ()
 
@@ -70,6 +72,8 @@ def from_flags(kind: type[S], role: str, argv: Sequence[str], environ: Mapping[s
         default = "" if field.default in (None, "") else f" [default: {field.default}]"
         parser.add_argument(
             *map(flag, spellings(name)),
+            nargs="?" if field.annotation is bool else None,
+            const="true" if field.annotation is bool else None,
             metavar="|".join(choices(field)) or "VALUE",
             help=(description(field) + default).replace("%", "%%"),
         )

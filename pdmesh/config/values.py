@@ -1,9 +1,9 @@
-"""Setting values that have a syntax: addresses, port ranges and CPU lists."""
+"""Setting values that have a syntax: addresses, port ranges and lists."""
 
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -37,3 +37,11 @@ def parse_cpus(text: str) -> set[int]:
 Address = Annotated[str, AfterValidator(lambda text: split_address(text) and text)]
 PortRange = Annotated[str, AfterValidator(lambda text: parse_ports(text) and text)]
 CpuList = Annotated[str, AfterValidator(lambda text: parse_cpus(text) and text)]
+NameList = Annotated[str, Field(pattern=r"^[\w.-]+(,[\w.-]+)*$")]
+NumberList = Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]
+
+
+def in_turn(values: str | None, rank: int) -> str | None:
+    """A rank's entry in a list that the ranks take in turn."""
+    entries = values.split(",") if values else []
+    return entries[rank % len(entries)] if entries else None

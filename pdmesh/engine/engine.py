@@ -1,14 +1,14 @@
 """The loop that schedules, runs and finishes steps.
 
-The scheduler is touched only from the event loop, and the model only from one other thread.
+The scheduler is touched only from the event loop, and steps run elsewhere.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sequence import Sequence, State, Work
@@ -41,7 +41,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        run_step: Callable[[list[Work]], list[Token | None]],
+        run_step: Callable[[list[Work]], Awaitable[list[Token | None]]],
         queue_timeout_s: float,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
@@ -53,10 +53,12 @@ class Engine:
         self._jobs: dict[Sequence, Job] = {}
         self._has_work = asyncio.Event()
 
+    @property
+    def num_requests(self) -> int:
+        return len(self.scheduler.waiting) + len(self.scheduler.admitted)
+
     async def run(self) -> None:
         """Runs until cancelled. If a step raises, so does this, and the worker exits."""
-        loop = asyncio.get_running_loop()
-        model_thread = ThreadPoolExecutor(1, "model")
         while True:
             step = self.scheduler.schedule()
             if not step:
@@ -64,7 +66,7 @@ class Engine:
                 await self._has_work.wait()
                 continue
             started_ns = time.time_ns()
-            tokens = await loop.run_in_executor(model_thread, self._run_step, step)
+            tokens = await self._run_step(step)
             self._finish(step, tokens, started_ns)
 
     def _finish(self, step: list[Work], tokens: list[Token | None], started_ns: int) -> None:
@@ -112,7 +114,7 @@ class Engine:
         self.scheduler.resume(sequence)
         self._admit()
 
-    def quarantine(self, sequence: Sequence, pages: PageTable, read: asyncio.Future[None]) -> None:
+    def quarantine(self, sequence: Sequence, pages: PageTable, read: asyncio.Future[Any]) -> None:
         """Ends the sequence, and withholds `pages` until `read` has really ended."""
 
         def lift(_: object) -> None:

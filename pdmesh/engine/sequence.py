@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from pdmesh.errors import invalid
-from pdmesh.kv.allocator import PageTable
+from pdmesh.kv.allocator import PageTable, Span
 from pdmesh.v1 import sampling_pb2
 
 MAX_LOGPROBS = 20
@@ -107,3 +107,24 @@ class Work:
     @property
     def is_prompt(self) -> bool:
         return self.start < self.sequence.num_prompt_tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step as the ranks need it."""
+
+    token_ids: list[int]
+    spans: list[Span]
+    wanted: list[int]
+    """Indices of the spans that yield a token."""
+    samplings: list[Sampling]
+    """One for each of those."""
+
+    @classmethod
+    def of(cls, step: list[Work]) -> Self:
+        return cls(
+            [id_ for work in step for id_ in work.sequence.tokens[work.start : work.end]],
+            [Span(work.start, work.end, work.sequence.pages, work.is_prompt) for work in step],
+            [index for index, work in enumerate(step) if work.samples],
+            [work.sequence.sampling for work in step if work.samples],
+        )

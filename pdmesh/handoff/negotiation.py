@@ -1,17 +1,44 @@
-"""Whether two workers can pair, and what a worker does when it can pair with none."""
+"""Whether two workers can pair, and on what plan. Both sides derive it from the same facts."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
-from pdmesh.kv.geometry import dtype_name, layout_name
-from pdmesh.v1.kv_pb2 import CacheGroup
+from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.plan import Plan
 from pdmesh.v1.prefill_pb2 import HandshakeRequest
-from pdmesh.v1.worker_pb2 import Mismatch, WorkerInfo, WorkerRecord
+from pdmesh.v1.worker_pb2 import Mismatch, Staging, TransferTerms, WorkerInfo
 
 PROTOCOL_VERSION = 1
+MAX_RANKS = 1024
+DIRECT_PIECE_BYTES = 256 << 20
+SLICED_PIECE_BYTES = 32 << 20
+"""Converting without staging can take a range for each token, and must still beat the timeout."""
+PIECES_IN_STAGING = 4
+"""So that packing overlaps reading, and no one peer needs the whole buffer."""
+SAME_MODEL = "give both the same --model, or different --revision labels"
+
+Comparison = tuple[str, object, object, str]
+"""A field, its value on prefill and on decode, and what to do if they differ."""
+
+
+class MismatchError(Exception):
+    def __init__(self, mismatches: Sequence[Mismatch]) -> None:
+        super().__init__(", ".join(mismatch.field for mismatch in mismatches))
+        self.mismatches = mismatches
 
 
 def are_peers(a: WorkerInfo, b: WorkerInfo) -> bool:
     return (a.served_model_name, a.revision) == (b.served_model_name, b.revision)
+
+
+def is_fake(decode: WorkerInfo) -> bool:
+    """Such a worker pairs with none, and answers without the prompt's KV."""
+    return "fake" in decode.transports
+
+
+def describe_terms(terms: TransferTerms) -> str:
+    words = ["converted"] * terms.converted + ["staged" if terms.staged else "direct"]
+    return ", ".join(words + ["checksummed"] * terms.checksums)
 
 
 def handshake_request(
@@ -27,8 +54,9 @@ def handshake_request(
         dst_kv_item_len=geometry.kv_item_len,
         dst_layout=geometry.layout,
         dst_dtype=geometry.dtype,
-        dst_groups=geometry.groups,
+        dst_ranks=decode.geometries,
         transports=transports,
+        policy=decode.policy,
     )
 
 
@@ -36,84 +64,122 @@ def common_transports(prefill: WorkerInfo, request: HandshakeRequest) -> list[st
     return [name for name in request.transports if name in prefill.transports]
 
 
-def find_mismatches(prefill: WorkerInfo, request: HandshakeRequest) -> list[Mismatch]:
-    """Every reason that the prefill worker can't serve the request's sender."""
-    ours, model, theirs = prefill.geometries[0], prefill.fingerprint, request.fingerprint
-    same_model = "give both the same --model, or different --revision labels"
-    fields: list[tuple[str, object, object, str]] = [
+def agree(prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
+    """Raises MismatchError with every reason that the two can't pair."""
+    model, theirs = prefill.fingerprint, request.fingerprint
+    comparisons: list[Comparison] = [
         ("protocol_version", prefill.protocol_version, request.protocol_version, "upgrade pdmesh"),
-        ("fingerprint.config", model.config, theirs.config, same_model),
-        ("fingerprint.tokenizer", model.tokenizer, theirs.tokenizer, same_model),
-        ("fingerprint.weights", model.weights, theirs.weights, same_model),
-        ("dst_page_size", ours.page_size, request.dst_page_size, "set --page-size alike"),
-        (
-            "dst_kv_item_len",
-            ours.kv_item_len,
-            request.dst_kv_item_len,
-            "it follows from --page-size, --kv-cache-dtype and --model",
-        ),
-        (
-            "dst_layout",
-            layout_name(ours.layout),
-            layout_name(request.dst_layout),
-            "set --kv-layout alike",
-        ),
-        (
-            "dst_dtype",
-            dtype_name(ours.dtype),
-            dtype_name(request.dst_dtype),
-            "set --kv-cache-dtype alike",
-        ),
-        ("dst_groups", _groups(ours.groups), _groups(request.dst_groups), same_model),
+        ("fingerprint.config", model.config, theirs.config, SAME_MODEL),
+        ("fingerprint.tokenizer", model.tokenizer, theirs.tokenizer, SAME_MODEL),
+        ("fingerprint.weights", model.weights, theirs.weights, SAME_MODEL),
     ]
     if not common_transports(prefill, request):
-        offers = (
-            " or ".join(names) or "none" for names in (prefill.transports, request.transports)
-        )
-        fields.append(("transports", next(offers), next(offers), "set --transport alike"))
+        ours, offered = (" or ".join(side.transports) for side in (prefill, request))
+        comparisons.append(("transports", ours, offered or "none", "set --transport alike"))
+    try:
+        plan = Plan(_ranks(prefill), _destinations(request))
+    except ValueError as error:
+        raise _refusal([*comparisons, ("dst_ranks", "valid", error, "upgrade pdmesh")]) from None
+    comparisons.append(
+        ("dst_ranks.groups", _cache(plan.sources), _cache(plan.destinations), SAME_MODEL)
+    )
+    if prefill.policy.refuse_conversion or request.policy.refuse_conversion:
+        comparisons += _geometries(plan)
+    if (refusal := _refusal(comparisons)).mismatches:
+        raise refusal
+    try:
+        plan = _choose_staging(plan, prefill, request)
+        return _size_pieces(plan, prefill, request)
+    except ValueError as error:
+        raise _refusal([("dst_ranks", "valid", error, SAME_MODEL)]) from None
+
+
+def _refusal(comparisons: Iterable[Comparison]) -> MismatchError:
+    return MismatchError(
+        [
+            Mismatch(field=field, prefill_value=str(a), decode_value=str(b), remedy=remedy)
+            for field, a, b, remedy in comparisons
+            if a != b
+        ]
+    )
+
+
+def _ranks(worker: WorkerInfo) -> tuple[Geometry, ...]:
+    return _alike([Geometry.from_proto(rank) for rank in worker.geometries])
+
+
+def _destinations(request: HandshakeRequest) -> tuple[Geometry, ...]:
+    ranks = _alike([Geometry.from_proto(rank) for rank in request.dst_ranks])
+    first = request.dst_ranks[0]
+    stated = request.dst_page_size, request.dst_kv_item_len, request.dst_layout, request.dst_dtype
+    if stated != (first.page_size, first.kv_item_len, first.layout, first.dtype):
+        raise ValueError("at odds with dst_page_size, dst_kv_item_len, dst_layout or dst_dtype")
+    return ranks
+
+
+def _alike(ranks: list[Geometry]) -> tuple[Geometry, ...]:
+    def without_heads(rank: Geometry) -> Geometry:
+        groups = tuple(dataclasses.replace(group, first_head=0) for group in rank.groups)
+        return dataclasses.replace(rank, groups=groups)
+
+    if len(ranks) > MAX_RANKS or len(set(map(without_heads, ranks))) != 1:
+        raise ValueError("not a list of ranks that differ only in their heads")
+    return tuple(ranks)
+
+
+def _cache(ranks: Sequence[Geometry]) -> str:
+    """The model's cache, however it is split among ranks."""
+    return " + ".join(
+        f"{g.num_layers} layers x {g.heads.stop} heads x ({g.key_dim}, {g.value_dim})"
+        + (f" in a window of {g.window}" if g.window else "")
+        for g in ranks[-1].groups
+    )
+
+
+def _geometries(plan: Plan) -> list[Comparison]:
+    def alike(flag: str) -> str:
+        return f"set {flag} alike, or --kv-conversion auto on both"
+
+    ours, theirs = plan.source, plan.destination
+    derived = "it follows from --page-size, --kv-cache-dtype and --tensor-parallel-size"
     return [
-        Mismatch(field=field, prefill_value=str(a), decode_value=str(b), remedy=remedy)
-        for field, a, b, remedy in fields
-        if a != b
+        ("dst_page_size", ours.page_size, theirs.page_size, alike("--page-size")),
+        ("dst_kv_item_len", ours.kv_item_len, theirs.kv_item_len, derived),
+        ("dst_layout", ours.layout, theirs.layout, alike("--kv-layout")),
+        ("dst_dtype", ours.dtype, theirs.dtype, alike("--kv-cache-dtype")),
+        ("dst_ranks", len(plan.sources), len(plan.destinations), alike("--tensor-parallel-size")),
     ]
 
 
-def _groups(groups: Iterable[CacheGroup]) -> str:
-    return " + ".join(
-        f"{g.num_layers} layers x {g.num_heads} heads x ({g.key_dim}, {g.value_dim})"
-        + (f" in a window of {g.window}" if g.window else "")
-        for g in groups
-    )
+def _choose_staging(plan: Plan, prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
+    wishes = [prefill.policy.staging, request.policy.staging]
+    if Staging.STAGING_NEVER not in wishes:
+        staged = Staging.STAGING_ALWAYS in wishes or not plan.direct_is_cheaper
+    elif Staging.STAGING_ALWAYS in wishes:
+        ours, theirs = ("never" if wish == Staging.STAGING_NEVER else "always" for wish in wishes)
+        raise _refusal([("policy.staging", ours, theirs, "set --kv-staging alike")])
+    elif not plan.can_be_direct:
+        ours, theirs = (f"{side.layout} {side.dtype}" for side in (plan.source, plan.destination))
+        remedy = "converting these needs staging, so set --kv-staging auto"
+        raise _refusal([("dst_layout, dst_dtype", ours, theirs, remedy)])
+    else:
+        staged = False
+    checksums = prefill.policy.checksums or request.policy.checksums
+    return dataclasses.replace(plan, staged=staged, checksums=checksums)
 
 
-def explain(prefill_id: str, decode_id: str, mismatches: Iterable[Mismatch]) -> str:
-    return f"{decode_id} can't pair with {prefill_id}:" + "".join(
-        f"\n  {m.field}: {m.prefill_value} on {prefill_id}, {m.decode_value} on {decode_id}; "
-        f"{m.remedy}"
-        for m in mismatches
-    )
-
-
-def refusal_of_decode(decode: WorkerRecord, prefills: Sequence[WorkerRecord]) -> str | None:
-    """Why a decode worker must exit: it has never been of use, and all its peers refuse it."""
-    if decode.status.established:
-        return None
-    return _unanimous([(prefill, decode) for prefill in prefills])
-
-
-def refusal_of_prefill(prefill: WorkerRecord, decodes: Sequence[WorkerRecord]) -> str | None:
-    """The same for a prefill worker, which outlasts a decode worker that is as new as itself."""
-    if prefill.status.established or not all(decode.status.established for decode in decodes):
-        return None
-    return _unanimous([(prefill, decode) for decode in decodes])
-
-
-def _unanimous(pairs: Iterable[tuple[WorkerRecord, WorkerRecord]]) -> str | None:
-    reasons = []
-    for prefill, decode in pairs:
-        outcomes = {pairing.prefill_incarnation: pairing for pairing in decode.status.pairings}
-        pairing = outcomes.get(prefill.info.incarnation)
-        if pairing is None or not pairing.mismatches:
-            return None
-        reasons.append(explain(prefill.info.id, decode.info.id, pairing.mismatches))
-    return "\n".join(reasons) or None
+def _size_pieces(plan: Plan, prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
+    limit = SLICED_PIECE_BYTES if plan.converts else DIRECT_PIECE_BYTES
+    most = [limit // sum(map(plan.page_bytes, plan.routes))] if not plan.staged else []
+    sizes = prefill.policy.staging_bytes, request.policy.staging_bytes
+    for role, size, packing in zip(
+        ("prefill", "decode"), sizes, (plan.packing, plan.landing), strict=True
+    ):
+        if packing.page_bytes > size:
+            needed = -(-packing.page_bytes >> 20)
+            remedy = f"to stage one page, set --staging-buffer-mb to {needed} or more on {role}"
+            values = {"prefill_value": str(sizes[0]), "decode_value": str(sizes[1])}
+            raise MismatchError([Mismatch(field="policy.staging_bytes", remedy=remedy, **values)])
+        if packing.page_bytes:
+            most.append(size // PIECES_IN_STAGING // packing.page_bytes)
+    return dataclasses.replace(plan, piece_pages=max(1, min(most)))

@@ -5,21 +5,9 @@ from dataclasses import dataclass
 
 from pdmesh.handoff.states import Phase, Side
 from pdmesh.kv.allocator import PageTable
-from pdmesh.kv.geometry import Geometry
-from pdmesh.kv.plan import Ranges, plan_direct
+from pdmesh.kv.plan import Piece, Plan
 from pdmesh.v1.prefill_pb2 import ChunkRead, KvChunk, PrefillRequest, PrefillResponse
 from pdmesh.v1.sampling_pb2 import Token
-
-
-@dataclass(frozen=True)
-class Read:
-    """One chunk's transfer."""
-
-    start_token: int
-    end_token: int
-    ranges: list[Ranges]
-    pages: PageTable
-    """Where it writes."""
 
 
 @dataclass(frozen=True)
@@ -33,30 +21,34 @@ class Receiver(Side):
 
     def __init__(
         self,
-        geometry: Geometry,
+        plan: Plan,
         pages: PageTable,
         num_tokens: int,
         vocab_size: int,
         timeouts: Timeouts,
         now: float,
     ) -> None:
-        self._geometry = geometry
+        self._plan = plan
         self._pages = pages
         self._num_tokens = num_tokens
         self._vocab_size = vocab_size
         self._timeouts = timeouts
         self._announced = 0
-        self._unread: deque[Read] = deque()
+        self._unread: deque[Piece] = deque()
         self._has_first_token = False
         self._heard_at = self._read_started_at = now
-        self.reading: Read | None = None
-        """If the handoff is given up, this read's pages must go into quarantine."""
+        self.reading: Piece | None = None
+        """If the handoff is given up, this piece's destination must go into quarantine."""
 
     @property
     def deadline(self) -> float:
         if self.reading:
             return self._read_started_at + self._timeouts.read_s
         return self._heard_at + self._timeouts.peer_s
+
+    @property
+    def _all_read(self) -> bool:
+        return self._announced == self._num_tokens and not (self._unread or self.reading)
 
     def _overdue(self) -> str:
         if self.reading:
@@ -69,33 +61,44 @@ class Receiver(Side):
         self._heard_at = now
         match message.WhichOneof("message"):
             case "chunk":
-                self._unread.append(self._plan(message.chunk))
-            case "first_token" if self._announced == self._num_tokens and not self._has_first_token:
+                self._unread.append(self._piece(message.chunk))
+            case "first_token" if not self._has_first_token:
                 token = message.first_token
                 if max([token.id, *(entry.id for entry in token.top)]) >= self._vocab_size:
                     self.fail("the prefill worker sent a token outside the vocabulary")
                 self._has_first_token = True
                 return token
-            case "confirmation" if self._has_first_token and not (self._unread or self.reading):
+            case "confirmation" if self._has_first_token and self._all_read:
                 self.phase = Phase.CONFIRMED
             case kind:
                 self.fail(f"the prefill worker sent {kind or 'an empty message'} out of turn")
         return None
 
-    def _plan(self, chunk: KvChunk) -> Read:
-        start, end = chunk.start_token, chunk.end_token
-        whole_pages = end == self._num_tokens or end % self._geometry.page_size == 0
-        if not (self._announced == start < end <= self._num_tokens and whole_pages):
+    def _piece(self, chunk: KvChunk) -> Piece:
+        plan, start, end = self._plan, chunk.start_token, chunk.end_token
+        whole_pages = end == self._num_tokens or end % plan.destination.page_size == 0
+        first, last = map(plan.destination.pages_for, (start, end))
+        in_order = self._announced == start < end <= self._num_tokens
+        if not (in_order and whole_pages and last - first <= plan.piece_pages):
             self.fail(f"tokens {start} to {end} were announced after {self._announced}")
-        first, last = map(self._geometry.pages_for, (start, end))
-        source = [group.pages for group in chunk.groups]
-        destination = [pages[first:last] for pages in self._pages]
-        if list(map(len, source)) != list(map(len, destination)):
+        source = [list(group.pages) for group in chunk.groups]
+        count = plan.source.pages_for(end) - start // plan.source.page_size
+        if list(map(len, source)) != ([] if plan.staged else [count] * len(self._pages)):
             self.fail(f"tokens {start} to {end} were announced with the wrong number of pages")
+        if len(chunk.checksums) != plan.checksums * len(plan.routes) or chunk.staging_offset >> 62:
+            self.fail(f"tokens {start} to {end} were announced against the agreement")
         self._announced = end
-        return Read(start, end, plan_direct(self._geometry, source, destination), destination)
+        return Piece(
+            start,
+            end,
+            source,
+            [pages[first:last] for pages in self._pages],
+            source_replica=chunk.replica,
+            source_staging=chunk.staging_offset,
+            checksums=list(chunk.checksums),
+        )
 
-    def start_read(self, now: float) -> Read | None:
+    def start_read(self, now: float) -> Piece | None:
         """The read to start now, if there is one."""
         if self.phase is not Phase.OPEN or self.reading or not self._unread:
             return None
@@ -109,4 +112,4 @@ class Receiver(Side):
         self.check(now)
         if read is None or error is not None:
             self.fail(f"a read failed: {error}")
-        return PrefillRequest(read=ChunkRead(end_token=read.end_token))
+        return PrefillRequest(read=ChunkRead(end_token=read.end))

@@ -2,9 +2,9 @@
 
     decode (Receiver)                        prefill (Sender)
     reserves pages ─────── open ───────────▶ computes the prompt, chunk by chunk
-    reads the pages ◀───── chunk ─────────── as each chunk is computed
+    reads the pages ◀───── chunk ─────────── as each is computed, and staged if need be
                     ────── read ───────────▶
-    forwards it     ◀───── first token ───── after the last chunk
+    forwards it     ◀───── first token ───── when the prompt is computed
     uses the pages  ◀───── confirmation ──── when every chunk was read while it was held
 
 A handoff that fails stays failed: a sender never confirms it, and a receiver never uses it.

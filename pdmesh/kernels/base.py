@@ -2,23 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from pdmesh.kv.allocator import PageTable
+from pdmesh.kv.allocator import Span
 from pdmesh.kv.pool import LayerCache
-
-
-@dataclass(frozen=True)
-class Span:
-    """Consecutive tokens of one sequence. A batch's rows are its spans, one after another."""
-
-    start: int
-    end: int
-    pages: PageTable
+from pdmesh.kv.views import Slab, convert
 
 
 class Linear(Protocol):
@@ -68,3 +59,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, spans: Sequence[Span], page_size: int) -> Attention: ...
+
+    def copy_tokens(self, source: Slab, destination: Slab, scales: Tensor) -> None:
+        """Copies between any two geometries. `scales`, by layer, are those of fp8."""
+        destination.write(convert(source.read(), destination.view.dtype, scales))

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdmesh.kernels.base import Attention, Kernels, Linear, Span, Table
+from pdmesh.kernels.base import Attention, Kernels, Linear, Table
+from pdmesh.kv.allocator import Span
 from pdmesh.kv.pool import LayerCache, allocate_bytes
+from pdmesh.kv.views import FP8, Slab, convert
 
 HALF_PANEL = 16
 ARENA_BYTES = 256 << 20
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 
 
 def instruction_sets() -> list[str]:
@@ -110,6 +112,19 @@ class _CacheView:
         self.width = view.shape[4] * view.shape[5]
 
 
+class _SlabArguments:
+    """A slab, as csrc/copy.h describes one."""
+
+    def __init__(self, slab: Slab) -> None:
+        self._view = view = _CacheView(slab.view[:, 0])
+        self._pages = pages = array("q", slab.pages)
+        fits = 0 <= slab.first_token <= len(pages) * view.page_size - slab.num_tokens
+        if not (fits and 0 <= min(pages) <= max(pages) < view.num_pages):
+            raise ValueError("the tokens are not in this cache")
+        self.shape = slab.view.shape[1], slab.num_tokens, view.heads, view.width
+        self.fields = view.address, pages.buffer_info()[0], slab.view.stride(1), slab.first_token
+
+
 class _Attention:
     def __init__(self, kernels: "NativeKernels", spans: Sequence[Span], page_size: int) -> None:
         self._kernels = kernels
@@ -134,9 +149,9 @@ class _Attention:
         return self._spans.buffer_info()[0], self._pages[cache.group].buffer_info()[0]
 
     def write(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
-        for view, x in zip(self._kernels.views(cache), (keys, values), strict=True):
-            if x.dtype is not view.dtype:
-                x = x.to(view.dtype, memory_format=torch.contiguous_format)
+        scales = cache.key_scale, cache.value_scale
+        for view, x, scale in zip(self._kernels.views(cache), (keys, values), scales, strict=True):
+            x = convert(x, view.dtype, scale)
             self._kernels.module.write_cache(
                 _rows_address(x, view.dtype, self._rows, view.heads, view.width),
                 view.address,
@@ -160,9 +175,9 @@ class _Attention:
             self._num_spans,
             cache.window,
             self._kernels.num_threads,
-            float(scale),
+            float(scale * cache.key_scale if keys.dtype is FP8 else scale),
         )
-        return out
+        return out.mul_(cache.value_scale) if values.dtype is FP8 else out
 
 
 class NativeKernels(Kernels):
@@ -221,3 +236,12 @@ class NativeKernels(Kernels):
 
     def attention(self, spans: Sequence[Span], page_size: int) -> Attention:
         return _Attention(self, spans, page_size)
+
+    def copy_tokens(self, source: Slab, destination: Slab, scales: Tensor) -> None:
+        if source.view.dtype is not destination.view.dtype:
+            return super().copy_tokens(source, destination, scales)
+        ends = _SlabArguments(source), _SlabArguments(destination)
+        if ends[0].shape != ends[1].shape:
+            raise ValueError(f"can't copy {ends[0].shape} to {ends[1].shape}")
+        self.module.copy_tokens(*ends[0].fields, *ends[1].fields, *ends[0].shape[:2])
+        return None

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pdmesh.kernels.base import Attention, Kernels, Linear, Span, Table
-from pdmesh.kv.layouts import read_tokens, write_tokens
+from pdmesh.kernels.base import Attention, Kernels, Linear, Table
+from pdmesh.kv.allocator import Span
 from pdmesh.kv.pool import LayerCache
+from pdmesh.kv.views import convert, read_tokens, write_tokens
 
 # Weights of another type are converted in slices of this size, which stay in the CPU's cache.
 CONVERT_ELEMENTS = 1 << 20
@@ -53,6 +54,8 @@ class _Attention:
         self._row_offsets = torch.cat(self._positions) % page_size
 
     def write(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
+        keys = convert(keys, cache.keys.dtype, cache.key_scale)
+        values = convert(values, cache.values.dtype, cache.value_scale)
         write_tokens(cache.keys, self._row_pages[cache.group], self._row_offsets, keys)
         write_tokens(cache.values, self._row_pages[cache.group], self._row_offsets, values)
 
@@ -62,8 +65,10 @@ class _Attention:
         for span, table, positions, rows in zip(
             self._spans, self._tables, self._positions, by_span, strict=True
         ):
-            keys = read_tokens(cache.keys, table[cache.group], span.end).to(rows.dtype)
-            values = read_tokens(cache.values, table[cache.group], span.end).to(rows.dtype)
+            keys = read_tokens(cache.keys, table[cache.group], span.end)
+            values = read_tokens(cache.values, table[cache.group], span.end)
+            keys = convert(keys, rows.dtype, cache.key_scale)
+            values = convert(values, rows.dtype, cache.value_scale)
             distance = positions[:, None] - torch.arange(span.end, device=positions.device)
             visible = (distance >= 0) & (distance < (cache.window or span.end))
             q, k, v = (x.transpose(0, 1)[None] for x in (rows, keys, values))

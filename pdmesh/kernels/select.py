@@ -1,4 +1,4 @@
-"""Chooses the kernels for the `attention_backend` setting."""
+"""Chooses the kernels for an `attention_backend` setting."""
 
 import logging
 import platform
@@ -6,6 +6,7 @@ from collections import Counter
 
 import torch
 
+from pdmesh.config.settings import flag
 from pdmesh.errors import StartupError
 from pdmesh.kernels.base import Kernels
 from pdmesh.kernels.native import NativeKernels, instruction_sets
@@ -15,17 +16,17 @@ log = logging.getLogger(__name__)
 
 
 def select_kernels(
+    setting: str,
     backend: str,
     device: torch.device,
     dtype: torch.dtype,
     num_threads: int,
     fallbacks: Counter[str],
 ) -> Kernels:
-    """Also sets torch's thread count, so that only one pool of threads computes."""
     suits_native = device.type == "cpu" and dtype is torch.float32
     if backend == "native" and not suits_native:
         raise StartupError(
-            "--attention-backend native needs --device cpu and --dtype float32, "
+            f"{flag(setting)} native needs --device cpu and --dtype float32, "
             f"and they are {device} and {str(dtype).removeprefix('torch.')}"
         )
     if backend != "torch" and suits_native:
@@ -35,11 +36,9 @@ def select_kernels(
         elif backend == "auto" and available == ["portable"] and platform.machine() == "x86_64":
             obstacle = "this CPU lacks AVX2"  # Fused multiply-adds would be emulated.
         else:
-            torch.set_num_threads(1)
             return NativeKernels(available[0], num_threads)
         if backend == "native":
-            raise StartupError(f"--attention-backend native can't run: {obstacle}")
+            raise StartupError(f"{flag(setting)} native can't run: {obstacle}")
         log.warning("using the slower torch kernels instead of the native ones: %s", obstacle)
         fallbacks["kernels"] += 1
-    torch.set_num_threads(num_threads)
     return TorchKernels(device, dtype)

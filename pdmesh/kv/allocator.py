@@ -2,9 +2,20 @@
 
 import heapq
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 PageTable = Sequence[Sequence[int]]
 """For each cache group, a sequence's pages in token order."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence. A batch's rows are its spans, one after another."""
+
+    start: int
+    end: int
+    pages: PageTable
+    is_prompt: bool = True
 
 
 class PageAllocator:

@@ -1,5 +1,6 @@
 """What a cache's bytes mean. Every size in bytes is derived here."""
 
+import dataclasses
 import enum
 from dataclasses import dataclass
 from typing import Self
@@ -19,10 +20,11 @@ class KvDtype(enum.StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
+    FP8_E4M3 = "fp8_e4m3"
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self is KvDtype.FLOAT32 else 2
+        return {KvDtype.FLOAT32: 4, KvDtype.FP8_E4M3: 1}.get(self, 2)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class CacheGroup:
     value_dim: int
     window: int = 0
     """Tokens that a query sees, itself included. Zero for full attention."""
+    first_head: int = 0
+
+    @property
+    def heads(self) -> range:
+        return range(self.first_head, self.first_head + self.num_heads)
+
+    def on_rank(self, rank: int, num_ranks: int) -> "CacheGroup":
+        """One rank's heads. Where ranks outnumber heads, neighbouring ranks hold the same one."""
+        first, count = rank * self.num_heads // num_ranks, max(1, self.num_heads // num_ranks)
+        return dataclasses.replace(self, first_head=first, num_heads=count)
 
     def to_proto(self) -> kv_pb2.CacheGroup:
         return kv_pb2.CacheGroup(
@@ -44,6 +56,7 @@ class CacheGroup:
             key_dim=self.key_dim,
             value_dim=self.value_dim,
             window=self.window,
+            first_head=self.first_head,
         )
 
 
@@ -92,6 +105,13 @@ class Geometry:
     def token_bytes(self) -> int:
         return sum(map(self.page_bytes, self.groups)) // self.page_size
 
+    def split(self, num_ranks: int) -> tuple["Geometry", ...]:
+        """Each rank's part of a whole model's cache."""
+        return tuple(
+            dataclasses.replace(self, groups=tuple(g.on_rank(rank, num_ranks) for g in self.groups))
+            for rank in range(num_ranks)
+        )
+
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
@@ -108,12 +128,13 @@ class Geometry:
     def from_proto(cls, message: kv_pb2.KvGeometry) -> Self:
         """Raises ValueError unless the message is a geometry that this version knows."""
         groups = tuple(
-            CacheGroup(g.num_layers, g.num_heads, g.key_dim, g.value_dim, g.window)
+            CacheGroup(g.num_layers, g.num_heads, g.key_dim, g.value_dim, g.window, g.first_head)
             for g in message.groups
         )
         layout, dtype = Layout(layout_name(message.layout)), KvDtype(dtype_name(message.dtype))
         geometry = cls(message.page_size, layout, dtype, groups)
-        if not (groups and message.page_size and geometry.to_proto() == message):
+        sized = groups and all(0 < geometry.page_bytes(group) < 2**48 for group in groups)
+        if not (sized and geometry.to_proto() == message):
             raise ValueError("the geometry is incomplete or contradicts itself")
         return geometry
 

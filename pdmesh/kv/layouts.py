@@ -1,65 +1,66 @@
 """Maps each layout to one logical view, so that N layouts cost N mappings.
 
-The view is [page, token block, token in block, head, dim block, dim in block]. Merging the
-token axes and the dim axes gives [page, token, head, dim]; they are kept apart because a
-vectorized layout can't be merged without a copy.
+An item's view is [token block, token in block, head, dim block, dim in block]. Merging the
+token axes and the dim axes gives [token, head, dim]; they are kept apart because a
+vectorized layout has no single stride for either.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from pdmesh.kv.geometry import Layout
+from pdmesh.kv.geometry import CacheGroup, Geometry, Layout
+
+Axes = tuple[int, int, int, int, int]
 
 
 @dataclass(frozen=True)
-class ItemShape:
-    """One page of one layer's K or V."""
+class ItemView:
+    """One page of one layer's K or V. Strides count elements."""
 
-    tokens: int
-    heads: int
-    dims: int
-    vector: int
-    is_key: bool
+    shape: Axes
+    strides: Axes
 
+    def token_offsets(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        return tokens // self.shape[1] * self.strides[0] + tokens % self.shape[1] * self.strides[1]
 
-def _nhd(items: Tensor, s: ItemShape) -> Tensor:
-    return torch.unflatten(items, 1, (1, s.tokens, s.heads, 1, s.dims))
-
-
-def _hnd(items: Tensor, s: ItemShape) -> Tensor:
-    return torch.unflatten(items, 1, (s.heads, 1, s.tokens, 1, s.dims)).permute(0, 2, 3, 1, 4, 5)
-
-
-def _vectorized_5d(items: Tensor, s: ItemShape) -> Tensor:
-    if s.is_key:
-        stored = (s.heads, s.dims // s.vector, 1, s.tokens, s.vector)
-        return torch.unflatten(items, 1, stored).permute(0, 3, 4, 1, 2, 5)
-    stored = (s.heads, s.tokens // s.vector, 1, s.dims, s.vector)
-    return torch.unflatten(items, 1, stored).permute(0, 2, 5, 1, 3, 4)
+    def offsets(self, num_tokens: int, first_head: int, num_heads: int) -> NDArray[np.int64]:
+        """Where each [token, head, dim] of the item's first tokens lies."""
+        tokens = self.token_offsets(np.arange(num_tokens))
+        heads = (first_head + np.arange(num_heads)) * self.strides[2]
+        blocks, within = np.divmod(np.arange(self.shape[3] * self.shape[4]), self.shape[4])
+        dims = blocks * self.strides[3] + within * self.strides[4]
+        return np.asarray(tokens[:, None, None] + heads[:, None] + dims)
 
 
-_VIEWS: dict[Layout, Callable[[Tensor, ItemShape], Tensor]] = {
+# Each takes S tokens, H heads, D dims, X elements in a vector, and whether the item is K.
+def _nhd(s: int, h: int, d: int, x: int, is_key: bool) -> ItemView:
+    return ItemView((1, s, h, 1, d), (s * h * d, h * d, d, d, 1))
+
+
+def _hnd(s: int, h: int, d: int, x: int, is_key: bool) -> ItemView:
+    return ItemView((1, s, h, 1, d), (s * d, d, s * d, d, 1))
+
+
+def _vectorized_5d(s: int, h: int, d: int, x: int, is_key: bool) -> ItemView:
+    if is_key:
+        return ItemView((1, s, h, d // x, x), (s * x, x, s * d, s * x, 1))
+    return ItemView((s // x, x, h, 1, d), (d * x, 1, s * d, d * x, x))
+
+
+_VIEWS: dict[Layout, Callable[[int, int, int, int, bool], ItemView]] = {
     Layout.NHD: _nhd,
     Layout.HND: _hnd,
     Layout.VECTORIZED_5D: _vectorized_5d,
 }
 
 
-def logical_view(layout: Layout, items: Tensor, shape: ItemShape) -> Tensor:
-    """The view of `items`, which is [page, element]."""
-    return _VIEWS[layout](items, shape)
-
-
-def read_tokens(view: Tensor, pages: Tensor, num_tokens: int) -> Tensor:
-    """A sequence's first tokens as [token, head, dim]."""
-    return view[pages].flatten(0, 2).flatten(2)[:num_tokens]
-
-
-def write_tokens(view: Tensor, pages: Tensor, offsets: Tensor, values: Tensor) -> None:
-    """Stores values[i], which is [head, dim], as token offsets[i] of page pages[i]."""
-    block_tokens = view.shape[2]
-    blocked = torch.unflatten(values, 2, view.shape[4:]).to(view.dtype)
-    view[pages, offsets // block_tokens, offsets % block_tokens] = blocked
+def item_views(geometry: Geometry, group: CacheGroup) -> tuple[ItemView, ItemView]:
+    """Of K and of V."""
+    view, tokens, vector = _VIEWS[geometry.layout], geometry.page_size, geometry.vector_len
+    return (
+        view(tokens, group.num_heads, group.key_dim, vector, True),
+        view(tokens, group.num_heads, group.value_dim, vector, False),
+    )

@@ -3,23 +3,29 @@
 import contextlib
 import mmap
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pdmesh.kv.geometry import CacheGroup, Geometry
-from pdmesh.kv.layouts import ItemShape, logical_view
+from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.views import group_views
+
+Scales = Sequence[Sequence[tuple[float, float]]]
+"""By group and layer, what an fp8 element of K and of V is multiplied by."""
 
 
 @dataclass(frozen=True, eq=False)
 class LayerCache:
-    """One layer's pages, as logical views (see layouts.py)."""
+    """One layer's pages, as [page, *item view] (see layouts.py)."""
 
     keys: Tensor
     values: Tensor
     group: int
     window: int
+    key_scale: float
+    value_scale: float
 
 
 def allocate_bytes(num_bytes: int, device: torch.device) -> Tensor:
@@ -37,33 +43,32 @@ def allocate_bytes(num_bytes: int, device: torch.device) -> Tensor:
 class KvPool:
     """A region of `num_pages` pages for each cache group. It stays mapped until exit."""
 
-    def __init__(self, geometry: Geometry, num_pages: int, device: torch.device) -> None:
+    def __init__(
+        self, geometry: Geometry, num_pages: int, device: torch.device, scales: Scales = ()
+    ) -> None:
         self.geometry = geometry
-        self.num_pages = num_pages
         self.device = device
-        self.regions = [
-            allocate_bytes(num_pages * geometry.page_bytes(group), device)
-            for group in geometry.groups
-        ]
-        self.layers = [self._layers(index, group) for index, group in enumerate(geometry.groups)]
+        self.regions: list[Tensor] = []
+        self.views: list[list[Tensor]] = []
+        """By group, K and V with all their layers."""
+        self.scales: list[Tensor] = []
+        """By group, [K or V, layer, 1, 1, 1]. Only conversions to or from fp8 use them."""
+        self.layers: list[list[LayerCache]] = []
         """By group, then by layer within the group."""
-
-    def _layers(self, index: int, group: CacheGroup) -> list[LayerCache]:
-        geometry = self.geometry
-        dims = (group.key_dim, group.value_dim)
-        layers = []
-        for layer in self.regions[index].view(self.num_pages, group.num_layers, -1).unbind(1):
-            # The split and the views fail unless the derived lengths fit the real tensors.
-            items = layer.split_with_sizes([geometry.item_bytes(group, dim) for dim in dims], 1)
-            keys, values = (
-                logical_view(
-                    geometry.layout,
-                    item.view(getattr(torch, geometry.dtype)),
-                    ItemShape(
-                        geometry.page_size, group.num_heads, dim, geometry.vector_len, is_key
-                    ),
-                )
-                for item, dim, is_key in zip(items, dims, (True, False), strict=True)
+        for index, group in enumerate(geometry.groups):
+            pairs = scales[index] if scales else [(1.0, 1.0)] * group.num_layers
+            self.regions.append(allocate_bytes(num_pages * geometry.page_bytes(group), device))
+            keys, values = views = group_views(self.regions[index], geometry, group)
+            self.views.append(views)
+            self.scales.append(torch.tensor(pairs, device=device).T[:, :, None, None, None])
+            self.layers.append(
+                [
+                    LayerCache(keys[:, layer], values[:, layer], index, group.window, *pair)
+                    for layer, pair in enumerate(pairs)
+                ]
             )
-            layers.append(LayerCache(keys, values, index, group.window))
-        return layers
+
+    def settle(self) -> None:
+        """Returns once the device has done all that it was told, so that a peer may read."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,7 +1,9 @@
 """How many cores there are to use, and how workers share them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import psutil
@@ -55,16 +57,16 @@ def _quota() -> int | None:
     return max(1, int(quota) // int(period)) if quota.isdecimal() else None
 
 
-def share_out(machine: Machine, num_workers: int) -> list[Share]:
-    """A share for each worker. With more workers than cores, each has one thread and floats."""
+def share_out(machine: Machine, ranks: Sequence[int]) -> list[Share]:
+    """A share for each worker, by its ranks. With more ranks than cores, each has one thread."""
     total = machine.num_threads
-    if num_workers > total:
-        return [Share(1, None)] * num_workers
+    if sum(ranks) > total:
+        return [Share(count, None) for count in ranks]
     # Under a quota other containers have the same CPUs, and pinning would crowd the first few.
     pinned = machine.can_pin and total == len(machine.cores)
     shares = []
-    for index in range(num_workers):
-        cores = machine.cores[total * index // num_workers : total * (index + 1) // num_workers]
+    for before, through in pairwise(accumulate(ranks, initial=0)):
+        cores = machine.cores[total * before // sum(ranks) : total * through // sum(ranks)]
         cpus = ",".join(str(cpu) for core in cores for cpu in core)
         shares.append(Share(len(cores), cpus if pinned else None))
     return shares

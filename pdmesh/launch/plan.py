@@ -9,7 +9,6 @@ from pdmesh.config.settings import (
     GatewaySettings,
     PrefillSettings,
     WorkerSettings,
-    variable,
 )
 from pdmesh.config.sources import parse_overrides, resolve
 from pdmesh.errors import StartupError
@@ -54,8 +53,6 @@ def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> P
     gateway = resolve(GatewaySettings, shared | expected | listener | overrides["gateway"], environ)
     if len({gateway.model_name, *names}) > 1:
         raise StartupError(f"served_model_name differs between roles: {', '.join(names)}")
-    if not wishes.prefill and gateway.local_prefill == "never":
-        raise StartupError("--prefill 0 with gateway.local_prefill=never could serve nothing")
 
     # One name for all, so that a worker with another model is refused and not left unpaired.
     shared |= _given(served_model_name=gateway.model_name, transport=wishes.transport, port=0)
@@ -64,13 +61,20 @@ def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> P
         *(("decode", DecodeSettings, index) for index in range(wishes.decode)),
     ]
     workers = []
-    for (role, kind, index), share in zip(roles, share_out(machine, len(roles)), strict=True):
+    for role, kind, index in roles:
+        if index and (clashes := {"port", "worker_id"} & overrides[role].keys()):
+            raise StartupError(f"--set {role}.{min(clashes)} can't hold for more than one worker")
         given = shared | {"worker_id": f"{role}-{index}"} | overrides[role]
-        for key in {"port", "worker_id"} & overrides[role].keys() if index else ():
-            raise StartupError(f"--set {role}.{key} can't hold for more than one worker")
-        if not any(key in given or environ.get(variable(key)) for key in ("cpus", "num_threads")):
-            given |= _given(cpus=share.cpus, num_threads=share.num_threads)
         workers.append(resolve(kind, given, environ))
+    if not wishes.prefill and gateway.local_prefill == "never" and workers[0].transport != "fake":
+        raise StartupError("--prefill 0 with gateway.local_prefill=never could serve nothing")
+    if wishes.prefill and workers[-1].transport == "fake":
+        raise StartupError("a decode worker with transport fake takes no KV; add --prefill 0")
+    shares = share_out(machine, [worker.num_ranks for worker in workers])
+    for index, (worker, share) in enumerate(zip(workers, shares, strict=True)):
+        if worker.cpus is None and worker.num_threads is None:
+            update = _given(cpus=share.cpus, num_threads=share.num_threads)
+            workers[index] = worker.model_copy(update=update)
     bootstrap = resolve(BootstrapSettings, {"port": 0} | overrides["bootstrap"], environ)
     return Plan(bootstrap, gateway, workers)
 

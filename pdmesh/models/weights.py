@@ -1,5 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files, sharded or not."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -36,12 +37,41 @@ class Weights:
             )
         return tensor
 
-    def projection(
-        self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool
+    def outputs(
+        self, prefix: str, parts: dict[str, tuple[int, range]], inputs: int, bias: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Weight and bias of one layer that does the work of all the named ones."""
-        weights = [self.get(f"{prefix}.{name}.weight", n, inputs) for name, n in outputs.items()]
-        if not bias:
-            return torch.cat(weights), None
-        biases = [self.get(f"{prefix}.{name}.bias", n) for name, n in outputs.items()]
-        return torch.cat(weights), torch.cat(biases)
+        """Weight and bias of one layer that computes some outputs of each named layer.
+
+        `parts` gives each one's number of outputs, and those wanted.
+        """
+
+        def joined(kind: str, *shape: int) -> Tensor:
+            return torch.cat(
+                [
+                    self.get(f"{prefix}.{name}.{kind}", count, *shape)[part.start : part.stop]
+                    for name, (count, part) in parts.items()
+                ]
+            )
+
+        return joined("weight", inputs), joined("bias") if bias else None
+
+    def inputs(
+        self, name: str, outputs: int, inputs: int, part: range, bias: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """A layer's weight for some of its inputs. The part that starts at 0 has the bias."""
+        weight = self.get(f"{name}.weight", outputs, inputs)[:, part.start : part.stop]
+        has_bias = bias and not part.start
+        return weight.contiguous(), self.get(f"{name}.bias", outputs) if has_bias else None
+
+    def scale(self, *names: str) -> float:
+        """The first of these one-element tensors that the checkpoint has, or 1."""
+        for name in names:
+            if name in self._paths:
+                with safe_open(self._paths[name], "pt") as file:
+                    tensor = file.get_tensor(name)
+                if tensor.numel() != 1 or not 0 < float(tensor) < math.inf:
+                    raise StartupError(
+                        f"tensor {name} in {self._folder} must be one positive number"
+                    )
+                return float(tensor)
+        return 1.0

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pdmesh.kv.plan import Ranges
+from pdmesh.kv.ranges import Ranges
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
 
 if TYPE_CHECKING:
@@ -33,6 +33,17 @@ class Network:
     host: str = "127.0.0.1"
     advertise_host: str = "127.0.0.1"
     ports: range | None = None
+    rdma_device: str | None = None
+    rdma_gid_index: str | None = None
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a rank offers its memory."""
+
+    transports: list[str]
+    network: Network
+    staging_bytes: int
 
 
 class Connection(Protocol):
@@ -153,8 +164,17 @@ def check(
         )
 
 
-def wait_until(has_ended: Callable[[], bool]) -> None:
-    """Polls without taking a core: the pause grows with the wait, and adds 5% to it at most."""
-    started = time.monotonic()
-    while not has_ended():
-        time.sleep(min(0.05, 5e-5 + (time.monotonic() - started) / 20))
+class Poller:
+    """Waits for one link's reads without taking a core."""
+
+    def __init__(self) -> None:
+        self._seconds_per_byte = 0.0
+
+    def wait(self, has_ended: Callable[[], bool], num_bytes: int) -> None:
+        """Looks more often as the time nears that the last large read would have taken."""
+        started, expected_s = time.monotonic(), self._seconds_per_byte * num_bytes
+        while not has_ended():
+            waited_s = time.monotonic() - started
+            time.sleep(min(0.05, 5e-5 + max((expected_s - waited_s) / 8, waited_s / 50)))
+        if num_bytes >= 1 << 20:
+            self._seconds_per_byte = (time.monotonic() - started) / num_bytes

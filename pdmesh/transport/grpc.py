@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from torch import Tensor
 
 from pdmesh.config.values import join_address
-from pdmesh.kv.plan import Ranges
+from pdmesh.kv.ranges import Ranges
 from pdmesh.rpc.options import CHANNEL_OPTIONS, SERVER_OPTIONS, bind
 from pdmesh.transport.base import Connection, Network, Transport, TransportError, check
 from pdmesh.v1 import transport_pb2_grpc

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from pdmesh.config.values import join_address
-from pdmesh.kv.plan import Ranges
-from pdmesh.transport.base import Connection, Network, Transport, TransportError, wait_until
+from pdmesh.kv.ranges import Ranges
+from pdmesh.transport.base import Connection, Network, Poller, Transport, TransportError
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ class MooncakeTransport(Transport):
         os.environ.setdefault("MC_TE_METADATA_REFRESH_INTERVAL_SECONDS", "10")
         if not rdma:
             os.environ["MC_FORCE_TCP"] = "1"
+        if network.rdma_gid_index:
+            os.environ["MC_GID_INDEX"] = network.rdma_gid_index
         if network.ports:
             os.environ["MC_MIN_RPC_PORT"] = str(network.ports[0])
             os.environ["MC_MAX_RPC_PORT"] = str(network.ports[-1])
@@ -44,8 +46,10 @@ class MooncakeTransport(Transport):
             ) from None
         self._engine = TransferEngine()
         with _stderr_lines() as said:
-            protocol = "rdma" if rdma else "tcp"
-            failed = self._engine.initialize(network.advertise_host, "P2PHANDSHAKE", protocol, "")
+            protocol, device = ("rdma", network.rdma_device or "") if rdma else ("tcp", "")
+            failed = self._engine.initialize(
+                network.advertise_host, "P2PHANDSHAKE", protocol, device
+            )
             failed = failed or any(
                 self._engine.register_memory(region.address, region.num_bytes)
                 for region in self.regions
@@ -75,6 +79,7 @@ class _Connection:
 
     def __init__(self, engine: Any, local: Transport, peer: TransportEndpoint) -> None:
         self._engine = engine
+        self._poller = Poller()
         self._local = local.regions
         self._remote = peer.regions
         self._address = peer.metadata.decode(errors="replace")
@@ -105,7 +110,7 @@ class _Connection:
                     failed = True
             return not batches
 
-        wait_until(advance)
+        self._poller.wait(advance, ranges.num_bytes)
         if failed:
             raise TransportError(f"Mooncake couldn't read from {self._address}")
 

@@ -17,8 +17,9 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from pdmesh.kv.plan import Ranges
-from pdmesh.transport.base import Connection, Network, Transport, TransportError, wait_until
+from pdmesh.kv.ranges import Ranges
+from pdmesh.transport.available import rdma_ports
+from pdmesh.transport.base import Connection, Network, Poller, Transport, TransportError
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
 
 if TYPE_CHECKING:
@@ -47,11 +48,16 @@ def _interface_of(host: str) -> str | None:
 class NixlTransport(Transport):
     name = "nixl"
 
-    def __init__(self, memory: Sequence["Tensor"], network: Network, nics: Sequence[str]) -> None:
+    def __init__(self, memory: Sequence["Tensor"], network: Network) -> None:
         super().__init__(memory)
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
-        if interface := _interface_of(network.host):
+        nics, interface = rdma_ports(network.rdma_device), _interface_of(network.host)
+        if network.rdma_gid_index:
+            os.environ["UCX_IB_GID_INDEX"] = network.rdma_gid_index
+        if network.rdma_device:
+            os.environ["UCX_NET_DEVICES"] = ",".join(nics)
+        elif interface:
             # UCX would otherwise listen on, and probe, every interface.
             os.environ.setdefault("UCX_NET_DEVICES", ",".join([*nics, interface]))
         if network.ports:
@@ -107,6 +113,7 @@ class _Connection:
     def __init__(self, local: NixlTransport, name: str, regions: Sequence[MemoryRegion]) -> None:
         self._local = local
         self._name = name
+        self._poller = Poller()
         self._regions = regions
 
     def read(self, ranges: Ranges) -> None:
@@ -124,7 +131,10 @@ class _Connection:
             )
             try:
                 if agent.postXferReq(handle, b"") != bindings.NIXL_SUCCESS:
-                    wait_until(lambda: agent.getXferStatus(handle) == bindings.NIXL_SUCCESS)
+                    self._poller.wait(
+                        lambda: agent.getXferStatus(handle) == bindings.NIXL_SUCCESS,
+                        ranges.num_bytes,
+                    )
             finally:
                 agent.releaseXferReq(handle)
 

@@ -1,11 +1,10 @@
-"""Turns the `transport` setting into the transports that a worker offers."""
+"""Starts the transports that a rank offers."""
 
-import importlib.util
 import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import partial
 
 from torch import Tensor
 
@@ -19,44 +18,12 @@ log = logging.getLogger(__name__)
 
 Opener = Callable[[Sequence[Tensor], Network], Transport]
 
-# In order of preference: the module that each needs, and how to start it.
-BACKENDS: dict[str, tuple[str, Opener]] = {
-    "mooncake": ("mooncake", lambda memory, net: MooncakeTransport(memory, net, rdma=True)),
-    "nixl": ("nixl", lambda memory, net: NixlTransport(memory, net, rdma_ports())),
-    "mooncake_tcp": ("mooncake", lambda memory, net: MooncakeTransport(memory, net, rdma=False)),
-    "grpc": ("grpc", GrpcTransport),
+BACKENDS: dict[str, Opener] = {
+    "mooncake": partial(MooncakeTransport, rdma=True),
+    "mooncake_tcp": partial(MooncakeTransport, rdma=False),
+    "nixl": NixlTransport,
+    "grpc": GrpcTransport,
 }
-
-
-def rdma_ports() -> list[str]:
-    """This machine's active RDMA ports, as DEVICE:PORT."""
-    return [
-        f"{state.parents[2].name}:{state.parent.name}"
-        for state in sorted(Path("/sys/class/infiniband").glob("*/ports/*/state"))
-        if "ACTIVE" in state.read_text()
-    ]
-
-
-def is_installed(name: str) -> bool:
-    return importlib.util.find_spec(BACKENDS[name][0]) is not None
-
-
-def candidates(setting: str, fallbacks: Counter[str]) -> list[str]:
-    if setting == "auto":
-        return [n for n in BACKENDS if is_installed(n) and (n != "mooncake" or rdma_ports())]
-    if not is_installed(setting):
-        raise StartupError(
-            f"--transport {setting} isn't installed: install pdmesh with its "
-            f"'{BACKENDS[setting][0]}' extra (Linux only), or use --transport grpc"
-        )
-    if setting == "mooncake" and not rdma_ports():
-        log.warning(
-            "--transport mooncake asks for RDMA, and this machine has no active RDMA device: "
-            "using mooncake_tcp"
-        )
-        fallbacks["transport"] += 1
-        return ["mooncake_tcp"]
-    return [setting]
 
 
 class Transports:
@@ -72,7 +39,8 @@ class Transports:
         self._started: dict[str, Transport] = {}
         self._lock = threading.Lock()
         try:
-            self.first(names)
+            if names:
+                self.first(names)
         except TransportError as error:
             raise StartupError(f"--transport {names[-1]} can't start: {error}") from None
 
@@ -83,7 +51,7 @@ class Transports:
             for name in [name for name in names if name in self.names]:
                 try:
                     if name not in self._started:
-                        self._started[name] = BACKENDS[name][1](self._memory, self._network)
+                        self._started[name] = BACKENDS[name](self._memory, self._network)
                     return self._started[name]
                 except TransportError as error:
                     failure = error

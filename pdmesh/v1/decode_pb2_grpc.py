@@ -40,6 +40,11 @@ class DecodeStub:
                 request_serializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateResponse.FromString,
                 _registered_method=True)
+        self.MeasureLink = channel.unary_unary(
+                '/pdmesh.v1.Decode/MeasureLink',
+                request_serializer=pdmesh_dot_v1_dot_decode__pb2.MeasureLinkRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_decode__pb2.MeasureLinkResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -53,6 +58,13 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureLink(self, request, context):
+        """Times reads from a paired prefill worker. It touches no request's pages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateResponse.SerializeToString,
+            ),
+            'MeasureLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLink,
+                    request_deserializer=pdmesh_dot_v1_dot_decode__pb2.MeasureLinkRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_decode__pb2.MeasureLinkResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class Decode:
             '/pdmesh.v1.Decode/Generate',
             pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateRequest.SerializeToString,
             pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdmesh.v1.Decode/MeasureLink',
+            pdmesh_dot_v1_dot_decode__pb2.MeasureLinkRequest.SerializeToString,
+            pdmesh_dot_v1_dot_decode__pb2.MeasureLinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class DecodeStub:
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeGenerateRequest, _decode_pb2.DecodeGenerateResponse]
     """Streams the tokens of one answer. Cancelling the call frees its pages on both sides."""
+    MeasureLink: _grpc.UnaryUnaryMultiCallable[_decode_pb2.MeasureLinkRequest, _decode_pb2.MeasureLinkResponse]
+    """Times reads from a paired prefill worker. It touches no request's pages."""
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
@@ -43,6 +45,8 @@ class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeGenerateRequest, _decode_pb2.DecodeGenerateResponse]  # type: ignore[assignment]
     """Streams the tokens of one answer. Cancelling the call frees its pages on both sides."""
+    MeasureLink: _aio.UnaryUnaryMultiCallable[_decode_pb2.MeasureLinkRequest, _decode_pb2.MeasureLinkResponse]  # type: ignore[assignment]
+    """Times reads from a paired prefill worker. It touches no request's pages."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     """Called by gateways."""
@@ -54,5 +58,13 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeGenerateResponse], _abc.AsyncIterator[_decode_pb2.DecodeGenerateResponse]]:
         """Streams the tokens of one answer. Cancelling the call frees its pages on both sides."""
+
+    @_abc_1.abstractmethod
+    def MeasureLink(
+        self,
+        request: _decode_pb2.MeasureLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decode_pb2.MeasureLinkResponse, _abc.Awaitable[_decode_pb2.MeasureLinkResponse]]:
+        """Times reads from a paired prefill worker. It touches no request's pages."""
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

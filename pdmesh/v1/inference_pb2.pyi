@@ -178,10 +178,13 @@ class GenerateResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    FAKE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. Empty while a character or a possible stop string is incomplete."""
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on the last message."""
+    fake: _builtins.bool
+    """The token is nonsense, from a worker that benchmarks decode with the `fake` transport."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The token."""
@@ -197,10 +200,11 @@ class GenerateResponse(_message.Message):
         token: _sampling_pb2.Token | None = ...,
         finish_reason: _sampling_pb2.FinishReason.ValueType = ...,
         usage: Global___Usage | None = ...,
+        fake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "text", b"text", "token", b"token", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fake", b"fake", "finish_reason", b"finish_reason", "text", b"text", "token", b"token", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

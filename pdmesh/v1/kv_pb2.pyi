@@ -63,6 +63,8 @@ class _KvDtypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KvDtype.Value
     """The upper half of a float32."""
     KV_DTYPE_FLOAT16: _KvDtype.ValueType  # 3
     """IEEE half precision."""
+    KV_DTYPE_FP8_E4M3: _KvDtype.ValueType  # 4
+    """8 bits, 4 of them exponent, times the checkpoint's scale for that layer's K or V."""
 
 class KvDtype(_KvDtype, metaclass=_KvDtypeEnumTypeWrapper):
     """Element type of the cache."""
@@ -75,6 +77,8 @@ KV_DTYPE_BFLOAT16: KvDtype.ValueType  # 2
 """The upper half of a float32."""
 KV_DTYPE_FLOAT16: KvDtype.ValueType  # 3
 """IEEE half precision."""
+KV_DTYPE_FP8_E4M3: KvDtype.ValueType  # 4
+"""8 bits, 4 of them exponent, times the checkpoint's scale for that layer's K or V."""
 Global___KvDtype: _TypeAlias = KvDtype  # noqa: Y015
 
 class _CacheKind:
@@ -113,6 +117,7 @@ class CacheGroup(_message.Message):
     KEY_DIM_FIELD_NUMBER: _builtins.int
     VALUE_DIM_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    FIRST_HEAD_FIELD_NUMBER: _builtins.int
     kind: Global___CacheKind.ValueType
     """What the layers attend to."""
     num_layers: _builtins.int
@@ -125,6 +130,8 @@ class CacheGroup(_message.Message):
     """Elements in one head of V."""
     window: _builtins.int
     """Tokens that a query sees, itself included. Zero for full attention."""
+    first_head: _builtins.int
+    """The first of the model's KV heads that this rank holds."""
     def __init__(
         self,
         *,
@@ -134,10 +141,11 @@ class CacheGroup(_message.Message):
         key_dim: _builtins.int = ...,
         value_dim: _builtins.int = ...,
         window: _builtins.int = ...,
+        first_head: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_dim", b"key_dim", "kind", b"kind", "num_heads", b"num_heads", "num_layers", b"num_layers", "value_dim", b"value_dim", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_head", b"first_head", "key_dim", b"key_dim", "kind", b"kind", "num_heads", b"num_heads", "num_layers", b"num_layers", "value_dim", b"value_dim", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,8 +36,9 @@ class HandshakeRequest(_message.Message):
     DST_KV_ITEM_LEN_FIELD_NUMBER: _builtins.int
     DST_LAYOUT_FIELD_NUMBER: _builtins.int
     DST_DTYPE_FIELD_NUMBER: _builtins.int
-    DST_GROUPS_FIELD_NUMBER: _builtins.int
+    DST_RANKS_FIELD_NUMBER: _builtins.int
     TRANSPORTS_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """Version of the handoff protocol."""
     decode_id: _builtins.str
@@ -57,12 +58,16 @@ class HandshakeRequest(_message.Message):
         """The caller's model."""
 
     @_builtins.property
-    def dst_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
-        """The caller's cache groups, with the heads that it holds."""
+    def dst_ranks(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.KvGeometry]:
+        """Each rank of one of the caller's replicas, with the heads that it holds."""
 
     @_builtins.property
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Transports that the caller can use, preferred first."""
+
+    @_builtins.property
+    def policy(self) -> _worker_pb2.TransferPolicy:
+        """What the caller demands of the pairing."""
 
     def __init__(
         self,
@@ -75,12 +80,13 @@ class HandshakeRequest(_message.Message):
         dst_kv_item_len: _builtins.int = ...,
         dst_layout: _kv_pb2.KvLayout.ValueType = ...,
         dst_dtype: _kv_pb2.KvDtype.ValueType = ...,
-        dst_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
+        dst_ranks: _abc.Iterable[_kv_pb2.KvGeometry] | None = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
+        policy: _worker_pb2.TransferPolicy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_id", b"decode_id", "dst_dtype", b"dst_dtype", "dst_groups", b"dst_groups", "dst_kv_item_len", b"dst_kv_item_len", "dst_layout", b"dst_layout", "dst_page_size", b"dst_page_size", "fingerprint", b"fingerprint", "prefill_incarnation", b"prefill_incarnation", "protocol_version", b"protocol_version", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_id", b"decode_id", "dst_dtype", b"dst_dtype", "dst_kv_item_len", b"dst_kv_item_len", "dst_layout", b"dst_layout", "dst_page_size", b"dst_page_size", "dst_ranks", b"dst_ranks", "fingerprint", b"fingerprint", "policy", b"policy", "prefill_incarnation", b"prefill_incarnation", "protocol_version", b"protocol_version", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,29 +130,27 @@ class Agreement(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ENDPOINT_FIELD_NUMBER: _builtins.int
-    GEOMETRY_FIELD_NUMBER: _builtins.int
-    PROBE_FIELD_NUMBER: _builtins.int
-    probe: _builtins.bytes
-    """What a read of the start of the probe region must return."""
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def endpoint(self) -> _transport_pb2.TransportEndpoint:
-        """The chosen transport. Its regions are the cache groups in order, then the probe."""
+    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[_transport_pb2.TransportEndpoint]:
+        """The chosen transport on every rank, replica by replica. The regions are the cache
+        groups in order, the staging buffer, and the probe.
+        """
 
     @_builtins.property
-    def geometry(self) -> _kv_pb2.KvGeometry:
-        """Geometry of the pages that will be announced."""
+    def terms(self) -> _worker_pb2.TransferTerms:
+        """How KV will move. The caller derives the same, or doesn't pair."""
 
     def __init__(
         self,
         *,
-        endpoint: _transport_pb2.TransportEndpoint | None = ...,
-        geometry: _kv_pb2.KvGeometry | None = ...,
-        probe: _builtins.bytes = ...,
+        endpoints: _abc.Iterable[_transport_pb2.TransportEndpoint] | None = ...,
+        terms: _worker_pb2.TransferTerms | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "geometry", b"geometry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "geometry", b"geometry", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,19 +219,21 @@ class OpenHandoff(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
-    PREFILL_INCARNATION_FIELD_NUMBER: _builtins.int
+    HANDSHAKE_FIELD_NUMBER: _builtins.int
     DECODE_INCARNATION_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     KV_FROM_TOKEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
-    prefill_incarnation: _builtins.str
-    """The incarnation that the caller has an agreement with."""
     decode_incarnation: _builtins.str
     """The caller's incarnation, which held pages are charged to."""
     kv_from_token: _builtins.int
     """KV is wanted from this token on. A multiple of the destination page size."""
+    @_builtins.property
+    def handshake(self) -> Global___HandshakeRequest:
+        """The handshake that was agreed, so that this worker need remember nothing about its peers."""
+
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -240,15 +246,15 @@ class OpenHandoff(_message.Message):
         self,
         *,
         request_id: _builtins.str = ...,
-        prefill_incarnation: _builtins.str = ...,
+        handshake: Global___HandshakeRequest | None = ...,
         decode_incarnation: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _sampling_pb2.Sampling | None = ...,
         kv_from_token: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handshake", b"handshake", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_incarnation", b"decode_incarnation", "kv_from_token", b"kv_from_token", "prefill_incarnation", b"prefill_incarnation", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_incarnation", b"decode_incarnation", "handshake", b"handshake", "kv_from_token", b"kv_from_token", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -291,7 +297,7 @@ class PrefillResponse(_message.Message):
 
     @_builtins.property
     def first_token(self) -> _sampling_pb2.Token:
-        """The answer's first token, after the last chunk."""
+        """The answer's first token, as soon as it is sampled."""
 
     @_builtins.property
     def confirmation(self) -> Global___Confirmation:
@@ -325,13 +331,26 @@ class KvChunk(_message.Message):
     START_TOKEN_FIELD_NUMBER: _builtins.int
     END_TOKEN_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    STAGING_OFFSET_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
     start_token: _builtins.int
     """First token covered."""
     end_token: _builtins.int
     """One past the last token covered."""
+    replica: _builtins.int
+    """The replica whose ranks hold it."""
+    staging_offset: _builtins.int
+    """When staged, where its blocks start in each of those ranks' staging buffers."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourcePages]:
-        """One for each cache group, in order."""
+        """One for each cache group, in order. Empty when the chunk is staged."""
+
+    @_builtins.property
+    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If agreed, a CRC-32 for each destination rank, group and source rank, in that order. It
+        covers K and then V, as [layer, token, head, dim] in the destination's type.
+        """
 
     def __init__(
         self,
@@ -339,10 +358,13 @@ class KvChunk(_message.Message):
         start_token: _builtins.int = ...,
         end_token: _builtins.int = ...,
         groups: _abc.Iterable[Global___SourcePages] | None = ...,
+        replica: _builtins.int = ...,
+        staging_offset: _builtins.int = ...,
+        checksums: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "groups", b"groups", "start_token", b"start_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "end_token", b"end_token", "groups", b"groups", "replica", b"replica", "staging_offset", b"staging_offset", "start_token", b"start_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -357,7 +379,7 @@ class SourcePages(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Page numbers, in token order."""
+        """Page numbers, in token order, from the page that holds the chunk's first token."""
 
     def __init__(
         self,

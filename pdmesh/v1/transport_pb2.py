@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/transport.proto\x12\tpdmesh.v1\"L\n\x0cMemoryRegion\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x11\n\tnum_bytes\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"b\n\x11TransportEndpoint\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12(\n\x07regions\x18\x03 \x03(\x0b\x32\x17.pdmesh.v1.MemoryRegion\"N\n\x0bReadRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\r\x12\x0f\n\x07offsets\x18\x03 \x03(\x04\x12\x0f\n\x07lengths\x18\x04 \x03(\x04\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x43\n\x06Memory\x12\x39\n\x04Read\x12\x16.pdmesh.v1.ReadRequest\x1a\x17.pdmesh.v1.ReadResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/transport.proto\x12\tpdmesh.v1\"L\n\x0cMemoryRegion\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x11\n\tnum_bytes\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"q\n\x11TransportEndpoint\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12(\n\x07regions\x18\x03 \x03(\x0b\x32\x17.pdmesh.v1.MemoryRegion\x12\r\n\x05probe\x18\x04 \x01(\x0c\"N\n\x0bReadRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\r\x12\x0f\n\x07offsets\x18\x03 \x03(\x04\x12\x0f\n\x07lengths\x18\x04 \x03(\x04\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x43\n\x06Memory\x12\x39\n\x04Read\x12\x16.pdmesh.v1.ReadRequest\x1a\x17.pdmesh.v1.ReadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMORYREGION']._serialized_start=40
   _globals['_MEMORYREGION']._serialized_end=116
   _globals['_TRANSPORTENDPOINT']._serialized_start=118
-  _globals['_TRANSPORTENDPOINT']._serialized_end=216
-  _globals['_READREQUEST']._serialized_start=218
-  _globals['_READREQUEST']._serialized_end=296
-  _globals['_READRESPONSE']._serialized_start=298
-  _globals['_READRESPONSE']._serialized_end=326
-  _globals['_MEMORY']._serialized_start=328
-  _globals['_MEMORY']._serialized_end=395
+  _globals['_TRANSPORTENDPOINT']._serialized_end=231
+  _globals['_READREQUEST']._serialized_start=233
+  _globals['_READREQUEST']._serialized_end=311
+  _globals['_READRESPONSE']._serialized_start=313
+  _globals['_READRESPONSE']._serialized_end=341
+  _globals['_MEMORY']._serialized_start=343
+  _globals['_MEMORY']._serialized_end=410
 # @@protoc_insertion_point(module_scope)

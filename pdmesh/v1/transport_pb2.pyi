@@ -59,10 +59,13 @@ class TransportEndpoint(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     """Name of the transport, as in the `transport` setting."""
     metadata: _builtins.bytes
     """The transport's own connection data."""
+    probe: _builtins.bytes
+    """What a test read of the start of the last region must return."""
     @_builtins.property
     def regions(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryRegion]:
         """The regions that may be read."""
@@ -73,10 +76,11 @@ class TransportEndpoint(_message.Message):
         transport: _builtins.str = ...,
         metadata: _builtins.bytes = ...,
         regions: _abc.Iterable[Global___MemoryRegion] | None = ...,
+        probe: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "regions", b"regions", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "probe", b"probe", "regions", b"regions", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

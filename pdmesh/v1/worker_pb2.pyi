@@ -72,6 +72,30 @@ WORKER_STATE_DRAINING: WorkerState.ValueType  # 3
 """Finishing what it has before it exits."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
+class _Staging:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StagingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Staging.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STAGING_UNSPECIFIED: _Staging.ValueType  # 0
+    """Whichever costs less."""
+    STAGING_ALWAYS: _Staging.ValueType  # 1
+    """Even between equal geometries."""
+    STAGING_NEVER: _Staging.ValueType  # 2
+    """However many ranges that takes."""
+
+class Staging(_Staging, metaclass=_StagingEnumTypeWrapper):
+    """Whether KV goes through a staging buffer."""
+
+STAGING_UNSPECIFIED: Staging.ValueType  # 0
+"""Whichever costs less."""
+STAGING_ALWAYS: Staging.ValueType  # 1
+"""Even between equal geometries."""
+STAGING_NEVER: Staging.ValueType  # 2
+"""However many ranges that takes."""
+Global___Staging: _TypeAlias = Staging  # noqa: Y015
+
 @_typing.final
 class DescribeRequest(_message.Message):
     """Takes no arguments."""
@@ -178,6 +202,74 @@ class Mismatch(_message.Message):
 Global___Mismatch: _TypeAlias = Mismatch  # noqa: Y015
 
 @_typing.final
+class TransferPolicy(_message.Message):
+    """What one worker demands of a pairing. Either side's demand holds for both."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSE_CONVERSION_FIELD_NUMBER: _builtins.int
+    STAGING_FIELD_NUMBER: _builtins.int
+    STAGING_BYTES_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
+    refuse_conversion: _builtins.bool
+    """Refuse a peer of another geometry instead of converting."""
+    staging: Global___Staging.ValueType
+    """Whether to stage."""
+    staging_bytes: _builtins.int
+    """Size of each rank's staging buffer."""
+    checksums: _builtins.bool
+    """Verify the KV in the destination pool against the source's."""
+    def __init__(
+        self,
+        *,
+        refuse_conversion: _builtins.bool = ...,
+        staging: Global___Staging.ValueType = ...,
+        staging_bytes: _builtins.int = ...,
+        checksums: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "refuse_conversion", b"refuse_conversion", "staging", b"staging", "staging_bytes", b"staging_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransferPolicy: _TypeAlias = TransferPolicy  # noqa: Y015
+
+@_typing.final
+class TransferTerms(_message.Message):
+    """How two workers move KV."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONVERTED_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
+    CHUNK_PAGES_FIELD_NUMBER: _builtins.int
+    converted: _builtins.bool
+    """Whether their geometries differ."""
+    staged: _builtins.bool
+    """Whether prefill packs the KV in its staging buffer. Otherwise its pool is read."""
+    checksums: _builtins.bool
+    """Whether chunks carry checksums."""
+    chunk_pages: _builtins.int
+    """Most destination pages in one chunk."""
+    def __init__(
+        self,
+        *,
+        converted: _builtins.bool = ...,
+        staged: _builtins.bool = ...,
+        checksums: _builtins.bool = ...,
+        chunk_pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "chunk_pages", b"chunk_pages", "converted", b"converted", "staged", b"staged"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransferTerms: _TypeAlias = TransferTerms  # noqa: Y015
+
+@_typing.final
 class Pairing(_message.Message):
     """The outcome of a decode worker's handshake with one prefill worker."""
 
@@ -188,6 +280,7 @@ class Pairing(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     MISMATCHES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     prefill_id: _builtins.str
     """The prefill worker's id."""
     prefill_incarnation: _builtins.str
@@ -200,6 +293,10 @@ class Pairing(_message.Message):
     def mismatches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Mismatch]:
         """Why they can't pair. Empty unless the handshake was refused."""
 
+    @_builtins.property
+    def terms(self) -> Global___TransferTerms:
+        """What the two agreed."""
+
     def __init__(
         self,
         *,
@@ -208,10 +305,11 @@ class Pairing(_message.Message):
         transport: _builtins.str = ...,
         mismatches: _abc.Iterable[Global___Mismatch] | None = ...,
         error: _builtins.str = ...,
+        terms: Global___TransferTerms | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "mismatches", b"mismatches", "prefill_id", b"prefill_id", "prefill_incarnation", b"prefill_incarnation", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "mismatches", b"mismatches", "prefill_id", b"prefill_id", "prefill_incarnation", b"prefill_incarnation", "terms", b"terms", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,6 +335,8 @@ class WorkerInfo(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     NUM_THREADS_FIELD_NUMBER: _builtins.int
+    NUM_REPLICAS_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Name for people. It may be reused by a restarted worker."""
     incarnation: _builtins.str
@@ -259,6 +359,8 @@ class WorkerInfo(_message.Message):
     """The kernels in use, such as "native-avx2" or "torch"."""
     num_threads: _builtins.int
     """Threads that it computes on."""
+    num_replicas: _builtins.int
+    """Groups of ranks that each have their own requests and pages."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -269,7 +371,11 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def geometries(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.KvGeometry]:
-        """Its cache geometry, one per rank."""
+        """Its cache geometry, one for each rank of a replica."""
+
+    @_builtins.property
+    def policy(self) -> Global___TransferPolicy:
+        """What it demands of a pairing."""
 
     def __init__(
         self,
@@ -288,10 +394,12 @@ class WorkerInfo(_message.Message):
         pid: _builtins.int = ...,
         kernels: _builtins.str = ...,
         num_threads: _builtins.int = ...,
+        num_replicas: _builtins.int = ...,
+        policy: Global___TransferPolicy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "num_threads", b"num_threads", "pid", b"pid", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,6 +444,7 @@ class WorkerStatus(_message.Message):
     HANDOFFS_FAILED_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     PAIRINGS_FIELD_NUMBER: _builtins.int
+    STAGING_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     """Where it is in its life."""
     established: _builtins.bool
@@ -358,6 +467,8 @@ class WorkerStatus(_message.Message):
     """KV bytes that it read from prefill workers."""
     handoffs_failed: _builtins.int
     """Handoffs that failed."""
+    staging_bytes_in_use: _builtins.int
+    """Bytes of its staging buffers that handoffs hold."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Times that it fell back, by kind: "local_prefill", "transport" or "kernels"."""
@@ -382,10 +493,11 @@ class WorkerStatus(_message.Message):
         handoffs_failed: _builtins.int = ...,
         fallbacks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         pairings: _abc.Iterable[Global___Pairing] | None = ...,
+        staging_bytes_in_use: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["established", b"established", "fallbacks", b"fallbacks", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "requests_active", b"requests_active", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["established", b"established", "fallbacks", b"fallbacks", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "requests_active", b"requests_active", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

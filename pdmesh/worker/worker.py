@@ -1,12 +1,15 @@
-"""A worker's life: load the model, offer its memory, hold a lease, and run the engine."""
+"""A worker's life: start its ranks, hold a lease, and run an engine for each replica."""
 
 import asyncio
+import itertools
 import logging
 import os
+import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from google.protobuf.descriptor import FileDescriptor
@@ -19,7 +22,6 @@ from pdmesh.engine.engine import Engine
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.handoff.negotiation import PROTOCOL_VERSION
-from pdmesh.kv.pool import allocate_bytes
 from pdmesh.launch.cores import this_machine
 from pdmesh.launch.process import together
 from pdmesh.models.families import fetch
@@ -27,15 +29,30 @@ from pdmesh.rpc.addresses import advertised_host, check_reachable
 from pdmesh.rpc.membership import Registration
 from pdmesh.rpc.server import RpcServer
 from pdmesh.rpc.status import Context
-from pdmesh.transport.base import Network
-from pdmesh.transport.select import Transports, candidates
+from pdmesh.transport.available import candidates, check_rdma
+from pdmesh.transport.base import Network, Wiring
 from pdmesh.v1 import worker_pb2, worker_pb2_grpc
-from pdmesh.v1.worker_pb2 import Pairing, WorkerInfo, WorkerRecord, WorkerStatus
+from pdmesh.v1.worker_pb2 import Pairing, TransferPolicy, WorkerInfo, WorkerRecord, WorkerStatus
+from pdmesh.worker.ranks import ChildRank, LocalRank, Rank, results
+from pdmesh.worker.receiving import Totals
+from pdmesh.worker.replica import Replica
+from pdmesh.worker.shard import Assignment, Shard
 
 log = logging.getLogger(__name__)
 
-PROBE_REGION_BYTES = 1 << 16
-PROBE_BYTES = 64
+STAGING = {
+    "auto": worker_pb2.STAGING_UNSPECIFIED,
+    "always": worker_pb2.STAGING_ALWAYS,
+    "never": worker_pb2.STAGING_NEVER,
+}
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A replica, and the engine that schedules its requests."""
+
+    replica: Replica
+    engine: Engine
 
 
 class Worker(worker_pb2_grpc.WorkerServicer, ABC):
@@ -43,11 +60,17 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
     service_file: ClassVar[FileDescriptor]
 
     def __init__(self, settings: WorkerSettings) -> None:
-        self._settings = settings
+        threads = settings.num_threads or this_machine().num_threads
+        self._settings = settings = settings.model_copy(update={"num_threads": threads})
+        self.fallbacks: Counter[str] = Counter()
         host = advertised_host(settings)
         check_reachable(host, settings)
         ports = parse_ports(settings.transport_ports) if settings.transport_ports else None
-        self._network = Network(settings.host, host, ports)
+        transports = candidates(settings.transport, self.fallbacks)
+        check_rdma(settings, transports)
+        network = Network(settings.host, host, ports)
+        self._wiring = Wiring(transports, network, settings.staging_buffer_mb << 20)
+        self._shard = Shard(settings, 0, self.fallbacks)
         self.rpc = RpcServer(settings.host, settings.port)
         self.info = WorkerInfo(
             id=settings.worker_id or "",
@@ -58,13 +81,22 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             served_model_name=settings.model_name,
             revision=settings.revision,
             pid=os.getpid(),
-            num_threads=settings.num_threads or this_machine().num_threads,
+            kernels=self._shard.kernels.name,
+            num_threads=threads,
+            num_replicas=settings.data_parallel_size,
+            policy=TransferPolicy(
+                refuse_conversion=settings.kv_conversion == "refuse",
+                staging=STAGING[settings.kv_staging],
+                staging_bytes=self._wiring.staging_bytes,
+                checksums=settings.kv_checksum,
+            ),
         )
         self.status = WorkerStatus(state=worker_pb2.WORKER_STATE_STARTING)
         """The state and counters. `record` adds what the engine knows."""
-        self.fallbacks: Counter[str] = Counter()
+        self.received = Totals()
         self.registration = Registration(settings.bootstrap, self.record)
-        self._loaded = False
+        self.lanes: list[Lane] = []
+        self._turns = itertools.count()
 
     @abstractmethod
     async def serve(self) -> None:
@@ -74,56 +106,85 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         return []
 
     async def run(self) -> None:
+        children = [
+            ChildRank(f"{self.info.id}/rank-{i}") for i in range(1, self._settings.num_ranks)
+        ]
+        for index, child in enumerate(children, 1):
+            arguments = self._settings, index, Counter[str]()
+            await child.start(self._settings.log_level, f"{Shard.__module__}:Shard", *arguments)
         try:
             # Registering first tells peers that it is on its way, before they give up.
-            await together(self.registration.run(), self._load_and_serve())
+            await together(
+                self.registration.run(),
+                self._load_and_serve(children),
+                *(child.run() for child in children),
+            )
         finally:
             await self.rpc.stop()
 
-    async def _load_and_serve(self) -> None:
-        self.info.MergeFrom(await asyncio.to_thread(self._load))
-        self._loaded = True
+    async def _load_and_serve(self, children: Sequence[Rank]) -> None:
+        await self._load(children)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self.rpc.server)
         await self.rpc.start(self.service_file, worker_pb2.DESCRIPTOR, serving=False)
-        await together(self.engine.run(), self.serve())
+        await together(self.serve(), *(lane.engine.run() for lane in self.lanes))
 
-    def _load(self) -> WorkerInfo:
+    async def _load(self, children: Sequence[Rank]) -> None:
         settings = self._settings
-        transport_names = candidates(settings.transport, self.fallbacks)
-        kernels = build.choose_kernels(settings, self.info.num_threads, self.fallbacks)
-        folder, spec = fetch(settings.model)
-        model_fingerprint = fingerprint(folder)
+        folder, spec = await asyncio.to_thread(fetch, settings.model)
+        model_fingerprint = await asyncio.to_thread(fingerprint, folder)
+        kernels, ranks = self._shard.kernels, [LocalRank(self._shard), *children]
+        geometries = build.choose_geometries(settings, spec, kernels)
+        context_length = build.choose_context(settings, spec)
+        with tempfile.TemporaryDirectory(prefix="pdmesh-") as meeting_folder:
+            assignment = Assignment(folder, spec, geometries, context_length, meeting_folder)
+            free = await asyncio.gather(*(rank.call("load", assignment) for rank in ranks))
+        limits = build.choose_limits(
+            settings, geometries[0], kernels.device.type == "cpu", min(free)
+        )
+        pool_tokens = limits.num_pages * settings.page_size
+        if pool_tokens < context_length:
+            message = (
+                "requests are limited to the KV pool's %d tokens, not %d; see --max-total-tokens"
+            )
+            log.warning(message, pool_tokens, context_length)
+        working = await results(rank.call("open", limits.num_pages, self._wiring) for rank in ranks)
+
         self.vocab_size = spec.config.vocab_size
-        self.geometry = build.choose_geometry(settings, spec, kernels)
-        loaded = build.load(settings, folder, spec, kernels, self.geometry)
-        self.engine = Engine(
-            Scheduler(self.geometry, loaded.limits),
-            loaded.runner.run,
-            settings.queue_timeout_s,
-            self.registration.touch,
+        for index, start in enumerate(range(0, len(ranks), len(geometries))):
+            replica = Replica(
+                index, ranks[start : start + len(geometries)], self._wiring.staging_bytes
+            )
+            scheduler, on_change = Scheduler(geometries[0], limits), self.registration.touch
+            engine = Engine(scheduler, replica.run_step, settings.queue_timeout_s, on_change)
+            self.lanes.append(Lane(replica, engine))
+        offered = [name for name in working[0] if all(name in names for names in working)]
+        self.info.MergeFrom(
+            WorkerInfo(
+                fingerprint=model_fingerprint,
+                context_length=min(context_length, pool_tokens),
+                transports=["fake"] if settings.transport == "fake" else offered,
+                geometries=[geometry.to_proto() for geometry in geometries],
+            )
         )
-        self.probe = allocate_bytes(PROBE_REGION_BYTES, kernels.device)
-        """The region after the cache groups', for the handshake's test read."""
-        memory = [*loaded.runner.pool.regions, self.probe]
-        self.transports = Transports(transport_names, memory, self._network, self.fallbacks)
-        return WorkerInfo(
-            fingerprint=model_fingerprint,
-            context_length=loaded.context_length,
-            transports=self.transports.names,
-            geometries=[self.geometry.to_proto()],
-            kernels=kernels.name,
-        )
+
+    def least_loaded(self) -> Lane:
+        """Equals take turns."""
+        first = next(self._turns) % len(self.lanes)
+        return min(self.lanes[first:] + self.lanes[:first], key=lambda x: x.engine.num_requests)
 
     async def become_ready(self) -> None:
         await self.enter(worker_pb2.WORKER_STATE_READY)
+        settings = self._settings
         log.info(
-            "ready on %s: kernels %s, threads %d, transport %s, %d pages of %d tokens",
+            "ready on %s: kernels %s, threads %d, ranks %dx%d, transport %s, %d pages of %d tokens",
             self.info.address,
             self.info.kernels,
             self.info.num_threads,
-            self.transports.names[0],
-            self.engine.scheduler.limits.num_pages,
-            self.geometry.page_size,
+            len(self.lanes),
+            settings.ranks_per_replica,
+            self.info.transports[0],
+            self.lanes[0].engine.scheduler.limits.num_pages,
+            settings.page_size,
         )
 
     async def enter(self, state: worker_pb2.WorkerState.ValueType) -> None:
@@ -133,17 +194,19 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
 
     def record(self) -> WorkerRecord:
         record = WorkerRecord(info=self.info, status=self.status)
-        if self._loaded:
-            scheduler, status = self.engine.scheduler, record.status
-            status.requests_active = len(scheduler.waiting) + len(scheduler.admitted)
-            status.prompt_tokens_pending = scheduler.prompt_tokens_pending
-            status.prompt_tokens_computed = self.engine.prompt_tokens_computed
-            for allocator in scheduler.allocators:
+        status = record.status
+        for lane in self.lanes:
+            status.requests_active += lane.engine.num_requests
+            status.prompt_tokens_pending += lane.engine.scheduler.prompt_tokens_pending
+            status.prompt_tokens_computed += lane.engine.prompt_tokens_computed
+            status.staging_bytes_in_use += lane.replica.staging.bytes_in_use
+            for allocator in lane.engine.scheduler.allocators:
                 status.pages_total += allocator.total
                 status.pages_in_use += allocator.in_use
                 status.pages_quarantined += allocator.quarantined
-            status.fallbacks.update(self.fallbacks)
-            status.pairings.extend(self.pairings())
+        status.kv_bytes_received = self.received.num_bytes
+        status.fallbacks.update(self.fallbacks)
+        status.pairings.extend(self.pairings())
         return record
 
     async def Describe(

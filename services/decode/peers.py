@@ -1,22 +1,20 @@
-"""A decode worker's prefill peers: the handshake with each, and the link that it yields."""
+"""A decode worker's prefill peers: the handshake with each, and the connection that it yields."""
 
 import asyncio
 import logging
 
 import grpc
-import numpy as np
 
-from pdmesh.handoff import negotiation
-from pdmesh.kv.allocator import PageAllocator
-from pdmesh.kv.geometry import Geometry
-from pdmesh.kv.plan import Ranges
+from pdmesh.handoff import negotiation, refusals
+from pdmesh.handoff.negotiation import describe_terms
 from pdmesh.rpc.membership import Members
 from pdmesh.rpc.options import CHANNEL_OPTIONS
-from pdmesh.transport.base import Link, TransportError
-from pdmesh.v1.prefill_pb2 import Agreement
+from pdmesh.transport.base import TransportError
+from pdmesh.v1.prefill_pb2 import HandshakeRequest
 from pdmesh.v1.prefill_pb2_grpc import PrefillStub
 from pdmesh.v1.worker_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Pairing, WorkerInfo, WorkerRecord
-from pdmesh.worker.worker import PROBE_BYTES, PROBE_REGION_BYTES, Worker
+from pdmesh.worker.connection import Connection
+from pdmesh.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +30,9 @@ class Peer:
         self.channel = grpc.aio.insecure_channel(info.address, CHANNEL_OPTIONS)
         self.stub = PrefillStub(self.channel)
         self.pairing = Pairing(prefill_id=info.id, prefill_incarnation=info.incarnation)
-        self.link: Link | None = None
-        """Set once a test read has passed."""
-        self.geometry: Geometry | None = None
+        self.connection: Connection | None = None
+        self.handshake: HandshakeRequest | None = None
+        """These two are set once the test reads have passed."""
         self.left: asyncio.Future[None] = asyncio.Future()
 
     @property
@@ -46,7 +44,6 @@ class Peers:
     def __init__(self, worker: Worker, bootstrap: str, timeout_s: float) -> None:
         self._worker = worker
         self._timeout_s = timeout_s
-        self._probe_slots = PageAllocator(PROBE_REGION_BYTES // PROBE_BYTES)
         self._tasks = asyncio.TaskGroup()
         self._members = Members(bootstrap, self._on_member, ROLE_PREFILL)
         self.by_incarnation: dict[str, Peer] = {}
@@ -62,8 +59,11 @@ class Peers:
     @property
     def records(self) -> list[WorkerRecord]:
         """Every prefill worker that this one should pair with, starting ones included."""
+        return list(filter(self._is_peer, self._members.records.values()))
+
+    def _is_peer(self, record: WorkerRecord) -> bool:
         ours = self._worker.info
-        return [r for r in self._members.records.values() if negotiation.are_peers(ours, r.info)]
+        return negotiation.are_peers(ours, record.info) and not negotiation.is_fake(ours)
 
     @property
     def have_answered(self) -> bool:
@@ -77,7 +77,7 @@ class Peers:
         elif (
             incarnation not in self.by_incarnation
             and record.status.state == WORKER_STATE_READY
-            and negotiation.are_peers(self._worker.info, record.info)
+            and self._is_peer(record)
         ):
             self.ever_had_one = True
             peer = self.by_incarnation[incarnation] = Peer(record.info)
@@ -94,8 +94,8 @@ class Peers:
         pairing = self._tasks.create_task(self._pair(peer))
         await asyncio.wait([peer.left])
         pairing.cancel()
-        if peer.link:
-            peer.link.close()
+        if peer.connection:
+            peer.connection.close()
         await peer.channel.close(grace=1.0)  # Its handoffs see `left`, and end first.
 
     async def _pair(self, peer: Peer) -> None:
@@ -121,68 +121,46 @@ class Peers:
             pause_s = min(2 * pause_s, LONGEST_RETRY_S)
 
     async def _handshake(self, peer: Peer) -> None:
-        """Offers each transport in turn, until one passes its test read."""
+        """Offers each transport in turn, until one passes its test reads."""
         worker = self._worker
-        offered = worker.transports.names
+        offered = list(worker.info.transports)
         while True:
             request = negotiation.handshake_request(worker.info, peer.info.incarnation, offered)
             reply = await peer.stub.Handshake(request, timeout=self._timeout_s)
-            if reply.refusal.mismatches:
-                peer.pairing.mismatches.extend(reply.refusal.mismatches)
-                if worker.status.established:  # Otherwise it may be about to exit with this.
-                    reason = negotiation.explain(
-                        peer.info.id, worker.info.id, peer.pairing.mismatches
-                    )
-                    log.warning("%s", reason)
-                return
-            name = reply.agreement.endpoint.transport
-            if name not in offered or reply.agreement.geometry != worker.geometry.to_proto():
-                raise TransportError("it agreed to something that wasn't offered")
             try:
-                peer.link = await self._tested_link(reply.agreement)
+                if reply.refusal.mismatches:
+                    raise negotiation.MismatchError(reply.refusal.mismatches)
+                plan = negotiation.agree(peer.info, request)
+            except negotiation.MismatchError as error:
+                peer.pairing.mismatches.extend(error.mismatches)
+                if worker.status.established:  # Otherwise it may be about to exit with this.
+                    log.warning(
+                        "%s", refusals.explain(peer.info.id, worker.info.id, error.mismatches)
+                    )
+                return
+            endpoints = reply.agreement.endpoints
+            names = {endpoint.transport for endpoint in endpoints}
+            complete = len(endpoints) == peer.info.num_replicas * len(plan.sources)
+            if not (
+                complete
+                and len(names) == 1
+                and names <= {*offered}
+                and reply.agreement.terms == plan.terms
+            ):
+                raise TransportError("it agreed to something that wasn't offered")
+            (name,) = names
+            connection = Connection([lane.replica for lane in worker.lanes], plan, name)
+            try:
+                await connection.open(endpoints, self._timeout_s)
             except TransportError as error:
-                offered = [other for other in offered if other != name]
+                offered.remove(name)
                 if not set(offered) & set(peer.info.transports):
                     raise
                 log.warning("not using %s with %s: %s", name, peer.info.id, error)
                 worker.fallbacks["transport"] += 1
                 continue
-            peer.geometry = Geometry.from_proto(reply.agreement.geometry)
-            peer.pairing.transport = name
+            peer.connection, peer.handshake = connection, request
+            peer.pairing.MergeFrom(Pairing(transport=name, terms=plan.terms))
             worker.status.established = True
-            log.info("paired with %s over %s", peer.info.id, name)
+            log.info("paired with %s over %s: %s", peer.info.id, name, describe_terms(plan.terms))
             return
-
-    async def _tested_link(self, agreement: Agreement) -> Link:
-        endpoint = agreement.endpoint
-        transport = await asyncio.to_thread(self._worker.transports.first, [endpoint.transport])
-        link = transport.link(endpoint)
-        try:
-            if await self._read_probe(link) != agreement.probe:
-                raise TransportError("the test read returned the wrong bytes")
-        except BaseException:
-            link.close()
-            raise
-        return link
-
-    async def _read_probe(self, link: Link) -> bytes:
-        if not self._probe_slots.free:
-            raise TransportError("too many test reads are outstanding")
-        slots = self._probe_slots.allocate(1)
-        start, region = slots[0] * PROBE_BYTES, len(self._worker.geometry.groups)
-        landing = self._worker.probe[start : start + PROBE_BYTES].zero_()
-        ranges = Ranges(region, region, np.array([0]), np.array([start]), np.array([PROBE_BYTES]))
-        read = asyncio.wrap_future(link.read([ranges]))
-
-        def release(_: object) -> None:
-            read.exception()  # Marks a late failure as seen.
-            self._probe_slots.release(slots)
-
-        try:
-            await asyncio.wait([read], timeout=self._timeout_s)
-            if not read.done():
-                raise TransportError(f"the test read took over {self._timeout_s:g} s")
-            read.result()
-            return bytes(landing.tolist())
-        finally:
-            read.add_done_callback(release)  # The slot is taken until the read really ends.

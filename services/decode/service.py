@@ -6,12 +6,13 @@ import logging
 from opentelemetry.trace import SpanKind
 
 from pdmesh.config.settings import DecodeSettings
-from pdmesh.errors import RefusedError, RequestError, RestartError, invalid
-from pdmesh.handoff import negotiation
+from pdmesh.errors import Code, RefusedError, RequestError, RestartError, invalid
+from pdmesh.handoff import refusals
 from pdmesh.handoff.receiver import Timeouts
 from pdmesh.launch.process import together
 from pdmesh.rpc.status import Context, abort
 from pdmesh.telemetry import tracing
+from pdmesh.transport.base import TransportError
 from pdmesh.v1 import decode_pb2, decode_pb2_grpc
 from pdmesh.v1.worker_pb2 import (
     ROLE_DECODE,
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 QUARANTINE_CAP = 0.5
 """Share of the pool. Only closing its connections, by exiting, gets such pages back."""
+MEASURE_BYTES = 16 << 20
 
 
 class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
@@ -52,7 +54,7 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
         while True:
             await peers.changed.wait()
             peers.changed.clear()
-            if reason := negotiation.refusal_of_decode(self.record(), peers.records):
+            if reason := refusals.refusal_of_decode(self.record(), peers.records):
                 raise RefusedError(reason)
             # After a refusal it waits for peers that are still starting, which may refuse too.
             in_doubt = not self.status.established and any(p.mismatches for p in self.pairings())
@@ -61,13 +63,14 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
 
     async def _watch_quarantine(self) -> None:
         """Drains and exits when reads that don't end have taken too much of the pool."""
-        scheduler, checks_over = self.engine.scheduler, 0
+        schedulers, checks_over = [lane.engine.scheduler for lane in self.lanes], 0
+        allocators = [allocator for scheduler in schedulers for allocator in scheduler.allocators]
         while checks_over < 2:
             await asyncio.sleep(self._timeouts.read_s)
-            over = any(a.quarantined > QUARANTINE_CAP * a.total for a in scheduler.allocators)
+            over = any(a.quarantined > QUARANTINE_CAP * a.total for a in allocators)
             checks_over = checks_over + 1 if over else 0
         await self.enter(WORKER_STATE_DRAINING)
-        while scheduler.admitted:
+        while any(scheduler.admitted for scheduler in schedulers):
             await asyncio.sleep(0.5)
         raise RestartError("reads that never ended hold over half of the KV pool")
 
@@ -88,3 +91,18 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
             await context.write(last)
         except RequestError as error:
             await abort(context, error)
+
+    async def MeasureLink(
+        self, request: decode_pb2.MeasureLinkRequest, context: Context
+    ) -> decode_pb2.MeasureLinkResponse:
+        peer = self._peers.by_incarnation.get(request.prefill_incarnation)
+        if peer is None or peer.connection is None:
+            await abort(
+                context, invalid("prefill_incarnation", "this worker is not paired with it")
+            )
+        size = min(MEASURE_BYTES, self.info.policy.staging_bytes, peer.info.policy.staging_bytes)
+        try:
+            num_bytes, duration_s = await asyncio.shield(peer.connection.measure(size))
+        except TransportError as error:
+            await abort(context, RequestError(Code.UNAVAILABLE, str(error)))
+        return decode_pb2.MeasureLinkResponse(num_bytes=num_bytes, duration_s=duration_s)

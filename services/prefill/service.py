@@ -1,32 +1,37 @@
 """The prefill worker: answers handshakes, and drives the sending side of each handoff."""
 
 import asyncio
+import functools
 import logging
-import os
-import time
 from collections.abc import AsyncIterator
 
-import torch
 from opentelemetry.trace import Span, SpanKind
 
 from pdmesh.config.settings import PrefillSettings
-from pdmesh.engine.engine import Job
 from pdmesh.engine.sequence import Kind, Sampling, Sequence
 from pdmesh.errors import Code, RefusedError, RequestError, invalid
-from pdmesh.handoff import negotiation
+from pdmesh.handoff import negotiation, refusals
+from pdmesh.handoff.negotiation import MismatchError
 from pdmesh.handoff.sender import Sender
-from pdmesh.handoff.states import HandoffError, Phase
+from pdmesh.handoff.states import HandoffError
+from pdmesh.kv.plan import Plan
 from pdmesh.rpc.membership import Members
 from pdmesh.rpc.status import Context, abort
 from pdmesh.telemetry import tracing
 from pdmesh.transport.base import TransportError
 from pdmesh.v1 import prefill_pb2 as pb
 from pdmesh.v1 import prefill_pb2_grpc
+from pdmesh.v1.sampling_pb2 import Token
+from pdmesh.v1.transport_pb2 import TransportEndpoint
 from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL
 from pdmesh.worker import jobs
-from pdmesh.worker.worker import PROBE_BYTES, Worker
+from pdmesh.worker.ranks import results
+from pdmesh.worker.sending import Sending
+from pdmesh.worker.worker import Worker
 
 log = logging.getLogger(__name__)
+
+REMEMBERED_PLANS = 1024
 
 Requests = AsyncIterator[pb.PrefillRequest]
 
@@ -38,11 +43,10 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
     def __init__(self, settings: PrefillSettings) -> None:
         super().__init__(settings)
         self.settings = settings
-        self._probe_bytes = os.urandom(PROBE_BYTES)
+        self._agreed = functools.lru_cache(REMEMBERED_PLANS)(self._agree)
         prefill_pb2_grpc.add_PrefillServicer_to_server(self, self.rpc.server)
 
     async def serve(self) -> None:
-        self.probe[:PROBE_BYTES] = torch.tensor(list(self._probe_bytes), dtype=torch.uint8)
         await self.become_ready()
         await self._await_first_agreement()
 
@@ -62,7 +66,7 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
                     for decode in decodes
                     for pairing in decode.status.pairings
                 )
-                if reason := negotiation.refusal_of_prefill(self.record(), decodes):
+                if reason := refusals.refusal_of_prefill(self.record(), decodes):
                     raise RefusedError(reason)
         finally:
             watch.cancel()
@@ -72,21 +76,26 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
     ) -> pb.HandshakeResponse:
         try:
             self.check_meant(request.prefill_incarnation)
-            if mismatches := negotiation.find_mismatches(self.info, request):
-                return pb.HandshakeResponse(refusal=pb.Refusal(mismatches=mismatches))
-            names = negotiation.common_transports(self.info, request)
-            transport = await asyncio.to_thread(self.transports.first, names)
-        except TransportError as error:
-            self.info.transports[:] = self.transports.names
-            await abort(context, RequestError(Code.UNAVAILABLE, str(error)))
+            plan = self._agreed(request.SerializeToString())
+            endpoints = await self._endpoints(negotiation.common_transports(self.info, request))
+        except MismatchError as error:
+            return pb.HandshakeResponse(refusal=pb.Refusal(mismatches=error.mismatches))
         except RequestError as error:
             await abort(context, error)
-        agreement = pb.Agreement(
-            endpoint=transport.endpoint(),
-            geometry=self.geometry.to_proto(),
-            probe=self._probe_bytes,
-        )
-        return pb.HandshakeResponse(agreement=agreement)
+        return pb.HandshakeResponse(agreement=pb.Agreement(endpoints=endpoints, terms=plan.terms))
+
+    def _agree(self, handshake: bytes) -> Plan:
+        return negotiation.agree(self.info, pb.HandshakeRequest.FromString(handshake))
+
+    async def _endpoints(self, transports: list[str]) -> list[TransportEndpoint]:
+        """Of every rank, for the first of the transports that starts on all."""
+        ranks = [rank for lane in self.lanes for rank in lane.replica.ranks]
+        for name in transports:
+            try:
+                return await results([rank.call("mover.endpoint", name) for rank in ranks])
+            except TransportError:
+                self.info.transports[:] = [other for other in self.info.transports if other != name]
+        raise RequestError(Code.UNAVAILABLE, f"{', '.join(transports)} can't start on this worker")
 
     async def Prefill(self, request_iterator: Requests, context: Context) -> None:  # type: ignore[override]
         parent = tracing.from_metadata(context.invocation_metadata())
@@ -94,19 +103,13 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
             with tracing.span("pdmesh.v1.Prefill/Prefill", parent, kind=SpanKind.SERVER) as span:
                 request = await self._opening(request_iterator)
                 span.set_attribute("pdmesh.request_id", request.request_id)
-                sequence = Sequence(
-                    list(request.token_ids),
-                    Sampling.from_proto(request.sampling),
-                    max_new_tokens=1,
-                    kind=Kind.SENT,
-                    peer=request.decode_incarnation or context.peer(),
-                )
-                async with jobs.admitted(self.engine, sequence, "prefill.queue", span) as job:
-                    await self._send(job, request.kv_from_token, request_iterator, context, span)
+                await self._hand_off(request, request_iterator, context, span)
         except HandoffError as error:
             log.warning("gave up the handoff of %s: %s", request.request_id, error)
             self.status.handoffs_failed += 1
             await abort(context, RequestError(Code.UNAVAILABLE, str(error)))
+        except MismatchError as error:
+            await abort(context, invalid("handshake", f"it is refused over {error}"))
         except RequestError as error:
             await abort(context, error)
 
@@ -118,44 +121,33 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
             message = pb.PrefillRequest()
         if not message.HasField("open"):
             raise invalid("open", "must be the first message")
-        self.check_meant(message.open.prefill_incarnation)
+        self.check_meant(message.open.handshake.prefill_incarnation)
         self.check_prompt(message.open.token_ids, len(message.open.token_ids))
-        self.status.established = True
         return message.open
 
-    async def _send(
-        self, job: Job, from_token: int, requests: Requests, context: Context, span: Span
+    async def _hand_off(
+        self, request: pb.OpenHandoff, requests: Requests, context: Context, span: Span
     ) -> None:
-        sequence, timeout_s = job.sequence, self.settings.hold_timeout_s
-        sender = Sender(
-            self.geometry, sequence.pages, sequence.num_prompt_tokens, from_token, timeout_s
-        )
-        computed = asyncio.ensure_future(job.progress.get())
-        heard = asyncio.ensure_future(anext(requests, None))
-        try:
-            while sender.phase is Phase.OPEN:
-                await asyncio.wait(
-                    [computed, heard],
-                    timeout=sender.deadline and sender.deadline - time.monotonic(),
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
-                now, replies = time.monotonic(), []
-                sender.check(now)
-                if computed.done():
-                    progress = computed.result()
-                    jobs.trace_chunk(progress, span)
-                    replies = sender.on_computed(progress.work.end, progress.token, now)
-                    computed = asyncio.ensure_future(job.progress.get())
-                elif heard.done():
-                    if (message := heard.result()) is None:
-                        return  # The decode worker no longer wants it.
-                    replies = sender.on_message(message, now)
-                    heard = asyncio.ensure_future(anext(requests, None))
+        plan = self._agreed(request.handshake.SerializeToString())
+        tokens, sampling = list(request.token_ids), Sampling.from_proto(request.sampling)
+        peer, timeout_s = request.decode_incarnation or context.peer(), self.settings.hold_timeout_s
+        sequence = Sequence(tokens, sampling, max_new_tokens=1, kind=Kind.SENT, peer=peer)
+        lane = self.least_loaded()
+        self.status.established = True
+
+        async def progress() -> tuple[int, Token | None]:
+            step = await job.progress.get()
+            jobs.trace_chunk(step, span)
+            return step.work.end, step.token
+
+        async def send(reply: pb.PrefillResponse) -> None:
+            try:
                 async with asyncio.timeout(timeout_s):
-                    for reply in replies:
-                        await context.write(reply)
-        except TimeoutError:
-            sender.fail("the decode worker stopped listening")
-        finally:
-            computed.cancel()
-            heard.cancel()
+                    await context.write(reply)
+            except TimeoutError:
+                sender.fail("the decode worker stopped listening")
+
+        async with jobs.admitted(lane.engine, sequence, "prefill.queue", span) as job:
+            num_tokens = sequence.num_prompt_tokens
+            sender = Sender(plan, sequence.pages, num_tokens, request.kv_from_token, timeout_s)
+            await Sending(sender, plan, lane.replica, peer, span).run(progress, requests, send)

@@ -60,11 +60,12 @@ class Faulty(Cluster):
         return connection
 
 
-@pytest.fixture(scope="module", params=DISTINCT_TRANSPORTS)
+@pytest.fixture(scope="module", params=[*DISTINCT_TRANSPORTS, "grpc-staged"])
 def running(request, model, tmp_path_factory):
-    need_transport(request.param)
-    with Faulty(model, tmp_path_factory.mktemp("faults"), request.param) as mesh:
-        mesh.begin()
+    transport, _, staged = request.param.partition("-")
+    need_transport(transport)
+    with Faulty(model, tmp_path_factory.mktemp("faults"), transport) as mesh:
+        mesh.begin(kv_layout="hnd" if staged else "nhd")
         yield mesh
 
 
@@ -186,6 +187,18 @@ def test_another_prefill_worker_takes_over_after_the_first_token(model, tmp_path
             next(stream)
             mesh.decode.popen.kill()
             assert list(stream)[-1]["error"]["message"] == "the decode worker was lost"
+        mesh.await_idle()
+
+
+def test_with_checksums_spoiled_bytes_are_never_decoded_from(model, reference, tmp_path):
+    with Faulty(model, tmp_path, "grpc") as mesh:
+        mesh.begin(kv_checksum=True, kv_layout="vectorized_5d", page_size=8)
+        mesh.gateway(local_prefill="fallback")
+        mesh.await_paired("decode-0", "prefill-0")
+        with mesh.fault("spoil"):
+            assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+        assert "the checksum of tokens 0 to 32 from rank 0 doesn't match" in mesh.decode.output
+        assert mesh.count("decode", "fallbacks")["local_prefill"] == 1
         mesh.await_idle()
 
 

@@ -4,19 +4,11 @@ import shutil
 import signal
 import socket
 
-import psutil
 import pytest
 
 from pdmesh.launch.cores import this_machine
 from tests.support import tiny
-from tests.support.processes import Up, eventually, run_cli
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.support.processes import Up, eventually, has_ended, run_cli
 
 
 def test_status_shows_workers_and_pairs(mesh):
@@ -47,6 +39,29 @@ def test_bench_sends_the_workload_that_it_was_given(mesh):
     figures = json.loads(result.stdout)
     assert figures["output_tokens_per_s"] * figures["duration_s"] == pytest.approx(35)
     assert mesh.workers()["prefill-0"]["prompt_tokens_computed"] - before == 16 + 5 * 30
+
+
+def test_bench_transfer_moves_every_case_and_counts_its_ranges():
+    options = [
+        "--cache=small",
+        "--tokens=100",
+        "--runs=1",
+        "--transport=grpc",
+        "--slices",
+        "--json",
+    ]
+    cases = {
+        c["case"]: c for c in json.loads(run_cli("bench", "transfer", *options).stdout)["cases"]
+    }
+    assert [name for name, case in cases.items() if not case["staged"]] == [
+        "matching",
+        "TP 4 to 1, slices",
+        "TP 1 to 4, slices",
+    ]
+    assert cases["TP 4 to 1"]["ranges"] == 4
+    assert (
+        cases["TP 4 to 1, slices"]["ranges"] == 112 * 8 * 2 * 4
+    )  # Tokens, layers, K and V, ranks.
 
 
 def test_up_gives_each_worker_its_own_cores_and_only_workers_load_torch(mesh):
@@ -85,7 +100,14 @@ def test_up_restarts_a_worker_that_dies(model, reference):
 
 
 def test_up_with_mismatched_sides_exits_with_the_reason(model):
-    result = run_cli("up", "--model", model, "--port=0", "--set=decode.page_size=64")
+    result = run_cli(
+        "up",
+        "--model",
+        model,
+        "--port=0",
+        "--set=decode.page_size=64",
+        "--set=prefill.kv_conversion=refuse",
+    )
     assert result.returncode == 3
     assert "dst_page_size: 16 on prefill-0, 64 on decode-0; set --page-size" in result.stderr
     assert "pdmesh is ready" not in result.stdout
@@ -105,6 +127,9 @@ def test_a_common_mistake_gets_one_line(model, tmp_path):
             (["up", "--port=0", "--model=nobody/nothing"], "can't load model nobody/nothing"),
             (["up", "--port=0", "--model", other], "its architecture is BertModel"),
             (["up", "--transport=pigeon"], "--transport is 'pigeon'"),
+            (["prefill", "--transport=fake"], "that is for decode workers only"),
+            (["decode", "--rdma-devices=none_0"], "none_0 has no active port"),
+            (["decode", "--rdma-gid-index=3", "--transport=grpc"], "needs an RDMA device"),
             (["decode", "--page-size=0"], "--page-size is '0'"),
             (["status", "--url", nowhere], "nothing answers at"),
         ]:

@@ -67,13 +67,20 @@ def test_grpcurl_lists_workers_and_tries_a_handshake(addresses):
         "decode-0",
         "prefill-0",
     ]
-    request = {"dst_page_size": 64, "dst_kv_item_len": 1, "dst_layout": "KV_LAYOUT_HND"}
-    (reply,) = messages(grpcurl(addresses["prefill"], "pdmesh.v1.Prefill/Handshake", data=request))
-    found = {
-        m["field"]: (m["prefill_value"], m.get("decode_value"))
-        for m in reply["refusal"]["mismatches"]
+    decode = next(w["info"] for w in listing["workers"] if w["info"]["id"] == "decode-0")
+    rank = decode["geometries"][0] | {"layout": "KV_LAYOUT_HND"}
+    request = {f"dst_{key}": rank[key] for key in ("page_size", "kv_item_len", "layout", "dtype")}
+    request |= {
+        key: decode[key] for key in ("protocol_version", "fingerprint", "transports", "policy")
     }
-    assert (found["dst_page_size"], found["dst_layout"]) == (("16", "64"), ("nhd", "hnd"))
+    request["dst_ranks"] = [rank]
+    method = "pdmesh.v1.Prefill/Handshake"
+    (reply,) = messages(grpcurl(addresses["prefill"], method, data=request))
+    assert reply["agreement"]["terms"]["converted"]
+    (reply,) = messages(
+        grpcurl(addresses["prefill"], method, data=request | {"dst_kv_item_len": 1})
+    )
+    assert [mismatch["field"] for mismatch in reply["refusal"]["mismatches"]] == ["dst_ranks"]
 
 
 def test_a_bad_request_has_a_status_that_names_the_field(addresses):

@@ -60,7 +60,7 @@ def test_a_worker_that_fits_no_peer_exits_and_the_mesh_serves_on(cluster, refere
     before = {name: worker["incarnation"] for name, worker in cluster.workers().items()}
 
     geometry = {"page_size": 32, "kv_layout": "hnd", "kv_cache_dtype": "bfloat16"}
-    decode = cluster.worker("decode-odd", **geometry)
+    decode = cluster.worker("decode-odd", kv_conversion="refuse", **geometry)
     prefill = cluster.worker("prefill-odd", model=tiny.save_model(tmp_path, seed=1))
     while decode.popen.poll() is None or prefill.popen.poll() is None:
         check_answers(cluster, reference)

@@ -47,7 +47,7 @@ def test_one_trace_follows_a_request_through_every_process(mesh, collector):
         assert transfer["pdmesh.kv.ranges"] == 1
         assert transfer["pdmesh.kv.transport"] == decode["pairings"][0]["transport"]
         for side in ("src", "dst"):
-            expected = "page_size=16 layout=nhd dtype=float32 kv_item_len=2048"
+            expected = "page_size=16 layout=nhd dtype=float32 kv_item_len=2048 ranks=1"
             assert transfer[f"pdmesh.kv.{side}_geometry"] == expected
 
 

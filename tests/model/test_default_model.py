@@ -1,35 +1,16 @@
 """SmolLM2-135M-Instruct through real processes, against transformers in float32."""
 
-from pathlib import Path
-
 import openai
 import pytest
 
-from pdmesh.checkpoint.files import locate
 from pdmesh.config.settings import DEFAULT_MODEL
 from tests.support.needs import TRANSPORTS, need_transport
 from tests.support.parity import check_parity
 from tests.support.processes import FAULTY, Cluster, Up
-from tests.support.tiny import Reference
 
 pytestmark = pytest.mark.timeout(600)
 
-LENGTHS = [1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 255, 256, 257, 2000]
 COUNT = 24
-
-
-@pytest.fixture(scope="module")
-def reference():
-    return Reference(locate(DEFAULT_MODEL, weights=True))
-
-
-@pytest.fixture(scope="module")
-def prompts(reference):
-    prose = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
-    tokens = reference.tokenizer.encode(prose)
-    prompts = [tokens[len(LENGTHS) - index :][:length] for index, length in enumerate(LENGTHS)]
-    assert list(map(len, prompts)) == LENGTHS
-    return prompts
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -10,9 +10,10 @@ from concurrent.futures import wait
 import numpy as np
 import torch
 
-from pdmesh.kv.plan import Ranges
+from pdmesh.kv.ranges import Ranges
+from pdmesh.transport.available import candidates
 from pdmesh.transport.base import Network, TransportError
-from pdmesh.transport.select import Transports, candidates
+from pdmesh.transport.select import Transports
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 
 

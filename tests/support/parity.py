@@ -1,6 +1,6 @@
 """The check that a mesh says what transformers says, with every prompt really handed over."""
 
-from pdmesh.transport.select import rdma_ports
+from pdmesh.transport.available import rdma_ports
 
 
 def check_parity(mesh, reference, transport, prompts, count):

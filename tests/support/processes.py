@@ -29,6 +29,13 @@ def eventually(probe, what="the condition", timeout_s=PATIENCE_S):
     return value
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def flags(settings):
     return [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
 
@@ -113,7 +120,7 @@ class Client:
 
     def await_idle(self):
         """Waits until every pool is back at its baseline."""
-        held = ("requests_active", "pages_in_use", "pages_quarantined")
+        held = ("requests_active", "pages_in_use", "pages_quarantined", "staging_bytes_in_use")
         eventually(
             lambda: not any(worker[key] for worker in self.workers().values() for key in held),
             "every page to be free",

@@ -4,15 +4,17 @@ import random
 import pytest
 import torch
 
-from pdmesh.kernels.base import Span
 from pdmesh.kernels.native import NativeKernels, instruction_sets
 from pdmesh.kernels.reference import TorchKernels
+from pdmesh.kv.allocator import Span
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.pool import KvPool
+from pdmesh.kv.views import FP8, TORCH_DTYPES
 from tests.support.needs import need
 
 CPU = torch.device("cpu")
 EXACT = TorchKernels(CPU, torch.float64)
+SCALES = (0.25, 0.03125)
 WEIGHT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -86,7 +88,7 @@ def test_norm_and_rotation_are_right_and_the_same_in_every_build(builds, width):
 def attend_in_chunks(kernels, geometry, q, k, v, ends):
     """One sequence on shuffled pages, in a pool that is otherwise full of NaN."""
     num_pages = geometry.pages_for(len(q)) + 2
-    pool = KvPool(geometry, num_pages, CPU)
+    pool = KvPool(geometry, num_pages, CPU, [[(1.0, 1.0), SCALES]])
     pool.regions[0].fill_(255)
     cache, pages, out = pool.layers[0][1], [random.sample(range(num_pages), num_pages)], []
     for start, end in itertools.pairwise([0, *ends]):
@@ -113,8 +115,11 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, d
     plain = Geometry(16, Layout.NHD, dtype, (group,))
     whole = attend_in_chunks(builds[0], plain, q, k, v, [length])
 
-    share, stored = heads // group.num_heads, getattr(torch, dtype)
-    keys, values = (x.to(stored).double().repeat_interleave(share, 1) for x in (k, v))
+    share, stored = heads // group.num_heads, TORCH_DTYPES[dtype]
+    keys, values = (
+        ((x / scale).to(stored).double() * scale).repeat_interleave(share, 1)
+        for x, scale in zip((k, v), SCALES if stored is FP8 else (1, 1), strict=True)
+    )
     back = torch.arange(length)[:, None] - torch.arange(length)
     scores = torch.einsum("qhd,khd->hqk", q.double(), keys) * 0.3
     scores[:, (back < 0) | (back >= (group.window or length))] = -torch.inf
@@ -122,6 +127,8 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, d
     close(whole, exact)
 
     shapes = [(1, Layout.NHD), (7, Layout.HND), (24, Layout.VECTORIZED_5D), (256, Layout.HND)]
+    if stored is FP8:  # Its vectors have 16 elements, which not every head is a multiple of.
+        shapes[2] = (48, Layout.NHD if group.key_dim % 16 else Layout.VECTORIZED_5D)
     for page_size, layout in shapes:
         geometry = Geometry(page_size, layout, dtype, (group,))
         ends = [1, 63, 64, 65, 66, 190, *range(191, length + 1)]

@@ -8,38 +8,25 @@ from hypothesis import strategies as st
 
 from pdmesh.kv.allocator import PageAllocator
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
-from pdmesh.kv.layouts import read_tokens
-from pdmesh.kv.plan import page_ranges
 from pdmesh.kv.pool import KvPool
-
-S, H, K, V, X = 8, 3, 12, 4, 4
-
-
-def element(layout, is_key, t, h, d):
-    """Where the table in docs/architecture.md puts an element within its item."""
-    dims = K if is_key else V
-    if layout is Layout.NHD:
-        return np.ravel_multi_index((t, h, d), (S, H, dims))
-    if layout is Layout.HND:
-        return np.ravel_multi_index((h, t, d), (H, S, dims))
-    if is_key:
-        return np.ravel_multi_index((h, d // X, t, d % X), (H, dims // X, S, X))
-    return np.ravel_multi_index((h, t // X, d, t % X), (H, S // X, dims, X))
+from pdmesh.kv.ranges import page_ranges
+from pdmesh.kv.views import read_tokens
+from tests.support.addresses import element_indices
 
 
 @pytest.mark.parametrize("layout", list(Layout))
 def test_every_element_lies_where_its_layout_says(layout):
-    geometry = Geometry(S, layout, KvDtype.FLOAT32, (CacheGroup(2, H, K, V),))
+    group, pages = CacheGroup(2, 3, 12, 4), [2, 0, 1]
+    geometry = Geometry(8, layout, KvDtype.FLOAT32, (group,))
     pool = KvPool(geometry, 3, torch.device("cpu"))
     flat = pool.regions[0].view(torch.float32)
     flat.copy_(torch.arange(len(flat)))
-    assert geometry.kv_item_len == S * H * K * 4
-    for page, layer, is_key in itertools.product(range(3), range(2), (True, False)):
+    assert geometry.kv_item_len == 8 * 3 * 12 * 4
+    for layer, is_key in itertools.product(range(2), (True, False)):
         cache = pool.layers[0][layer]
-        found = read_tokens(cache.keys if is_key else cache.values, torch.tensor([page]), S)
-        item = (page * 2 + layer) * S * H * (K + V) + (0 if is_key else S * H * K)
-        expected = item + element(layout, is_key, *np.indices(found.shape))
-        assert found.tolist() == expected.tolist()
+        found = read_tokens(cache.keys if is_key else cache.values, torch.tensor(pages), 24)
+        expected = element_indices(geometry, group, is_key, pages, range(24), range(3))
+        assert found.tolist() == expected[layer].tolist()
 
 
 def test_a_vectorized_layout_refuses_a_page_size_that_it_cannot_store():

@@ -4,13 +4,14 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from pdmesh.config.settings import DecodeSettings
 from pdmesh.engine import build
 from pdmesh.errors import StartupError
 from pdmesh.kernels import select
-from pdmesh.kernels.base import Span
 from pdmesh.kernels.native import instruction_sets
+from pdmesh.kv.allocator import Span
 from pdmesh.kv.pool import KvPool
 from pdmesh.models.decoder import Decoder
 from pdmesh.models.families import fetch
@@ -46,10 +47,10 @@ class Loaded:
     def __init__(self, folder, **settings):
         settings = DecodeSettings(**settings)
         folder, spec = fetch(str(folder))
-        kernels = build.choose_kernels(settings, 1, Counter())
-        self.geometry = build.choose_geometry(settings, spec, kernels)
-        self.pool = KvPool(self.geometry, 300, kernels.device)
-        self.model = Decoder(spec, Weights(folder), kernels, 256)
+        kernels, attention = build.choose_kernels(settings, 0, Counter())
+        (self.geometry,) = build.choose_geometries(settings, spec, kernels)
+        self.model = Decoder(spec, Weights(folder), kernels, 256, attention=attention)
+        self.pool = KvPool(self.geometry, 300, kernels.device, self.model.kv_scales)
 
     def logits(self, sequences, ends):
         """The logits after each of `ends`, with all the sequences in each step."""
@@ -118,6 +119,34 @@ def test_a_narrower_type_takes_effect_and_stays_close(model, reference, setting)
     assert 1e-4 < error < 0.1
 
 
+def test_fp8_takes_its_scales_from_the_checkpoint(model, reference, tmp_path):
+    def error_with(scale):
+        folder = shutil.copytree(model, tmp_path / str(scale))
+        names = [f"model.layers.{i}.self_attn.{x}_scale" for i in range(3) for x in "kv"]
+        scales = {name: torch.tensor(scale) for name in names}
+        save_file(load_file(model / "model.safetensors") | scales, folder / "model.safetensors")
+        found = Loaded(folder, kv_cache_dtype="fp8_e4m3").logits([tokens], [40])[0]
+        return (found - reference.logits(tokens)[-1]).abs().mean()
+
+    tokens = tiny.prompt_of(40)
+    assert error_with(0.05) < 0.3 < error_with(1e-3)  # The second is too small for the values.
+
+
+def test_each_phase_attends_on_its_own_back_end(model):
+    need(instruction_sets(), "the native kernels")
+    spans = [Span(0, 20, [[0, 1]], is_prompt=True), Span(0, 20, [[2, 3]], is_prompt=False)]
+
+    def logits(**backends):
+        loaded = Loaded(model, **backends)
+        return loaded.model.forward(loaded.pool, tiny.prompt_of(20) * 2, spans, [0, 1])
+
+    native = logits()
+    for row, setting in enumerate(["prefill_attention_backend", "decode_attention_backend"]):
+        mixed = logits(**{setting: "torch"})
+        assert [torch.equal(*rows) for rows in zip(mixed, native, strict=True)] == [row, not row]
+        torch.testing.assert_close(mixed, native, atol=1e-3, rtol=0)
+
+
 def test_the_reference_kernels_keep_every_tensor_on_their_device(model):
     # Mixing a CPU tensor into a computation fails on the meta device, as it would on a GPU.
     loaded = Loaded(model, device="meta")
@@ -149,15 +178,20 @@ def test_a_model_that_would_be_misread_is_refused(model, tmp_path, change, messa
         ({"context_length": 5000}, "--context-length is 5000, and the model's limit is 4096"),
         ({"max_total_tokens": 8}, "smaller than one page of 16"),
         ({"max_total_tokens": 2**31 - 1}, "only .* fit"),
+        ({"tensor_parallel_size": 3}, "4 heads and 2 KV heads split only over 1, 2, 4"),
+        ({"kv_layout": "vectorized_5d", "page_size": 6}, "--page-size to be a multiple of 4"),
+        ({"decode_attention_backend": "native", "dtype": "float16"}, "--decode-attention-backend"),
         ({"device": "tpu"}, "--device tpu can't be used"),
         ({"attention_backend": "native", "dtype": "bfloat16"}, "needs --device cpu and --dtype"),
     ],
 )
 def test_settings_that_cannot_hold_are_refused(model, settings, message):
     def load(settings):
-        folder, spec = fetch(str(model))
-        kernels = build.choose_kernels(settings, 1, Counter())
-        build.load(settings, folder, spec, kernels, build.choose_geometry(settings, spec, kernels))
+        _, spec = fetch(str(model))
+        kernels, _ = build.choose_kernels(settings, 0, Counter())
+        geometries = build.choose_geometries(settings, spec, kernels)
+        build.choose_context(settings, spec)
+        build.choose_limits(settings, geometries[0], on_cpu=True, free=1 << 30)
 
     with pytest.raises(StartupError, match=message):
         load(DecodeSettings(**settings))
@@ -166,7 +200,7 @@ def test_settings_that_cannot_hold_are_refused(model, settings, message):
 def test_without_the_native_kernels_auto_says_so_and_native_is_refused(monkeypatch, caplog):
     monkeypatch.setattr(select, "instruction_sets", list)
     fallbacks = Counter()
-    assert build.choose_kernels(DecodeSettings(), 1, fallbacks).name == "torch"
+    assert build.choose_kernels(DecodeSettings(), 0, fallbacks)[0].name == "torch"
     assert "install a C++ compiler" in caplog.text
     assert fallbacks == {"kernels": 1}
     with pytest.raises(StartupError, match="weren't built"):

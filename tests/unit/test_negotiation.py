@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from pdmesh.handoff import negotiation
+from pdmesh.handoff import negotiation, refusals
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.v1.worker_pb2 import WorkerInfo, WorkerRecord
 
@@ -11,14 +11,67 @@ MODEL = {"config": "c", "tokenizer": "t", "weights": "w"}
 REFUSED = {"mismatches": [{"field": "dst_page_size"}]}
 
 
-def mismatches(geometry=None, transports=("grpc",), **changes):
-    fields = {"protocol_version": 1, "fingerprint": MODEL}
-    prefill = WorkerInfo(**fields, geometries=[GEOMETRY.to_proto()], transports=["nixl", "grpc"])
-    theirs = dataclasses.replace(GEOMETRY, **geometry or {})
-    decode = WorkerInfo(**fields | changes, geometries=[theirs.to_proto()])
-    return negotiation.find_mismatches(
-        prefill, negotiation.handshake_request(decode, "", transports)
+def info(geometry=None, ranks=1, transports=("nixl", "grpc"), policy=None, **changes):
+    geometries = dataclasses.replace(GEOMETRY, **geometry or {}).split(ranks)
+    return WorkerInfo(
+        **{"protocol_version": 1, "fingerprint": MODEL} | changes,
+        geometries=[geometry.to_proto() for geometry in geometries],
+        transports=transports,
+        policy={"staging_bytes": 1 << 20} | (policy or {}),
     )
+
+
+def agree(prefill, decode):
+    return negotiation.agree(prefill, negotiation.handshake_request(decode, "", decode.transports))
+
+
+def mismatches(*geometry, ours=None, **decode):
+    try:
+        agree(info(policy=ours or {"refuse_conversion": True}), info(*geometry, **decode))
+    except negotiation.MismatchError as error:
+        return error.mismatches
+    return []
+
+
+@pytest.mark.parametrize(
+    ("decode", "terms"),
+    [
+        ({}, "direct"),
+        ({"policy": {"staging": "STAGING_ALWAYS", "checksums": True}}, "staged, checksummed"),
+        ({"geometry": {"page_size": 64}}, "converted, staged"),
+        (
+            {"geometry": {"page_size": 64}, "policy": {"staging": "STAGING_NEVER"}},
+            "converted, direct",
+        ),
+        ({"geometry": {"dtype": KvDtype.FP8_E4M3}}, "converted, staged"),
+        ({"ranks": 4}, "converted, staged"),
+    ],
+)
+def test_the_terms_go_by_cost_unless_a_side_demands_otherwise(decode, terms):
+    assert negotiation.describe_terms(agree(info(), info(**decode)).terms) == terms
+
+
+def test_large_enough_ranges_are_read_in_place_even_when_converting():
+    assert not agree(info({"page_size": 1024}), info({"page_size": 2048})).staged
+
+
+def test_a_staged_piece_takes_a_quarter_of_the_smaller_buffer():
+    plan = agree(info(), info({"layout": Layout.HND}, policy={"staging_bytes": 1 << 18}))
+    assert plan.piece_pages * plan.page_bytes(plan.routes[0]) == 1 << 16
+
+
+@pytest.mark.parametrize(
+    ("ours", "decode", "remedy"),
+    [
+        ("STAGING_NEVER", {"geometry": {"dtype": KvDtype.FLOAT16}}, "needs staging"),
+        ("STAGING_NEVER", {"geometry": {"layout": Layout.VECTORIZED_5D}}, "needs staging"),
+        ("STAGING_NEVER", {"policy": {"staging": "STAGING_ALWAYS"}}, "--kv-staging alike"),
+        ("STAGING_ALWAYS", {"geometry": {"page_size": 2048}}, "-mb to 2 or more on prefill"),
+    ],
+)
+def test_staging_that_cannot_work_is_refused(ours, decode, remedy):
+    (mismatch,) = mismatches(ours={"staging": ours}, **decode)
+    assert remedy in mismatch.remedy
 
 
 @pytest.mark.parametrize(
@@ -28,7 +81,8 @@ def mismatches(geometry=None, transports=("grpc",), **changes):
         ({"geometry": {"layout": Layout.HND}}, ["dst_layout"]),
         ({"geometry": {"dtype": KvDtype.FLOAT16}}, ["dst_dtype"]),
         ({"geometry": {"page_size": 8, "dtype": KvDtype.FLOAT32}}, ["dst_page_size", "dst_dtype"]),
-        ({"geometry": {"groups": (CacheGroup(2, 4, 32, 32),)}}, ["dst_groups"]),
+        ({"geometry": {"groups": (CacheGroup(2, 4, 32, 32),)}}, ["dst_ranks.groups"]),
+        ({"geometry": {"page_size": 32}, "ranks": 2}, ["dst_page_size", "dst_ranks"]),
         ({"fingerprint": MODEL | {"weights": "x"}}, ["fingerprint.weights"]),
         ({"protocol_version": 2}, ["protocol_version"]),
         ({"transports": ["mooncake"]}, ["transports"]),
@@ -40,13 +94,14 @@ def test_a_difference_is_found_even_when_the_item_length_is_the_same(change, fie
 
 def test_a_refusal_names_each_field_both_values_and_the_flag():
     found = mismatches({"page_size": 32, "layout": Layout.HND}, transports=["mooncake"])
-    assert negotiation.explain("p", "d", found).splitlines() == [
+    assert refusals.explain("p", "d", found).splitlines() == [
         "d can't pair with p:",
-        "  dst_page_size: 16 on p, 32 on d; set --page-size alike",
-        "  dst_kv_item_len: 4096 on p, 8192 on d; it follows from --page-size, --kv-cache-dtype and --model",  # noqa: E501
-        "  dst_layout: nhd on p, hnd on d; set --kv-layout alike",
         "  transports: nixl or grpc on p, mooncake on d; set --transport alike",
-    ]  # fmt: skip
+        "  dst_page_size: 16 on p, 32 on d; set --page-size alike, or --kv-conversion auto on both",
+        "  dst_kv_item_len: 4096 on p, 8192 on d; "
+        "it follows from --page-size, --kv-cache-dtype and --tensor-parallel-size",
+        "  dst_layout: nhd on p, hnd on d; set --kv-layout alike, or --kv-conversion auto on both",
+    ]
 
 
 def worker(name, established=False, **outcomes):
@@ -67,7 +122,7 @@ def worker(name, established=False, **outcomes):
     ],
 )
 def test_a_new_decode_worker_exits_only_when_all_its_peers_refuse(decode, prefills, exits):
-    assert bool(negotiation.refusal_of_decode(decode, list(map(worker, prefills)))) is exits
+    assert bool(refusals.refusal_of_decode(decode, list(map(worker, prefills)))) is exits
 
 
 @pytest.mark.parametrize(
@@ -81,4 +136,4 @@ def test_a_new_decode_worker_exits_only_when_all_its_peers_refuse(decode, prefil
     ],
 )
 def test_a_new_prefill_worker_exits_only_before_established_peers(prefill, decodes, exits):
-    assert bool(negotiation.refusal_of_prefill(prefill, decodes)) is exits
+    assert bool(refusals.refusal_of_prefill(prefill, decodes)) is exits

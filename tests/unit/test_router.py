@@ -91,3 +91,11 @@ def test_ready_waits_for_the_first_pairing_and_then_only_for_service():
     assert router.why_not_ready() is None
     router.on_member("d0", None)
     assert router.why_not_ready() == "no decode worker is available"
+
+
+def test_a_fake_worker_never_answers_for_a_real_one():
+    router = router_with(local_prefill="never")
+    join(router, "d-fake", transports=["fake"])
+    assert router.why_not_ready() is None
+    join(router, "d-real")
+    assert "no prefill worker" in router.why_not_ready()

@@ -1,5 +1,4 @@
 import asyncio
-import threading
 
 import pytest
 from hypothesis import settings
@@ -100,17 +99,17 @@ async def test_a_request_that_waits_too_long_is_refused_and_leaves_the_queue():
 
 
 async def test_pages_that_a_step_is_writing_go_to_nobody_until_it_ends():
-    running, may_end = threading.Event(), threading.Event()
+    running, may_end = asyncio.Event(), asyncio.Event()
 
-    def run_step(works):
+    async def run_step(works):
         running.set()
-        may_end.wait()
+        await may_end.wait()
         return [Token(id=1) for _ in works]
 
     engine = Engine(scheduler_with(num_pages=1), run_step, queue_timeout_s=30)
     loop = asyncio.create_task(engine.run())
     async with engine.admitted(Sequence([0], Sampling(), 2)):
-        await asyncio.to_thread(running.wait)
+        await running.wait()
     second = engine.admitted(Sequence([0], Sampling(), 1, Kind.RECEIVED))
     entering = asyncio.create_task(second.__aenter__())
     overtook = (await asyncio.wait([entering], timeout=0.05))[0]

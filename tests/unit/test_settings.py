@@ -5,6 +5,7 @@ import pytest
 from pdmesh.config import reference
 from pdmesh.config.settings import DecodeSettings
 from pdmesh.config.sources import from_flags, to_flags
+from pdmesh.config.values import in_turn
 from pdmesh.errors import StartupError
 from pdmesh.launch.cores import Machine, Share, share_out
 from pdmesh.launch.plan import Wishes, make_plan
@@ -30,7 +31,8 @@ def test_a_flag_wins_over_a_variable_and_sglang_names_work():
 
 
 def test_settings_survive_the_trip_to_a_child_process():
-    settings = parse("--revision=-a b", "--cpus=0-2,5", "--transfer-timeout-s=0.5")
+    settings = parse("--revision=-a b", "--cpus=0-2,5", "--transfer-timeout-s=0.5", "--kv-checksum")
+    assert settings.kv_checksum
     assert parse(*to_flags(settings)) == settings
 
 
@@ -42,6 +44,8 @@ def test_settings_survive_the_trip_to_a_child_process():
         (["--kv-layout=x"], {}, "'nhd', 'hnd' or 'vectorized_5d'"),
         (["--bootstrap=host"], {}, "--bootstrap is 'host': expected HOST:PORT"),
         (["--transport-ports=9-2"], {}, "expected FIRST-LAST"),
+        (["--tp-size=4", "--dp-size=3", "--enable-dp-attention"], {}, "3 must then divide"),
+        (["--decode-attention-backend=triton"], {}, "'auto', 'torch' or 'native'"),
         (["--cpus=3-1"], {}, "a list of CPUs"),
         (["--pagesize=4"], {}, r"unknown flag --pagesize; did you mean --page-size\?"),
     ],
@@ -82,6 +86,7 @@ def test_the_port_variable_is_for_the_gateway_alone():
         ("router.port=4", {}, "ROLE must be one of"),
         ("decode.page_sise=4", {}, "did you mean page_size"),
         ("gateway.local_prefill=never", {"prefill": 0}, "could serve nothing"),
+        ("decode.transport=fake", {}, "add --prefill 0"),
         ("decode.port=9000", {"decode": 2}, "more than one worker"),
         ("decode.bootstrap=a:1", {}, "starts its own"),
     ],
@@ -93,14 +98,24 @@ def test_up_refuses_what_cannot_work(override, wishes, message):
 
 @pytest.mark.parametrize("num_workers", range(1, 9))
 def test_workers_share_the_cores_without_overlap(num_workers):
-    shares = share_out(EIGHT_CORES, num_workers)
+    shares = share_out(EIGHT_CORES, [1] * num_workers)
     assert sum(share.num_threads for share in shares) == 8
     assert sorted(int(cpu) for s in shares for cpu in s.cpus.split(",")) == list(range(16))
 
 
 def test_threads_stay_within_a_quota_and_at_one_when_cores_are_short():
-    assert share_out(Machine(EIGHT_CORES.cores, quota=4), 2) == [Share(2, None)] * 2
-    assert share_out(EIGHT_CORES, 9) == [Share(1, None)] * 9
+    assert share_out(Machine(EIGHT_CORES.cores, quota=4), [1, 1]) == [Share(2, None)] * 2
+    assert share_out(EIGHT_CORES, [8, 1]) == [Share(8, None), Share(1, None)]
+
+
+def test_cores_go_by_ranks():
+    workers = plan("prefill.tp_size=3").workers
+    assert [worker.num_threads for worker in workers] == [6, 2]
+
+
+def test_ranks_take_rdma_devices_in_turn():
+    devices = parse("--disaggregation-ib-device=mlx5_0,mlx5_1").rdma_devices
+    assert [in_turn(devices, rank) for rank in range(3)] == ["mlx5_0", "mlx5_1", "mlx5_0"]
 
 
 @pytest.mark.parametrize(

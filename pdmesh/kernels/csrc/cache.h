@@ -7,7 +7,7 @@
 
 namespace {
 
-// The six-dimensional view of kv/layouts.py. Strides count elements.
+// The logical view of kv/layouts.py, over pages. Strides count elements.
 struct CacheView {
   void* data;
   int64_t dtype;
@@ -56,7 +56,7 @@ struct WriteCacheArgs {
 
 inline void write_cache(const WriteCacheArgs& a) {
   const CacheView cache = *a.cache;
-  with_dtype(cache.dtype, [&](auto* element) {
+  with_dtype<true>(cache.dtype, [&](auto* element) {
     using T = std::remove_pointer_t<decltype(element)>;
     for (const Span* span = a.spans; span < a.spans + a.num_spans; ++span) {
       cache.for_tokens(a.pages + span->first_page, span->first_position, span->rows, [&](int64_t i, int64_t at) {
@@ -77,7 +77,7 @@ inline void read_rows(const CacheView& cache, const int64_t* page_table, int64_t
                       int64_t count, float* spare, const float** rows) {
   const int64_t width = cache.width(), padded = round_up(width, kGroup);
   const bool whole_vectors = cache.rows_are_contiguous() && width == padded;
-  with_dtype(cache.dtype, [&](auto* element) {
+  with_dtype<true>(cache.dtype, [&](auto* element) {
     using T = std::remove_pointer_t<decltype(element)>;
     const T* const base = static_cast<const T*>(cache.data) + head * cache.head_stride;
     cache.for_tokens(page_table, first, count, [&](int64_t i, int64_t at) {

@@ -7,6 +7,7 @@
 #include <Python.h>
 
 #include "attention.h"
+#include "copy.h"
 #include "linear.h"
 #include "rowwise.h"
 
@@ -59,6 +60,7 @@ PyMethodDef methods[] = {
     KERNEL(rotate, RotateArgs),
     KERNEL(write_cache, WriteCacheArgs),
     KERNEL(attend, AttendArgs),
+    KERNEL(copy_tokens, CopyTokensArgs),
     {"cpu_instruction_sets", cpu_instruction_sets, METH_NOARGS, nullptr},
     {},
 };

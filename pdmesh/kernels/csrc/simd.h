@@ -32,13 +32,17 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 // Element types, numbered as in native.py.
-enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2 };
+enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3 };
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+struct Float8 { uint8_t bits; };  // e4m3, without infinities.
 
-// Calls f with a null pointer of the element type.
-template <class F>
+// Calls f with a null pointer of the element type. Only a cache can be of 8 bits.
+template <bool IsCache = false, class F>
 void with_dtype(int64_t dtype, F f) {
+  if constexpr (IsCache) {
+    if (dtype == kFloat8) return f(static_cast<Float8*>(nullptr));
+  }
   if (dtype == kFloat32) f(static_cast<float*>(nullptr));
   else if (dtype == kBFloat16) f(static_cast<BFloat16*>(nullptr));
   else f(static_cast<Float16*>(nullptr));
@@ -96,6 +100,15 @@ ALWAYS_INLINE Vec load(const Float16* p) {
 #endif
 }
 
+ALWAYS_INLINE Vec load(const Float8* p) {
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  // Moved up by 7 bits, it is the float16 of 1/256 of its value.
+  const Halves wide = __builtin_convertvector(load_as<Bytes>(p), Halves);
+  const Halves not_a_number = (Halves)((wide & 0x7f) == 0x7f) & 0x7e00;
+  const Halves half = (wide & 0x7f) << 7 | (wide & 0x80) << 8 | not_a_number;
+  return load(reinterpret_cast<const Float16*>(&half)) * 256.0f;
+}
+
 // e^x within 2 ulp. Exactly 0 below -87 and exactly 1 at 0, which masking relies on.
 ALWAYS_INLINE Vec exp(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
@@ -111,28 +124,30 @@ ALWAYS_INLINE Vec exp(Vec x) {
 }
 
 // Interleaves the lower (Half = 0) or upper (Half = 1) halves of a and b.
-template <int Half, int... Lane>
-ALWAYS_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+template <int Half, class V, int... Lane>
+ALWAYS_INLINE V zip(V a, V b, std::integer_sequence<int, Lane...>) {
+  constexpr int n = sizeof...(Lane);
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (Half * n / 2 + Lane / 2 + Lane % 2 * n)...);
 #else
-  return __builtin_shuffle(a, b, Bits{(Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, decltype(a == b){(Half * n / 2 + Lane / 2 + Lane % 2 * n)...});
 #endif
 }
 
-template <int Half>
-ALWAYS_INLINE Vec zip(Vec a, Vec b) {
-  return zip<Half>(a, b, std::make_integer_sequence<int, kLanes>());
+template <int Half, class V>
+ALWAYS_INLINE V zip(V a, V b) {
+  return zip<Half>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>());
 }
 
-ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
-  UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Vec next[kLanes];
-    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
-      next[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
+template <class V, int N>
+ALWAYS_INLINE void transpose(V (&rows)[N]) {
+  UNROLL for (int round = 1; round < N; round *= 2) {
+    V next[N];
+    UNROLL for (int i = 0; i < N / 2; ++i) {
+      next[2 * i] = zip<0>(rows[i], rows[i + N / 2]);
+      next[2 * i + 1] = zip<1>(rows[i], rows[i + N / 2]);
     }
-    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+    UNROLL for (int i = 0; i < N; ++i) rows[i] = next[i];
   }
 }
 

@@ -1,0 +1,168 @@
+// Copies tokens between two paged views of one element type, for staging and scattering.
+#pragma once
+
+#include <vector>
+
+#include "cache.h"
+
+namespace {
+
+struct Slab {
+  const CacheView* view;  // Of the first layer.
+  const int64_t* pages;
+  int64_t layer_stride, first_token;
+};
+
+struct CopyTokensArgs {
+  Slab from, to;
+  int64_t layers, tokens;
+};
+
+inline std::vector<int64_t> token_offsets(const Slab& slab, int64_t count) {
+  std::vector<int64_t> offsets(count);
+  slab.view->for_tokens(slab.pages, slab.first_token, count, [&](int64_t i, int64_t at) { offsets[i] = at; });
+  return offsets;
+}
+
+// Whole cache lines are written past the cache: a piece is too large to stay there, and that
+// saves reading each line first.
+ALWAYS_INLINE void copy_bytes(void* to, const void* from, int64_t bytes) {
+#if defined(__AVX2__)
+  if ((reinterpret_cast<uintptr_t>(to) | bytes) % 64 == 0) {
+    for (int64_t i = 0; i < bytes / 32; ++i) {
+      _mm256_stream_si256(static_cast<__m256i*>(to) + i, load_as<__m256i>(static_cast<const char*>(from) + 32 * i));
+    }
+    return;
+  }
+#endif
+  std::memcpy(to, from, bytes);
+}
+
+// Transposes a square of 16-byte rows.
+template <class T, class From, class To>
+ALWAYS_INLINE void transpose_square(From from, To to) {
+  constexpr int kSide = 16 / sizeof(T);
+  using Element = std::conditional_t<kSide == 4, uint32_t, std::conditional_t<kSide == 8, uint16_t, uint8_t>>;
+  typedef Element Row __attribute__((vector_size(16)));
+  Row rows[kSide];
+  UNROLL for (int i = 0; i < kSide; ++i) rows[i] = load_as<Row>(from(i));
+  transpose(rows);
+  UNROLL for (int i = 0; i < kSide; ++i) std::memcpy(to(i), &rows[i], 16);
+}
+
+template <class T>
+class TokenCopier {
+ public:
+  explicit TokenCopier(const CopyTokensArgs& a)
+      : a_(a), from_(*a.from.view), to_(*a.to.view), width_(from_.width()),
+        from_at_(token_offsets(a.from, a.tokens)), to_at_(token_offsets(a.to, a.tokens)), from_dims_(width_) {
+    from_.for_dims([&](int64_t d, int64_t offset) { from_dims_[d] = offset; });
+  }
+
+  // A few tokens of one layer at a time, which stay in the cache whichever way the layouts run.
+  void run() const {
+    for (int64_t first = 0; first < a_.tokens; first += kTokens) {
+      const int64_t end = std::min(a_.tokens, first + kTokens);
+      for (int64_t layer = 0; layer < a_.layers; ++layer) {
+        const T* from = static_cast<const T*>(from_.data) + layer * a_.from.layer_stride;
+        T* to = static_cast<T*>(to_.data) + layer * a_.to.layer_stride;
+        if (is_one_run(from_, from_at_, first, end) && is_one_run(to_, to_at_, first, end)) {
+          const int64_t bytes = sizeof(T) * (end - first) * from_.heads * width_;
+          prefetch(from + from_at_[first] + a_.from.layer_stride, std::min<int64_t>(bytes, 2048));
+          copy_bytes(to + to_at_[first], from + from_at_[first], bytes);
+          continue;
+        }
+        for (int64_t i = first; i < end;) {
+          if (i + kVector <= end && copy_square(from, to, i)) i += kVector;
+          else copy_token(from, to, i++);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kTokens = 16, kVector = 16 / sizeof(T);
+
+  // Whether these tokens lie one after another, as [token, head, dim].
+  ALWAYS_INLINE bool is_one_run(const CacheView& v, const std::vector<int64_t>& at, int64_t first, int64_t end) const {
+    if (!v.rows_are_contiguous() || v.head_stride != width_) return false;
+    for (int64_t i = first + 1; i < end; ++i) {
+      if (at[i] - at[i - 1] != v.heads * width_) return false;
+    }
+    return true;
+  }
+
+  // How far apart a head's 16-byte runs lie; zero if it has none.
+  ALWAYS_INLINE int64_t vector_stride(const CacheView& v) const {
+    if (v.dim_stride != 1 || width_ % kVector) return 0;
+    return v.dim_blocks == 1 ? kVector : v.block_dims == kVector ? v.dim_block_stride : 0;
+  }
+
+  // Whether the kVector tokens from i on are interleaved, element by element.
+  ALWAYS_INLINE static bool interleaved(const CacheView& v, const std::vector<int64_t>& at, int64_t i) {
+    return v.block_tokens == kVector && v.token_stride == 1 && v.dim_stride == kVector && v.dim_blocks == 1 && v.width() % kVector == 0 &&
+           at[i + kVector - 1] == at[i] + kVector - 1;
+  }
+
+  // Copies kVector tokens at once, if either side has them interleaved.
+  ALWAYS_INLINE bool copy_square(const T* from, T* to, int64_t i) const {
+    const bool in = interleaved(from_, from_at_, i), out = interleaved(to_, to_at_, i);
+    if (!(in || out) || !(in || from_.rows_are_contiguous()) || !(out || to_.rows_are_contiguous())) return false;
+    const T* xs[kVector];
+    T* ys[kVector];
+    for (int64_t head = 0; head < from_.heads; ++head, from += from_.head_stride, to += to_.head_stride) {
+      UNROLL for (int j = 0; j < kVector; ++j) {
+        xs[j] = from + from_at_[i + j], ys[j] = to + to_at_[i + j];
+        prefetch((in ? xs[0] + j * width_ : xs[j]) + a_.from.layer_stride, sizeof(T) * width_);
+      }
+      if (in && out) copy_bytes(ys[0], xs[0], 16 * width_);
+      for (int64_t d = 0; in != out && d < width_; d += kVector) {
+        if (in) transpose_square<T>([&](int j) { return xs[0] + (d + j) * kVector; }, [&](int j) { return ys[j] + d; });
+        else transpose_square<T>([&](int j) { return xs[j] + d; }, [&](int j) { return ys[0] + (d + j) * kVector; });
+      }
+    }
+    return true;
+  }
+
+  // The hardware can't foresee the jump from one layer's item to the next one's.
+  ALWAYS_INLINE static void prefetch(const T* next, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(next) + at, 0, 2);
+    }
+  }
+
+  ALWAYS_INLINE void copy_token(const T* from, T* to, int64_t i) const {
+    const bool rows = from_.rows_are_contiguous() && to_.rows_are_contiguous();
+    const int64_t joined = rows && from_.head_stride == width_ && to_.head_stride == width_ ? from_.heads : 1;
+    const int64_t from_step = vector_stride(from_), to_step = vector_stride(to_), bytes = sizeof(T) * width_ * joined;
+    for (int64_t head = 0; head < from_.heads; head += joined) {
+      const T* x = from + from_at_[i] + head * from_.head_stride;
+      T* y = to + to_at_[i] + head * to_.head_stride;
+      prefetch(x + a_.from.layer_stride, bytes);
+      if (rows) {
+        copy_bytes(y, x, bytes);
+      } else if (from_step && to_step) {
+        for (int64_t v = 0; v < width_ / kVector; ++v) std::memcpy(y + v * to_step, x + v * from_step, 16);
+      } else {
+        to_.for_dims([&](int64_t d, int64_t offset) { y[offset] = x[from_dims_[d]]; });
+      }
+    }
+  }
+
+  const CopyTokensArgs a_;
+  const CacheView from_, to_;
+  const int64_t width_;
+  const std::vector<int64_t> from_at_, to_at_;
+  std::vector<int64_t> from_dims_;
+};
+
+inline void copy_tokens(const CopyTokensArgs& a) {
+  with_dtype<true>(a.from.view->dtype, [&](auto* element) {
+    TokenCopier<std::remove_pointer_t<decltype(element)>>(a).run();
+  });
+#if defined(__AVX2__)
+  _mm_sfence();  // Orders the streamed stores before whatever tells a peer of them.
+#endif
+}
+
+}  // namespace

@@ -1,0 +1,130 @@
+"""Drives the decode side of one handoff: talks to the peer, and reads what it announces."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry.trace import Span
+
+from pdmesh.handoff.receiver import Receiver
+from pdmesh.handoff.states import Phase
+from pdmesh.kv.plan import Piece, Plan
+from pdmesh.telemetry import tracing
+from pdmesh.transport.base import TransportError
+from pdmesh.v1.prefill_pb2 import PrefillRequest, PrefillResponse
+from pdmesh.v1.sampling_pb2 import Token
+from pdmesh.worker.connection import Connection
+from pdmesh.worker.replica import Replica
+
+
+@dataclass
+class Totals:
+    num_bytes: int = 0
+    num_ranges: int = 0
+
+
+class Receiving:
+    def __init__(
+        self,
+        receiver: Receiver,
+        connection: Connection,
+        replica: Replica,
+        totals: Totals,
+        span: Span,
+    ) -> None:
+        self._receiver = receiver
+        self._connection = connection
+        self._replica = replica
+        self._totals = totals
+        self._span = span
+        self._read: asyncio.Task[str | None] | None = None
+        self._read_started = False
+
+    async def run(
+        self,
+        replies: AsyncIterator[PrefillResponse],
+        send: Callable[[PrefillRequest], object],
+        on_first_token: Callable[[Token], Awaitable[bool]],
+        peer_left: asyncio.Future[None],
+    ) -> None:
+        """Runs until the confirmation, or until `on_first_token` says that it needn't go on.
+
+        However it ends, call `abandon` next.
+        """
+        receiver = self._receiver
+        heard = asyncio.ensure_future(anext(replies, None))
+        try:
+            while receiver.phase is Phase.OPEN:
+                events: list[asyncio.Future[Any] | None] = [heard, peer_left, self._read]
+                await asyncio.wait(
+                    filter(None, events),
+                    timeout=receiver.deadline - time.monotonic(),
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                now, token = time.monotonic(), None
+                if self._read and self._read.done():
+                    error, self._read = self._read.result(), None
+                    send(receiver.on_read_end(error, now))
+                elif peer_left.done():
+                    receiver.fail("the prefill worker left")
+                elif heard.done():
+                    if (message := heard.result()) is None:
+                        receiver.fail("the prefill worker ended the call without confirming")
+                    token = receiver.on_message(message, now)
+                    if receiver.phase is Phase.OPEN:
+                        heard = asyncio.ensure_future(anext(replies, None))
+                else:
+                    receiver.check(now)
+                if piece := receiver.start_read(now):
+                    self._read_started = False
+                    self._read = asyncio.create_task(self._fetch(piece))
+                if token is not None and not await on_first_token(token):
+                    return
+        finally:
+            if not heard.cancel() and not heard.cancelled():
+                heard.exception()  # Marks a failure that came too late to matter as seen.
+
+    def abandon(self) -> tuple[Piece, asyncio.Future[Any]] | None:
+        """A piece whose read can't be stopped, and that read: its pages can't be freed yet."""
+        read, piece = self._read, self._receiver.reading
+        if read is None or piece is None or read.done():
+            return None
+        if self._read_started:
+            return piece, read
+        read.cancel()
+        return None
+
+    async def _fetch(self, piece: Piece) -> str | None:
+        """Returns why it failed, if it did."""
+        plan = self._connection.plan
+        num_bytes = plan.num_pages(piece) * sum(map(plan.page_bytes, plan.routes))
+        attributes: dict[str, str | int] = {
+            "pdmesh.start_token": piece.start,
+            "pdmesh.end_token": piece.end,
+            "pdmesh.kv.bytes": num_bytes,
+            "pdmesh.kv.transport": self._connection.transport,
+            **_describe(plan),
+        }
+
+        def on_start() -> None:
+            self._read_started = True
+
+        try:
+            with tracing.span("kv.transfer", self._span, attributes) as span:
+                num_ranges = await self._connection.fetch(self._replica, piece, on_start)
+                span.set_attribute("pdmesh.kv.ranges", num_ranges)
+        except TransportError as error:
+            return str(error)
+        self._totals.num_bytes += num_bytes
+        self._totals.num_ranges += num_ranges
+        return None
+
+
+def _describe(plan: Plan) -> dict[str, str | int]:
+    return {
+        "pdmesh.kv.staged": plan.staged,
+        "pdmesh.kv.src_geometry": f"{plan.source} ranks={len(plan.sources)}",
+        "pdmesh.kv.dst_geometry": f"{plan.destination} ranks={len(plan.destinations)}",
+    }
