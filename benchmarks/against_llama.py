@@ -14,6 +14,7 @@ from pdmesh.config.settings import DEFAULT_MODEL
 from pdmesh.launch.cores import this_machine
 
 VOCAB_SIZE = 32000
+ATTEMPTS = 10
 COLUMNS = ["chat, tokens/s", "longest gap, ms", "long prompt's first token, s"]
 LLAMA_SETTINGS = ["", "-b 256 -ub 256", "-b 16 -ub 16"]
 
@@ -56,16 +57,18 @@ def main() -> None:
     results: dict[str, list[list[float]]] = defaultdict(list)
     for run in range(args.runs):
         for name, (command, ready_path) in servers.items():
-            with running(command, ready_path) as server:
+            for seed in range(run, ATTEMPTS * args.runs, args.runs):
                 try:
-                    figures = asyncio.run(measure(server.url, seed=run))
+                    with running(command, ready_path) as server:
+                        results[name].append(asyncio.run(measure(server.url, seed)))
+                    break
                 except GatewayError as error:
                     if not name.startswith("llama"):
                         raise
                     # llama-server fails a request whose answer isn't valid UTF-8.
                     print(f"{name} failed ({error}); trying other prompts", file=sys.stderr)
-                    figures = asyncio.run(measure(server.url, seed=run + args.runs))
-            results[name].append(figures)
+            else:
+                sys.exit(f"{name} failed {ATTEMPTS} times")
             print(f"run {run + 1}, {name}: {results[name][-1]}", file=sys.stderr)
     print("| Server | " + " | ".join(COLUMNS) + " |\n|---|---|---|---|")
     for name, runs in results.items():
