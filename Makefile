@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-model test-install test-rdma lint protos docs constraints clean
+.PHONY: install run test test-slow test-model test-install test-rdma lint protos docs constraints clean
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	@scripts/install-grpcurl.sh
 	scripts/offline.sh $(BIN)/pytest $(ARGS)
+
+# The whole matrix of features, and each large family on several ranks.
+test-slow: $(INSTALLED)
+	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
 
 # The default model against transformers, over every transport.
 test-model: $(INSTALLED)

@@ -7,25 +7,25 @@ from dataclasses import replace
 
 from pdmesh.bench.transfer import CACHES
 from pdmesh.kv.geometry import Geometry, KvDtype, Layout
-from pdmesh.kv.plan import Piece, Plan
+from pdmesh.kv.leg import Leg, Piece
 
 LENGTHS = [8192, 32768, 131072]
 WHOLE = Geometry(16, Layout.NHD, KvDtype.BFLOAT16, (CACHES["large"],))
-PLANS = {
-    "matching": Plan(WHOLE.split(1), WHOLE.split(1)),
-    "TP 1 to 4, staged": Plan(WHOLE.split(1), WHOLE.split(4), staged=True),
-    "page size 16 to 64, direct": Plan(WHOLE.split(1), replace(WHOLE, page_size=64).split(1)),
-    "TP 1 to 4, slices": Plan(WHOLE.split(1), WHOLE.split(4)),
+LEGS = {
+    "matching": Leg(WHOLE.split(1), WHOLE.split(1)),
+    "TP 1 to 4, staged": Leg(WHOLE.split(1), WHOLE.split(4), staged=True),
+    "page size 16 to 64, direct": Leg(WHOLE.split(1), replace(WHOLE, page_size=64).split(1)),
+    "TP 1 to 4, slices": Leg(WHOLE.split(1), WHOLE.split(4)),
 }
 
 
-def measure(plan: Plan, num_tokens: int) -> str:
-    counts = (side.pages_for(num_tokens) for side in (plan.source, plan.destination))
-    source, destination = ([random.sample(range(2 * count), count)] for count in counts)
-    piece = Piece(0, num_tokens, source, destination)
-    seconds = min(timeit.repeat(lambda: plan.ranges(plan.routes[0], piece), number=1, repeat=5))
+def measure(leg: Leg, num_tokens: int) -> str:
+    counts = (side.pages_for(num_tokens) for side in (leg.source, leg.destination))
+    source, destination = (random.sample(range(2 * count), count) for count in counts)
+    piece = Piece(0, 0, num_tokens, source, destination)
+    seconds = min(timeit.repeat(lambda: leg.ranges(leg.routes[0], piece), number=1, repeat=5))
     tracemalloc.start()
-    plan.ranges(plan.routes[0], piece)
+    leg.ranges(leg.routes[0], piece)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return f"{seconds * 1e3:.3g} ms, {peak_bytes / 1e6:.3g} MB"
@@ -35,5 +35,5 @@ if __name__ == "__main__":
     print(
         "| One route of | " + " | ".join(f"{n:,} tokens" for n in LENGTHS) + " |\n|---|---|---|---|"
     )
-    for name, plan in PLANS.items():
-        print(f"| {name} | " + " | ".join(measure(plan, n) for n in LENGTHS) + " |")
+    for name, leg in LEGS.items():
+        print(f"| {name} | " + " | ".join(measure(leg, n) for n in LENGTHS) + " |")

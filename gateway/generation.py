@@ -18,6 +18,7 @@ from pdmesh.v1.decode_pb2_grpc import DecodeStub
 from pdmesh.v1.inference_pb2 import GenerateResponse, Usage
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_STOP
 
+from .members import Prompt
 from .router import Route, Router
 from .text import TextStream
 from .tokenizer import Tokenizer
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Request:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    cache_salt: str = ""
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
     """These two are what the client's API calls them, for errors."""
@@ -74,12 +77,14 @@ class Generator:
         self._check(request)
         prompt = await self._tokenize(request)
         span.set_attribute("gen_ai.usage.input_tokens", len(prompt))
-        with self.router.route(len(prompt), request.max_tokens or 1) as route:
+        with self.router.route(
+            Prompt(prompt, request.cache_salt), request.max_tokens or 1
+        ) as route:
             if route is None:
                 raise self._too_long(request, len(prompt))
-            worker = route.decode.record.info.id
+            worker = route.decode.member.record.info.id
             span.set_attribute("pdmesh.decode_worker", worker)
-            call = DecodeStub(route.decode.channel).Generate(
+            call = DecodeStub(route.decode.member.channel).Generate(
                 self._to_decode(request, prompt, route), metadata=tracing.to_metadata(span)
             )
             text, count = TextStream(self.tokenizer.decode, prompt, request.stop), 0
@@ -105,7 +110,13 @@ class Generator:
             finally:
                 call.cancel()
                 span.set_attribute("gen_ai.usage.output_tokens", count)
-        piece.usage.CopyFrom(Usage(prompt_tokens=len(prompt), completion_tokens=count))
+        piece.usage.CopyFrom(
+            Usage(
+                prompt_tokens=len(prompt),
+                completion_tokens=count,
+                cached_tokens=reply.cached_tokens,
+            )
+        )
         yield piece
 
     def _check(self, request: Request) -> None:
@@ -116,6 +127,8 @@ class Generator:
             raise invalid("stop", f"at most {MAX_STOP_STRINGS} strings are allowed")
         if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in request.stop):
             raise invalid("stop", f"each string must have 1 to {MAX_STOP_CHARACTERS} characters")
+        if len(request.cache_salt) > MAX_SALT_CHARACTERS:
+            raise invalid("cache_salt", f"may have at most {MAX_SALT_CHARACTERS} characters")
         self._check_ids("stop_token_ids", request.stop_token_ids)
 
     def _check_ids(self, field: str, ids: Sequence[int]) -> None:
@@ -151,7 +164,7 @@ class Generator:
     def _to_decode(
         self, request: Request, prompt: Sequence[int], route: Route
     ) -> DecodeGenerateRequest:
-        decode = route.decode.record.info
+        decode = route.decode.member.record.info
         eos_ids = set() if request.ignore_eos else self.tokenizer.eos_ids
         return DecodeGenerateRequest(
             request_id=request.id,
@@ -160,6 +173,8 @@ class Generator:
             sampling=request.sampling.to_proto(),
             max_tokens=request.max_tokens or decode.context_length - len(prompt),
             stop_token_ids=eos_ids.union(request.stop_token_ids),
-            prefill_incarnations=[prefill.record.info.incarnation for prefill in route.prefills],
-            allow_local_prefill=self.router.allows_local_prefill,
+            prefills=route.choices,
+            local_prefill=self.router.local_prefill,
+            cache_salt=request.cache_salt,
+            replica=route.decode.replica,
         )

@@ -18,7 +18,7 @@ from pdmesh.errors import RequestError
 from pdmesh.telemetry import tracing
 
 from .generation import Generator
-from .mesh_view import describe_workers
+from .mesh_view import describe_workers, flush_caches
 from .openai_replies import ChatReply, CompletionReply, Json, Reply, describe_error, error_body
 from .openai_requests import Body, ChatBody, CompletionBody
 
@@ -133,6 +133,14 @@ def create_app(generator: Generator, bootstrap: str, grpc_address: str) -> Starl
         addresses = {"bootstrap": bootstrap, "grpc": grpc_address}
         return _json({"model": generator.model_name, **addresses, "workers": workers})
 
+    async def flush_cache(_: HttpRequest) -> Response:
+        freed = await flush_caches(router.members.values())
+        if silent := [name for name, count in freed.items() if count is None]:
+            return _json(
+                error_body(503, f"not flushed, for want of an answer: {', '.join(silent)}"), 503
+            )
+        return _json({"pages_freed": freed})
+
     async def on_error(http: HttpRequest, error: Exception) -> Response:
         if not isinstance(error, HTTPException):
             return _json(error_body(500, "the gateway failed; its log has the cause"), 500)
@@ -152,5 +160,6 @@ def create_app(generator: Generator, bootstrap: str, grpc_address: str) -> Starl
         Route("/health", health),
         Route("/ready", ready),
         Route("/mesh", mesh),
+        Route("/flush_cache", flush_cache, methods=["POST"]),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: on_error, 500: on_error})

@@ -63,4 +63,5 @@ def _read(message: pb.GenerateRequest) -> Request:
         stop=list(message.stop),
         stop_token_ids=list(message.stop_token_ids),
         ignore_eos=message.ignore_eos,
+        cache_salt=message.cache_salt,
     )

@@ -1,4 +1,4 @@
-"""The workers, as `/mesh` shows them."""
+"""The workers, as `/mesh` shows them and `/flush_cache` reaches them."""
 
 import asyncio
 from collections.abc import Iterable
@@ -12,14 +12,16 @@ from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,
     WORKER_STATE_READY,
     DescribeRequest,
+    FlushCacheRequest,
     Pairing,
     WorkerRecord,
 )
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
-from .router import Member
+from .members import Member
 
 DESCRIBE_TIMEOUT_S = 1.0
+FLUSH_TIMEOUT_S = 10.0
 STATES = {WORKER_STATE_READY: "ready", WORKER_STATE_DRAINING: "draining"}
 INFO_FIELDS = (
     "pid",
@@ -30,6 +32,7 @@ INFO_FIELDS = (
     "kernels",
     "num_threads",
     "num_replicas",
+    "max_running_requests",
 )
 COUNTERS = (
     "requests_active",
@@ -41,12 +44,34 @@ COUNTERS = (
     "kv_bytes_received",
     "handoffs_failed",
     "staging_bytes_in_use",
+    "requests_running_peak",
+    "requests_retracted",
+    "prompt_tokens_cached",
+    "guesses_checked",
+    "guesses_accepted",
 )
+POOL_FIELDS = ("name", "total", "in_use", "cached", "quarantined")
 
 
 async def describe_workers(members: Iterable[Member]) -> list[dict[str, Any]]:
     workers = await asyncio.gather(*map(_describe, members))
     return sorted(workers, key=lambda worker: (worker["role"] == "decode", worker["id"]))
+
+
+async def flush_caches(members: Iterable[Member]) -> dict[str, int | None]:
+    """The pages that each worker freed, or None if it didn't answer."""
+
+    async def flush(member: Member) -> tuple[str, int | None]:
+        try:
+            reply = await WorkerStub(member.channel).FlushCache(
+                FlushCacheRequest(), timeout=FLUSH_TIMEOUT_S
+            )
+        except grpc.RpcError:
+            return member.record.info.id, None
+        return member.record.info.id, reply.pages_freed
+
+    serving = [m for m in members if m.record.status.state in STATES and not m.obstacle]
+    return dict(await asyncio.gather(*map(flush, serving)))
 
 
 async def _describe(member: Member) -> dict[str, Any]:
@@ -68,6 +93,7 @@ async def _describe(member: Member) -> dict[str, Any]:
         **_geometry(record),
         "transports": list(info.transports),
         **{name: getattr(status, name) for name in COUNTERS},
+        "pools": [{name: getattr(pool, name) for name in POOL_FIELDS} for pool in status.pools],
         "fallbacks": dict(status.fallbacks),
         "pairings": list(map(_pairing, status.pairings)),
     }

@@ -143,4 +143,9 @@ def _marks(piece: GenerateResponse) -> Json:
 
 def _usage(last: GenerateResponse) -> Json:
     prompt, answer = last.usage.prompt_tokens, last.usage.completion_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": answer,
+        "total_tokens": prompt + answer,
+        "prompt_tokens_details": {"cached_tokens": last.usage.cached_tokens},
+    }

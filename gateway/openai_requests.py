@@ -46,7 +46,7 @@ class StreamOptions(BaseModel, strict=True):
 
 
 class Body(BaseModel):
-    """What completions and chat share. `top_k` and the last three go beyond OpenAI's."""
+    """What completions and chat share. `top_k` and the last four go beyond OpenAI's."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
     id_prefix: ClassVar[str]
@@ -63,6 +63,7 @@ class Body(BaseModel):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     return_token_ids: bool = False
+    cache_salt: str = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -106,6 +107,7 @@ class Body(BaseModel):
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
             **own,
         )
 
@@ -145,7 +147,9 @@ class Message(BaseModel, strict=True):
         if not isinstance(value, list):
             return value
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-            raise ValueError("only parts of type text are supported")
+            raise ValueError(
+                "only parts of type text are supported; pdmesh takes no images, audio or video"
+            )
         return "\n".join(part["text"] for part in value)
 
     def for_template(self) -> dict[str, str]:

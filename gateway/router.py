@@ -1,68 +1,47 @@
 """Which workers can serve, and which should serve the next request."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-
-import grpc
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
 from pdmesh.handoff.negotiation import is_fake
-from pdmesh.rpc.options import CHANNEL_OPTIONS
-from pdmesh.v1.worker_pb2 import ROLE_DECODE, WORKER_STATE_READY, WorkerRecord
+from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
+from pdmesh.v1.worker_pb2 import WorkerRecord
+
+from .members import Member, Prompt, Target
+from .policies import POLICIES
 
 log = logging.getLogger(__name__)
 
 MAX_PREFILL_CHOICES = 3
 
 
-@dataclass(eq=False)
-class Member:
-    """One incarnation of a worker."""
-
-    record: WorkerRecord
-    obstacle: str = ""
-    """Why this gateway can't use it, ready or not."""
-    sent: int = 0
-    """This gateway's load on it: requests on decode, prompt tokens on prefill."""
-    last_turn: int = 0
-
-    @cached_property
-    def channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.record.info.address, CHANNEL_OPTIONS)
-
-    @property
-    def is_decode(self) -> bool:
-        return self.record.info.role == ROLE_DECODE
-
-    @property
-    def is_usable(self) -> bool:
-        return self.record.status.state == WORKER_STATE_READY and not self.obstacle
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        """Least load first, then longest unused. Its report is late, but covers other gateways."""
-        status = self.record.status
-        reported = status.requests_active if self.is_decode else status.prompt_tokens_pending
-        return max(self.sent, reported), self.last_turn
-
-
 @dataclass
 class Route:
-    decode: Member
-    prefills: list[Member]
+    decode: Target
+    prefills: list[Target]
     """Best first."""
-    prompt_tokens: int
+    prompt_tokens: int = 0
     """Those still charged to the first prefill worker."""
 
+    def __post_init__(self) -> None:
+        self.choices = [
+            PrefillChoice(
+                incarnation=target.member.record.info.incarnation,
+                replica=target.replica,
+                backlog_tokens=target.load,
+                uncached_tokens=target.uncached_tokens,
+            )
+            for target in self.prefills
+        ]
+
     def prompt_done(self) -> None:
-        if self.prefills:
-            self.prefills[0].sent -= self.prompt_tokens
+        if self.prompt_tokens:
+            self.prefills[0].charge(-self.prompt_tokens)
         self.prompt_tokens = 0
 
 
@@ -70,16 +49,20 @@ class Router:
     def __init__(self, settings: GatewaySettings, tokenizer_digest: str) -> None:
         self._settings = settings
         self._tokenizer_digest = tokenizer_digest
-        self._turns = itertools.count(1)
         self._all_joined = False
         self._closing: set[asyncio.Task[None]] = set()
-        self.allows_local_prefill = settings.local_prefill != "never"
+        mode = (
+            "UNSPECIFIED" if settings.local_prefill == "never" else settings.local_prefill.upper()
+        )
+        self.local_prefill = LocalPrefill.Value(f"LOCAL_PREFILL_{mode}")
         self.members: dict[str, Member] = {}
         self.changed = asyncio.Event()
 
     def on_member(self, incarnation: str, record: WorkerRecord | None) -> None:
         if record is None:
             departed = self.members.pop(incarnation)
+            if departed.watch:
+                departed.watch.cancel()
             if "channel" in vars(departed):
                 # Its streams may still finish: it could have lost only the bootstrap.
                 task = asyncio.create_task(_close_when_idle(departed))
@@ -93,6 +76,14 @@ class Router:
                 log.warning("not routing to %s", f"{record.info.id}: it {obstacle}")
             self._all_joined = self._all_joined or not self._yet_to_join()
         self.changed.set()
+
+    def watch_caches(self) -> None:
+        """Starts following the caches of new workers, if any choice depends on them."""
+        settings = self._settings
+        if settings.routing_policy == "cache_aware" or settings.local_prefill == "auto":
+            for member in self.members.values():
+                if member.is_usable and not member.watch:
+                    member.watch = asyncio.create_task(member.watch_cache())
 
     def _obstacle(self, record: WorkerRecord) -> str:
         info, name = record.info, self._settings.model_name
@@ -112,7 +103,7 @@ class Router:
         return [member for member in real or decodes if member.is_usable]
 
     def _needs_no_prefill(self, decode: Member) -> bool:
-        return self.allows_local_prefill or is_fake(decode.record.info)
+        return bool(self.local_prefill) or is_fake(decode.record.info)
 
     def _partners(self, decode: Member) -> list[Member]:
         agreed = (p.prefill_incarnation for p in decode.record.status.pairings if p.transport)
@@ -155,33 +146,43 @@ class Router:
         return max((decode.record.info.context_length for decode in self._decodes()), default=0)
 
     @contextmanager
-    def route(self, prompt_tokens: int, answer_tokens: int) -> Iterator[Route | None]:
-        """Chooses workers, and charges them within the block. None if it fits no worker."""
+    def route(self, prompt: Prompt, answer_tokens: int) -> Iterator[Route | None]:
+        """Chooses replicas, and charges them within the block. None if it fits no worker."""
+        length, cost = len(prompt.token_ids), POLICIES[self._settings.routing_policy]
+
+        def rank(target: Target) -> tuple[float, int]:
+            return cost(target, prompt), target.last_turn
+
+        def best_replica(member: Member) -> Target:
+            return min(Target.each_of(member, prompt), key=rank)
+
         options = []
-        for decode, partners in self._serving():
-            prefills = [p for p in partners if p.record.info.context_length >= prompt_tokens]
-            fits = decode.record.info.context_length >= prompt_tokens + answer_tokens
-            if fits and (prefills or self._needs_no_prefill(decode)):
-                options.append((decode, prefills))
+        for member, partners in self._serving():
+            fitting = [p for p in partners if p.record.info.context_length >= length]
+            fits = member.record.info.context_length >= length + answer_tokens
+            if fits and (fitting or self._needs_no_prefill(member)):
+                options.append((best_replica(member), fitting))
         if not options:
             yield None
             return
-        decode, prefills = min(options, key=lambda option: (not option[1], option[0].rank))
-        prefills = sorted(prefills, key=lambda prefill: prefill.rank)[:MAX_PREFILL_CHOICES]
-        route = Route(decode, prefills, prompt_tokens)
-        for member, load in zip([decode, *prefills], (1, prompt_tokens), strict=False):
-            member.sent += load
-            member.last_turn = next(self._turns)
+        decode, fitting = min(options, key=lambda option: (not option[1], rank(option[0])))
+        route = Route(decode, sorted(map(best_replica, fitting), key=rank)[:MAX_PREFILL_CHOICES])
+        decode.charge(1)
+        decode.take_turn()
+        for prefill in route.prefills[:1]:
+            route.prompt_tokens = prefill.uncached_tokens
+            prefill.charge(route.prompt_tokens)
+            prefill.take_turn()
         try:
             yield route
         finally:
             route.prompt_done()
-            decode.sent -= 1
+            decode.charge(-1)
 
 
 async def _close_when_idle(member: Member) -> None:
     while True:
         await asyncio.sleep(5)
-        if not member.sent:
+        if not member.sent.total():
             await member.channel.close()
             return

@@ -71,18 +71,19 @@ async def serve(settings: GatewaySettings) -> None:
         await together(
             HttpServer(config).serve([listener]),
             Members(settings.bootstrap, router.on_member).run(),
-            _mirror_readiness(router, rpc),
+            _follow_members(router, rpc),
         )
     finally:
         await rpc.stop()
 
 
-async def _mirror_readiness(router: Router, rpc: RpcServer) -> None:
-    """Keeps gRPC health saying what `/ready` says."""
+async def _follow_members(router: Router, rpc: RpcServer) -> None:
+    """Watches new workers' caches, and keeps gRPC health saying what `/ready` says."""
     serving = False
     while True:
         await router.changed.wait()
         router.changed.clear()
+        router.watch_caches()
         if serving != (router.why_not_ready() is None):
             serving = not serving
             await rpc.set_serving(serving)

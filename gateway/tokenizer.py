@@ -47,8 +47,12 @@ class Tokenizer:
     def _find_eos_ids(self, folder: Path) -> set[int]:
         ids = [self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))]
         for name in ("config.json", "generation_config.json"):
-            value = read_json(folder / name).get("eos_token_id")
-            ids += value if isinstance(value, list) else [value]
+            keys = read_json(folder / name)
+            for value in (
+                keys.get("eos_token_id"),
+                keys.get("text_config", {}).get("eos_token_id"),
+            ):
+                ids += value if isinstance(value, list) else [value]
         return {id_ for id_ in ids if isinstance(id_, int) and id_ >= 0}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

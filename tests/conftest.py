@@ -1,9 +1,10 @@
+import functools
 import os
 
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import families, tiny
 
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("PDMESH_", "OTEL_"))]:
@@ -18,3 +19,14 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(model):
     return tiny.Reference(model)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of one of the larger families."""
+
+    @functools.cache
+    def folder_of(name, guessable=False):
+        return families.save(tmp_path_factory.mktemp(name), name, guessable)
+
+    return folder_of

@@ -117,9 +117,9 @@ class Pair:
             return True
 
         started = time.monotonic()
-        sender = Sender(plan, self.pages[0], num_tokens, 0, TIMEOUT_S)
+        sender = Sender(plan, self.pages[0], num_tokens, [0], TIMEOUT_S)
         receiver = Receiver(
-            plan, self.pages[1], num_tokens, 1, Timeouts(TIMEOUT_S, TIMEOUT_S), started
+            plan, self.pages[1], num_tokens, [0], 1, Timeouts(TIMEOUT_S, TIMEOUT_S), started
         )
         sending = Sending(sender, plan, self._source.replica, "peer", INVALID_SPAN)
         receiving = Receiving(

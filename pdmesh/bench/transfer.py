@@ -81,7 +81,7 @@ async def measure(
             pair.connection.close()
             rate, block = map(statistics.median, zip(*rates, strict=True))
             ratio = statistics.median(ours / theirs for ours, theirs in rates)
-            return Result(name, plan.staged, totals.num_ranges, rate, block, ratio)
+            return Result(name, plan.terms.staged, totals.num_ranges, rate, block, ratio)
 
         for name, (source, destination) in CASES.items():
             ends = [sources[source], destinations[destination]]

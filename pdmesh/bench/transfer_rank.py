@@ -20,7 +20,7 @@ class TransferRank:
         torch.set_num_threads(1)
         cpu = torch.device("cpu")
         kernels = select_kernels("attention_backend", "auto", cpu, torch.float32, 1, Counter())
-        self.pool = KvPool(geometry, num_pages, cpu)
+        self.pool = KvPool(geometry, [num_pages], cpu)
         words = self.pool.regions[0].numpy().view(np.uint64)
         for part in np.array_split(words, len(words) // 2**20 + 1):
             part[:] = np.random.default_rng().bit_generator.random_raw(len(part))
@@ -32,5 +32,5 @@ class TransferRank:
         if peer.metadata not in self._links:
             self._links[peer.metadata] = self.mover.transports.first([peer.transport]).link(peer)
         started = time.perf_counter()
-        self._links[peer.metadata].read([one_range(0, 0, 0, num_bytes)]).result()
+        self._links[peer.metadata].read([one_range(0, 0, 0, 0, num_bytes)]).result()
         return time.perf_counter() - started

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdmesh.checkpoint.files import read_json, weight_files
-from pdmesh.errors import StartupError
+from pdmesh.checkpoint.tensors import headers
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
 SAMPLES_PER_TENSOR = 8
@@ -39,22 +39,13 @@ def _digest_json(value: object) -> str:
 
 def _tensor_digests(path: Path) -> Iterator[tuple[str, str, list[int], str]]:
     """Each tensor's name, type and shape, and a digest of evenly spread samples of it."""
-    try:
-        with path.open("rb") as file:
-            file_bytes = path.stat().st_size
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(header_bytes, file_bytes)))
-            header.pop("__metadata__", None)
-            for name, tensor in header.items():
-                start, end = (8 + header_bytes + offset for offset in tensor["data_offsets"])
-                if end > file_bytes:
-                    raise ValueError(f"the file ends before tensor {name} does")
-                size = min(SAMPLE_BYTES, end - start)
-                room = end - start - size
-                samples = b"".join(
-                    os.pread(file.fileno(), size, start + room * i // (SAMPLES_PER_TENSOR - 1))
-                    for i in range(SAMPLES_PER_TENSOR)
-                )
-                yield name, tensor["dtype"], tensor["shape"], _digest(samples)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
+    tensors = list(headers(path))
+    with path.open("rb") as file:
+        for tensor in tensors:
+            size = min(SAMPLE_BYTES, tensor.end - tensor.start)
+            room = tensor.end - tensor.start - size
+            samples = b"".join(
+                os.pread(file.fileno(), size, tensor.start + room * i // (SAMPLES_PER_TENSOR - 1))
+                for i in range(SAMPLES_PER_TENSOR)
+            )
+            yield tensor.name, tensor.dtype, tensor.shape, _digest(samples)

@@ -11,7 +11,7 @@ from rich.table import Table
 from pdmesh.cli.options import AsJson, Url
 from pdmesh.client.gateway import DEFAULT_URL, Gateway, Json
 
-COLUMNS = ["worker", "state", "address", "active", "pages", "prefilled", "KV read"]
+COLUMNS = ["worker", "state", "address", "active", "pages", "cached", "prefilled", "KV read"]
 
 
 def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
@@ -41,6 +41,7 @@ def _print(mesh: Json, obstacle: str | None) -> None:
             worker["address"],
             str(worker["requests_active"]),
             f"{worker['pages_in_use']}/{worker['pages_total']}",
+            str(worker["pages_cached"]),
             str(worker["prompt_tokens_computed"]),
             filesize.decimal(worker["kv_bytes_received"]) if worker["role"] == "decode" else "",
         )
@@ -49,6 +50,12 @@ def _print(mesh: Json, obstacle: str | None) -> None:
             detail = agreed or pair["reason"] or "handshake under way"
             notes.append(f"{pair['prefill']} -> {name}: {pair['state']}, {detail}")
         notes += [f"{name} fell back: {kind} x{n}" for kind, n in worker["fallbacks"].items()]
+        if checked := worker["guesses_checked"]:
+            notes.append(
+                f"{name} accepted {worker['guesses_accepted'] / checked:.0%} of {checked} guesses"
+            )
+        if worker["requests_retracted"]:
+            notes.append(f"{name} ran out of pages, and retracted x{worker['requests_retracted']}")
         if worker["pages_quarantined"]:
             notes.append(f"{name} has {worker['pages_quarantined']} pages in quarantine")
     Console(markup=False, highlight=False).print(table)

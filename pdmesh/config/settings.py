@@ -17,6 +17,8 @@ ALIASES = {
     "disaggregation_ib_device": "rdma_devices",
     "tp_size": "tensor_parallel_size",
     "dp_size": "data_parallel_size",
+    "ep_size": "expert_parallel_size",
+    "disaggregation_decode_extra_slots": "decode_extra_slots",
 }
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -76,8 +78,11 @@ class GatewaySettings(MemberSettings):
     """Port of the HTTP API. 0 picks a free one."""
     grpc_port: Port = 0
     """Port of the gRPC API. 0 picks a free one."""
-    local_prefill: Literal["never", "fallback"] = "fallback"
-    """Whether a decode worker may compute a prompt when no prefill worker can."""
+    local_prefill: Literal["never", "fallback", "auto"] = "fallback"
+    """When a decode worker computes a prompt itself: `fallback` when no prefill worker can, and
+    `auto` also when that is faster."""
+    routing_policy: Literal["cache_aware", "least_load", "round_robin"] = "cache_aware"
+    """How a request's replicas are chosen."""
     expect_prefill: Annotated[int, Field(ge=0)] = 0
     """`/ready` waits until this many prefill workers have joined once."""
     expect_decode: Annotated[int, Field(ge=0)] = 0
@@ -108,6 +113,9 @@ class WorkerSettings(MemberSettings):
     """Replicas in the worker, each of `tensor_parallel_size` ranks and with the full limits."""
     enable_dp_attention: bool = False
     """Divide the `tensor_parallel_size` ranks, and the limits, among the replicas instead."""
+    expert_parallel_size: Ranks = 1
+    """Sets that the experts are dealt into. Each is split over its share of the
+    `tensor_parallel_size` ranks."""
     cpus: CpuList | None = None
     """CPUs to run on, such as `0-3,8` (Linux only). By default, any."""
     num_threads: Count | None = None
@@ -119,16 +127,42 @@ class WorkerSettings(MemberSettings):
     """Order of the elements in a KV page."""
     kv_cache_dtype: Literal[FloatType, "fp8_e4m3"] = "auto"
     """Type of the KV cache. `auto` is `dtype`."""
+    mem_fraction_static: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Share of a rank's memory that its weights and pools fill. By default they stay within
+    0.85, and on a CPU the KV pool within 65,536 tokens."""
+    host_ranks: Count | None = None
+    """Ranks, of all workers, that share this host's memory. By default the worker's own; `up`
+    counts its workers'."""
     max_total_tokens: Count | None = None
-    """Tokens that the KV pool holds. By default 65,536, or what fits in a quarter of the free
-    memory if that is less; on a GPU, what fits in 80% of its free memory."""
+    """Tokens that the KV pool holds. By default, what `mem_fraction_static` leaves."""
+    prefix_cache: bool = True
+    """Keep pages for later prompts that start alike."""
+    max_mamba_cache_size: Count | None = None
+    """Slots in the pool of recurrent states. By default `mamba_full_memory_ratio` decides."""
+    mamba_full_memory_ratio: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Memory for states over memory for KV. By default 0.9, and on a CPU no more slots than
+    `max_running_requests` need."""
+    mamba_scheduler_strategy: Literal["auto", "no_buffer", "extra_buffer"] = "auto"
+    """`no_buffer` gives a request 1 slot, and `extra_buffer` 3, with which it takes checkpoints
+    for the prefix cache. `auto` goes by `prefix_cache`."""
+    mamba_track_interval: Count | None = None
+    """Tokens between checkpoints, a multiple of `page_size`. By default 256, rounded up to one."""
+    mamba_ssm_dtype: FloatType = "auto"
+    """Type of the recurrent state. `auto` is the checkpoint's, or float32."""
+    speculative_algorithm: Literal["none", "ngram", "nextn"] = "none"
+    """Where guesses come from: earlier in the same request, or the checkpoint's own head.
+    Only decode workers guess, and a prefill worker needs no setting to serve them."""
+    speculative_num_steps: Annotated[int, Field(gt=0, le=64)] | None = None
+    """Most guesses for a request in one step. By default 3 for `nextn`, and 7 for `ngram`."""
+    speculative_num_draft_tokens: Annotated[int, Field(gt=1, le=65)] | None = None
+    """Most tokens of a request in one step: its guesses, and the token before them."""
     context_length: Count | None = None
     """Most tokens, prompt and answer, in a request. By default the model's limit. The pool's
     size caps it."""
     chunked_prefill_size: Count | None = None
     """Most prompt tokens computed in one step. By default 256 on a CPU and 8,192 elsewhere."""
     max_running_requests: Count = 64
-    """Most requests that hold pages at once. Others wait."""
+    """Most requests that run at once. Others wait."""
     max_queued_requests: Count = 1024
     """Most requests that wait. Others are refused."""
     queue_timeout_s: Seconds = 600.0
@@ -164,6 +198,26 @@ class WorkerSettings(MemberSettings):
     def per_replica(self, limit: int) -> int:
         return -(-limit // self.data_parallel_size) if self.enable_dp_attention else limit
 
+    @property
+    def max_guesses(self) -> int:
+        default = {"none": 0, "nextn": 3, "ngram": 7}[self.speculative_algorithm]
+        caps = self.speculative_num_steps, (self.speculative_num_draft_tokens or 1) - 1
+        return min(filter(None, caps), default=default)
+
+    @field_validator("speculative_num_steps", "speculative_num_draft_tokens")
+    @classmethod
+    def _has_algorithm(cls, count: int | None, known: ValidationInfo) -> int | None:
+        if count and known.data.get("speculative_algorithm") == "none":
+            raise ValueError("it needs --speculative-algorithm")
+        return count
+
+    @field_validator("expert_parallel_size")
+    @classmethod
+    def _divides_tensor_ranks(cls, sets: int, known: ValidationInfo) -> int:
+        if (ranks := known.data.get("tensor_parallel_size", sets)) % sets:
+            raise ValueError(f"it must divide --tensor-parallel-size {ranks}")
+        return sets
+
     @field_validator("enable_dp_attention")
     @classmethod
     def _divides_ranks(cls, enabled: bool, known: ValidationInfo) -> bool:
@@ -196,6 +250,13 @@ class DecodeSettings(WorkerSettings):
 
     max_pending_handoffs: Count = 16
     """Most requests that hold pages while they wait for a prefill worker."""
+    decode_extra_slots: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Requests in transfer that may hold pages, and a state slot, beside those that run. By
+    default twice a replica's batch if that is at most 32, and otherwise none."""
+    short_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 64
+    """With `gateway.local_prefill=auto`, it computes any prompt of which it lacks no more."""
+    target_gap_ms: Seconds = 100.0
+    """The gap between tokens that it tries to keep while it computes such prompts."""
     handshake_timeout_s: Seconds = 15.0
     """Time allowed for a handshake and its test read."""
     handoff_timeout_s: Seconds = 600.0

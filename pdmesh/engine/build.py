@@ -1,22 +1,21 @@
-"""Turns a worker's settings into its kernels, cache geometry and limits, or refuses them."""
+"""Turns a worker's settings into its kernels, model and cache geometry, or refuses them."""
 
+import logging
 from collections import Counter
+from dataclasses import replace
 
-import psutil
 import torch
 
-from pdmesh.config.settings import DecodeSettings, WorkerSettings
-from pdmesh.engine.scheduler import Limits
+from pdmesh.config.settings import PrefillSettings, WorkerSettings, flag
 from pdmesh.errors import StartupError
 from pdmesh.kernels.base import Kernels
 from pdmesh.kernels.phased import PhasedAttention
 from pdmesh.kernels.select import select_kernels
-from pdmesh.kv.geometry import Geometry, KvDtype, Layout
-from pdmesh.models.spec import DecoderSpec
+from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
+from pdmesh.models.parallel import Parallel
+from pdmesh.models.spec import ModelSpec
 
-CPU_POOL_TOKENS = 65536
-CPU_MEMORY_SHARE = 0.25
-GPU_MEMORY_SHARE = 0.8
+log = logging.getLogger(__name__)
 
 
 def _device(settings: WorkerSettings, rank: int) -> torch.device:
@@ -53,74 +52,74 @@ def choose_kernels(
     return kernels, PhasedAttention(prefill, decode)
 
 
+def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
+    """What this worker loads. Prefill keeps a head, to fill its cache for any peer that drafts."""
+    if settings.speculative_algorithm == "nextn" and not spec.head:
+        raise StartupError(
+            f"--speculative-algorithm nextn needs a multi-token-prediction head, and "
+            f"{settings.model} has none; try ngram"
+        )
+    if spec.experts and settings.expert_parallel_size > spec.experts.num_experts:
+        raise StartupError(
+            f"--expert-parallel-size is {settings.expert_parallel_size}, and the model has "
+            f"{spec.experts.num_experts} experts"
+        )
+    has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
+    for name in sorted(settings.model_fields_set):
+        if "mamba" in name and not has_state:
+            log.warning("%s does nothing: the model has no recurrent state", flag(name))
+    if settings.expert_parallel_size > 1 and not spec.experts:
+        log.warning("--expert-parallel-size does nothing: the model has no experts")
+    keeps_head = isinstance(settings, PrefillSettings) or settings.speculative_algorithm == "nextn"
+    return spec if keeps_head else replace(spec, head=None)
+
+
+def replicas_in_step(settings: WorkerSettings, spec: ModelSpec) -> int:
+    """How many replicas share their experts, and so take every step together."""
+    return settings.data_parallel_size if settings.enable_dp_attention and spec.experts else 1
+
+
+def choose_parallel(settings: WorkerSettings, spec: ModelSpec, index: int) -> Parallel:
+    """`index` counts through all the worker's ranks, replica by replica."""
+    size, together = settings.ranks_per_replica, replicas_in_step(settings, spec)
+    replica, rank = divmod(index, size)
+    return Parallel(rank, size, replica % together, together, settings.expert_parallel_size)
+
+
 def choose_geometries(
-    settings: WorkerSettings, spec: DecoderSpec, kernels: Kernels
+    settings: WorkerSettings, spec: ModelSpec, kernels: Kernels
 ) -> tuple[Geometry, ...]:
     """One for each rank of a replica."""
-    ranks, heads, kv_heads = (
-        settings.ranks_per_replica,
-        spec.config.num_attention_heads,
-        spec.num_kv_heads,
-    )
-    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
-        sizes = [
-            n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))
-        ]
+    ranks, mixers = settings.ranks_per_replica, dict.fromkeys(x.mixer for x in spec.all_layers)
+    if unfit := [mixer for mixer in mixers if not mixer.splits_over(ranks)]:
+        counts = range(1, spec.config.num_attention_heads + 1)
+        sizes = [n for n in counts if all(mixer.splits_over(n) for mixer in mixers)]
         raise StartupError(
             f"--tensor-parallel-size puts {ranks} ranks in a replica, and this model's "
-            f"{heads} heads and {kv_heads} KV heads split only over {', '.join(map(str, sizes))}"
+            f"{unfit[0]} split only over {', '.join(map(str, sizes))}"
         )
-    compute = str(kernels.dtype).removeprefix("torch.")
-    dtype = KvDtype(compute if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
+    compute = KvDtype(str(kernels.dtype).removeprefix("torch."))
+
+    def chosen(setting: str, default: KvDtype) -> KvDtype:
+        return default if setting == "auto" else KvDtype(setting)
+
+    def typed(group: CacheGroup) -> CacheGroup:
+        if group.kind is not GroupKind.STATE:
+            return group
+        dtype = chosen(settings.mamba_ssm_dtype, group.dtype) if group.dtype else compute
+        return replace(group, dtype=dtype)
+
+    dtype, groups = chosen(settings.kv_cache_dtype, compute), tuple(map(typed, spec.cache_groups))
     try:
-        whole = Geometry(settings.page_size, Layout(settings.kv_layout), dtype, spec.cache_groups)
+        return Geometry(settings.page_size, Layout(settings.kv_layout), dtype, groups).split(ranks)
     except ValueError as error:
         raise StartupError(str(error)) from None
-    return whole.split(ranks)
 
 
-def choose_context(settings: WorkerSettings, spec: DecoderSpec) -> int:
+def choose_context(settings: WorkerSettings, spec: ModelSpec) -> int:
     context_length = settings.context_length or spec.context_length
     if context_length > spec.context_length:
         raise StartupError(
             f"--context-length is {context_length}, and the model's limit is {spec.context_length}"
         )
     return context_length
-
-
-def free_bytes(device: torch.device, num_ranks: int) -> int:
-    """What one rank may use."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return int(psutil.virtual_memory().available) // num_ranks
-
-
-def choose_limits(settings: WorkerSettings, geometry: Geometry, on_cpu: bool, free: int) -> Limits:
-    """For each replica, whose ranks each have `free` bytes."""
-    fitting = free // geometry.token_bytes
-    if settings.max_total_tokens:
-        tokens = settings.per_replica(settings.max_total_tokens)
-    elif on_cpu:
-        tokens = min(settings.per_replica(CPU_POOL_TOKENS), int(fitting * CPU_MEMORY_SHARE))
-    else:
-        tokens = int(fitting * GPU_MEMORY_SHARE)
-    if tokens > fitting:
-        raise StartupError(
-            f"--max-total-tokens gives a rank {tokens} tokens, and at {geometry.token_bytes} bytes "
-            f"each only {fitting} fit in the {free / 2**30:.1f} GiB that are free for it"
-        )
-    if tokens < geometry.page_size:
-        raise StartupError(
-            f"the KV pool is smaller than one page of {geometry.page_size} tokens; "
-            "raise --max-total-tokens or lower --page-size"
-        )
-    handoffs = settings.max_pending_handoffs if isinstance(settings, DecodeSettings) else 0
-    return Limits(
-        num_pages=tokens // geometry.page_size,
-        chunk_tokens=settings.per_replica(
-            settings.chunked_prefill_size or (256 if on_cpu else 8192)
-        ),
-        max_running=settings.per_replica(settings.max_running_requests),
-        max_waiting=settings.per_replica(settings.max_queued_requests),
-        max_receiving=settings.per_replica(handoffs),
-    )

@@ -5,15 +5,18 @@ The scheduler is touched only from the event loop, and steps run elsewhere.
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
+from pdmesh.engine.costs import StepCosts
 from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Sequence, State, Work
+from pdmesh.engine.sequence import Sequence, State
+from pdmesh.engine.speculation import Speculator
+from pdmesh.engine.steps import Outcome, Step, Work
 from pdmesh.errors import Code, RequestError
-from pdmesh.kv.allocator import PageTable
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
 
 
@@ -22,10 +25,14 @@ class Progress:
     """What one step did for one sequence."""
 
     work: Work
-    token: Token | None
+    tokens: list[Token]
     finish_reason: FinishReason.ValueType
     started_ns: int
     ended_ns: int
+
+
+class RetractedError(Exception):
+    """The sequence has lost its pages. Its request should come back as a new one."""
 
 
 class Job:
@@ -34,60 +41,86 @@ class Job:
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
         self.has_pages = asyncio.Event()
-        self.progress: asyncio.Queue[Progress] = asyncio.Queue()
+        self.queue: asyncio.Queue[Progress | None] = asyncio.Queue()
+
+    async def progress(self) -> Progress:
+        if (progress := await self.queue.get()) is None:
+            raise RetractedError
+        return progress
 
 
+@dataclass
 class Engine:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        run_step: Callable[[list[Work]], Awaitable[list[Token | None]]],
-        queue_timeout_s: float,
-        on_change: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.scheduler = scheduler
-        self.prompt_tokens_computed = 0
-        self._run_step = run_step
-        self._queue_timeout_s = queue_timeout_s
-        self._on_change = on_change
-        self._jobs: dict[Sequence, Job] = {}
-        self._has_work = asyncio.Event()
+    """One replica's. `run_together` drives it."""
+
+    scheduler: Scheduler
+    queue_timeout_s: float
+    speculator: Speculator | None = None
+    target_gap_s: float = 0.1
+    on_change: Callable[[], None] = lambda: None
+    has_work: asyncio.Event = field(default_factory=asyncio.Event)
+    counts: Counter[str] = field(default_factory=Counter)
+    """Under their names in WorkerStatus."""
+    _costs: StepCosts = field(default_factory=StepCosts)
+    _jobs: dict[Sequence, Job] = field(default_factory=dict)
 
     @property
     def num_requests(self) -> int:
         return len(self.scheduler.waiting) + len(self.scheduler.admitted)
 
-    async def run(self) -> None:
-        """Runs until cancelled. If a step raises, so does this, and the worker exits."""
-        while True:
-            step = self.scheduler.schedule()
-            if not step:
-                self._has_work.clear()
-                await self._has_work.wait()
-                continue
-            started_ns = time.time_ns()
-            tokens = await self._run_step(step)
-            self._finish(step, tokens, started_ns)
+    @property
+    def answering(self) -> list[Sequence]:
+        running = (s for s in self.scheduler.admitted if s.state is State.RUNNING)
+        return [sequence for sequence in running if not sequence.prompt_tokens_pending]
 
-    def _finish(self, step: list[Work], tokens: list[Token | None], started_ns: int) -> None:
-        ended_ns = time.time_ns()
-        pages_or_prompts_moved = False
-        for work, token in zip(step, tokens, strict=True):
-            self.scheduler.finish(work, None if token is None else token.id)
-            if work.is_prompt:
-                self.prompt_tokens_computed += work.end - work.start
-            if job := self._jobs.get(work.sequence):
-                reason = work.sequence.finish_reason
-                job.progress.put_nowait(Progress(work, token, reason, started_ns, ended_ns))
-            pages_or_prompts_moved |= work.is_prompt or work.sequence.state is State.RELEASED
-        if pages_or_prompts_moved:
+    def begin(self) -> Step:
+        scheduler, answering = self.scheduler, self.answering
+        if self.speculator:
+            break_even = self._costs.break_even(len(answering))
+            for sequence in answering:
+                self.speculator.prepare(sequence, break_even)
+        rows = sum(1 + len(sequence.guesses) for sequence in answering)
+        step = scheduler.schedule(
+            self._costs.prompt_budget(rows, self.target_gap_s) if rows else None
+        )
+        if scheduler.retracted:
+            for sequence in scheduler.retracted:
+                self._jobs[sequence].queue.put_nowait(None)
+            self.counts["requests_retracted"] += len(scheduler.retracted)
+            scheduler.retracted.clear()
+        return step
+
+    def end(self, step: Step, outcomes: list[Outcome], started_ns: int, seconds: float) -> None:
+        ended_ns, pages_moved, rows, prompt_tokens = time.time_ns(), False, 0, 0
+        for work, outcome in zip(step.works, outcomes, strict=True):
+            sequence, ids = work.sequence, [token.id for token in outcome.tokens]
+            tokens = outcome.tokens[: self.scheduler.finish(work, ids)]
+            if work.span.is_prompt:
+                prompt_tokens += work.span.rows
+            else:
+                rows += work.span.rows
+                if self.speculator:
+                    self.speculator.learn(sequence, ids, outcome.drafts)
+                    self.counts.update(
+                        guesses_checked=len(work.guesses), guesses_accepted=len(ids) - 1
+                    )
+            if job := self._jobs.get(sequence):
+                job.queue.put_nowait(
+                    Progress(work, tokens, sequence.finish_reason, started_ns, ended_ns)
+                )
+            pages_moved |= work.span.is_prompt or sequence.state is State.RELEASED
+        self.counts["prompt_tokens_computed"] += prompt_tokens
+        if step.works:
+            self._costs.record(rows, prompt_tokens, seconds)
+        if pages_moved:
             self._admit()
 
     def _admit(self) -> None:
         for sequence in self.scheduler.admit():
+            self.counts["prompt_tokens_cached"] += sequence.num_cached
             self._jobs[sequence].has_pages.set()
-        self._has_work.set()
-        self._on_change()
+        self.has_work.set()
+        self.on_change()
 
     @asynccontextmanager
     async def admitted(self, sequence: Sequence) -> AsyncIterator[Job]:
@@ -97,12 +130,10 @@ class Engine:
         try:
             self._admit()
             try:
-                async with asyncio.timeout(self._queue_timeout_s):
+                async with asyncio.timeout(self.queue_timeout_s):
                     await job.has_pages.wait()
             except TimeoutError:
-                message = (
-                    f"no room after {self._queue_timeout_s:g} s in the queue (queue_timeout_s)"
-                )
+                message = f"no room after {self.queue_timeout_s:g} s in the queue (queue_timeout_s)"
                 raise RequestError(Code.OVERLOADED, message) from None
             yield job
         finally:
@@ -114,12 +145,34 @@ class Engine:
         self.scheduler.resume(sequence)
         self._admit()
 
-    def quarantine(self, sequence: Sequence, pages: PageTable, read: asyncio.Future[Any]) -> None:
+    def quarantine(
+        self, sequence: Sequence, pool: int, pages: list[int], read: asyncio.Future[Any]
+    ) -> None:
         """Ends the sequence, and withholds `pages` until `read` has really ended."""
 
         def lift(_: object) -> None:
-            self.scheduler.lift_quarantine(pages)
+            self.scheduler.allocators[pool].lift_quarantine(pages)
             self._admit()
 
-        self.scheduler.quarantine(sequence, pages)
+        self.scheduler.quarantine(sequence, pool, pages)
         read.add_done_callback(lift)
+
+
+async def run_together(
+    engines: list[Engine], run_steps: Callable[[list[Step]], Awaitable[list[list[Outcome]]]]
+) -> NoReturn:
+    """When one has work they all step, if need be with none. If a step raises, so does this."""
+    has_work = asyncio.Event()
+    for engine in engines:
+        engine.has_work = has_work
+    while True:
+        steps = [engine.begin() for engine in engines]
+        if not any(step.works for step in steps):
+            has_work.clear()
+            await has_work.wait()
+            continue
+        started_ns, started = time.time_ns(), time.monotonic()
+        outcomes = await run_steps(steps)
+        seconds = time.monotonic() - started
+        for engine, step, own in zip(engines, steps, outcomes, strict=True):
+            engine.end(step, own, started_ns, seconds)

@@ -1,12 +1,18 @@
-"""Runs one rank's part of a step: the model, then on rank 0 the sampler."""
+"""Runs one rank's part of a step: the model, on rank 0 the sampler, and any head."""
 
 import torch
+from torch import Tensor
 
+from pdmesh.engine.drafter import draft
 from pdmesh.engine.sampler import sample
-from pdmesh.engine.sequence import Batch
+from pdmesh.engine.steps import Batch, Entry, Outcome
+from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.pool import KvPool
 from pdmesh.models.decoder import Decoder
+from pdmesh.models.passes import Pass
 from pdmesh.v1.sampling_pb2 import Token
+
+PAGES_AT_ONCE = 64
 
 
 class Runner:
@@ -15,10 +21,64 @@ class Runner:
         self._pool = pool
 
     @torch.inference_mode()
-    def run(self, batch: Batch) -> list[Token]:
-        """A token for each wanted span. On return the step's KV is in the pool."""
-        logits = self._model.forward(self._pool, batch.token_ids, batch.spans, batch.wanted)
-        positions = [batch.spans[index].end for index in batch.wanted]
-        tokens = [] if logits is None else sample(logits, batch.samplings, positions)
+    def run(self, batch: Batch) -> list[Outcome]:
+        """Only rank 0's outcomes count. On return the step's KV is in the pool."""
+        model, entries = self._model, batch.entries
+        self._share_latents(batch.arrived_pages)
+        step = model.begin(self._pool, [entry.span for entry in entries])
+        wanted = [index for index, entry in enumerate(entries) if entry.sampling]
+        hidden, logits = model.forward(step, [i for e in entries for i in e.token_ids], wanted)
+        tokens: list[list[Token]] = [[] for _ in entries]
+        if logits is not None:
+            by_entry = logits.split_with_sizes([entries[i].span.num_guesses + 1 for i in wanted])
+            for index, rows in zip(wanted, by_entry, strict=True):
+                tokens[index] = _accept(entries[index], rows)
+        drafts: list[list[int]] = [[] for _ in entries]
+        if model.head or any(entry.span.num_guesses for entry in entries):
+            following = self._following(step, entries, tokens)
+            step.commit(list(map(len, following)))
+            drafts = draft(model, step, batch, hidden, following)
         self._pool.settle()
-        return tokens
+        return list(map(Outcome, tokens, drafts))
+
+    def _share_latents(self, pages: list[int]) -> None:
+        """A handoff brings a latent to the first rank alone."""
+        geometry, parallel = self._pool.geometry, self._model.parallel
+        if pages and parallel.size > 1:
+            for group, region in zip(geometry.groups, self._pool.regions, strict=True):
+                if group.kind is GroupKind.LATENT:
+                    by_page = region.view(-1, geometry.page_bytes(group))
+                    for some in torch.split(
+                        torch.tensor(pages, device=region.device), PAGES_AT_ONCE
+                    ):
+                        shared = parallel.broadcast(by_page[some])
+                        if parallel.rank:
+                            by_page[some] = shared
+
+    def _following(
+        self, step: Pass, entries: list[Entry], tokens: list[list[Token]]
+    ) -> list[list[int]]:
+        """For each entry, the token after each of its rows that stands. Every rank learns them."""
+        drawn = [[token.id for token in own] for own in tokens]
+        if entries and self._model.parallel.size > 1:
+            width = 1 + max(entry.span.num_guesses for entry in entries)
+            padded = step.indices([id_ for ids in drawn for id_ in (ids + [-1] * width)[:width]])
+            shared = self._model.parallel.broadcast(padded).view(-1, width).tolist()
+            drawn = [[id_ for id_ in ids if id_ >= 0] for ids in shared]
+        return [
+            entry.token_ids[1 : entry.span.rows - entry.span.num_guesses]
+            + (ids or [entry.next_token])
+            for entry, ids in zip(entries, drawn, strict=True)
+        ]
+
+
+def _accept(entry: Entry, logits: Tensor) -> list[Token]:
+    """Draws at each row in turn, for as long as the draw is the guess that the next row assumed."""
+    assert entry.sampling
+    tokens, first = [], entry.span.end - entry.span.num_guesses
+    guesses = [*entry.token_ids[first - entry.span.start :], None]
+    for index, guess in enumerate(guesses):
+        tokens.append(sample(logits[index], entry.sampling, first + index))
+        if tokens[-1].id != guess:
+            break
+    return tokens

@@ -2,7 +2,6 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,21 +19,25 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def sample(logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int]) -> list[Token]:
-    """One token for each row of [row, vocabulary]."""
+def sample(logits: Tensor, sampling: Sampling, position: int) -> Token:
+    if sampling.temperature:
+        token = Token(id=_draw(logits, sampling, position))
+    else:
+        token = Token(id=int(likeliest(logits)))
+    if sampling.logprobs is not None:
+        logprobs = logits.float().log_softmax(0)
+        token.logprob = float(logprobs[token.id])
+        values, ids = logprobs.topk(min(sampling.logprobs, len(logits)))
+        pairs = zip(ids.tolist(), values.tolist(), strict=True)
+        token.top.extend(TokenLogprob(id=id_, logprob=value) for id_, value in pairs)
+    return token
+
+
+def likeliest(logits: Tensor) -> Tensor:
     # On a CPU, numpy's argmax is vectorised and torch's is not.
-    likeliest = (logits.float().numpy() if logits.is_cpu else logits).argmax(1).tolist()
-    tokens = []
-    for row, best, sampling, position in zip(logits, likeliest, settings, positions, strict=True):
-        token = Token(id=_draw(row, sampling, position) if sampling.temperature else best)
-        if sampling.logprobs is not None:
-            logprobs = row.float().log_softmax(0)
-            token.logprob = float(logprobs[token.id])
-            values, ids = logprobs.topk(min(sampling.logprobs, len(row)))
-            pairs = zip(ids.tolist(), values.tolist(), strict=True)
-            token.top.extend(TokenLogprob(id=id_, logprob=value) for id_, value in pairs)
-        tokens.append(token)
-    return tokens
+    return (
+        torch.as_tensor(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    )
 
 
 def _draw(logits: Tensor, sampling: Sampling, position: int) -> int:

@@ -1,15 +1,16 @@
-"""A request as the engine sees it, and what the engine reports about it."""
+"""A request as the engine sees it."""
 
 import enum
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Self
 
 from pdmesh.errors import invalid
-from pdmesh.kv.allocator import PageTable, Span
 from pdmesh.v1 import sampling_pb2
 
 MAX_LOGPROBS = 20
+ARRIVALS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,11 @@ class State(enum.Enum):
     WAITING = enum.auto()
     RECEIVING = enum.auto()
     """It has pages, which a handoff is filling."""
+    READY = enum.auto()
+    """Its prompt has arrived, and it waits for a place among those that run."""
     RUNNING = enum.auto()
     DONE = enum.auto()
-    """It has its last token, and keeps its pages until it is released."""
+    """It is SENT and computed, and keeps its pages until it is released."""
     RELEASED = enum.auto()
 
 
@@ -70,10 +73,26 @@ class Sequence:
     stop_token_ids: frozenset[int] = frozenset()
     peer: str = ""
     """For a SENT sequence, whose quota its pages count against."""
+    salt: str = ""
+    arrival: int = field(default_factory=ARRIVALS.__next__)
+    """The older goes first. A request that comes back keeps its number."""
+    is_resumed: bool = False
+    is_paced: bool = False
+    """Whether its prompt is cut into slices that don't stall the answers under way."""
+    from_tokens: list[int] = field(default_factory=list)
+    """By pool, where its handoff starts. The decode side's admission decides it."""
     state: State = State.WAITING
-    pages: PageTable = ()
+    pages: list[list[int]] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    """Of its first pages, as far as they have been needed."""
     num_computed: int = 0
     """Tokens whose KV is in its pages."""
+    num_cached: int = 0
+    """Those of them that it found there."""
+    guesses: list[int] = field(default_factory=list)
+    """Tokens that its next step should check, if there is room."""
+    num_drafts: int = 0
+    """Guesses that its next step should make, if there is room."""
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -85,6 +104,13 @@ class Sequence:
         return self.num_prompt_tokens + self.max_new_tokens - 1
 
     @property
+    def prompt_tokens_pending(self) -> int:
+        """Those that this worker has yet to compute."""
+        return (
+            0 if self.kind is Kind.RECEIVED else max(0, self.num_prompt_tokens - self.num_computed)
+        )
+
+    @property
     def finish_reason(self) -> sampling_pb2.FinishReason.ValueType:
         num_new = len(self.tokens) - self.num_prompt_tokens
         if num_new and self.tokens[-1] in self.stop_token_ids:
@@ -92,39 +118,3 @@ class Sequence:
         if num_new >= self.max_new_tokens:
             return sampling_pb2.FINISH_REASON_LENGTH
         return sampling_pb2.FINISH_REASON_UNSPECIFIED
-
-
-@dataclass(frozen=True)
-class Work:
-    """One sequence's share of a step: its tokens from `start` to `end`."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    samples: bool
-    """Whether they are its last, so that the step yields a token."""
-
-    @property
-    def is_prompt(self) -> bool:
-        return self.start < self.sequence.num_prompt_tokens
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A step as the ranks need it."""
-
-    token_ids: list[int]
-    spans: list[Span]
-    wanted: list[int]
-    """Indices of the spans that yield a token."""
-    samplings: list[Sampling]
-    """One for each of those."""
-
-    @classmethod
-    def of(cls, step: list[Work]) -> Self:
-        return cls(
-            [id_ for work in step for id_ in work.sequence.tokens[work.start : work.end]],
-            [Span(work.start, work.end, work.sequence.pages, work.is_prompt) for work in step],
-            [index for index, work in enumerate(step) if work.samples],
-            [work.sequence.sampling for work in step if work.samples],
-        )

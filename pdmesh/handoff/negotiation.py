@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from pdmesh.kv.geometry import Geometry
-from pdmesh.kv.plan import Plan
+from pdmesh.kv.geometry import Geometry, GroupKind
+from pdmesh.kv.leg import Leg
+from pdmesh.kv.plan import Plan, converts
 from pdmesh.v1.prefill_pb2 import HandshakeRequest
 from pdmesh.v1.worker_pb2 import Mismatch, Staging, TransferTerms, WorkerInfo
 
@@ -77,19 +78,21 @@ def agree(prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
         ours, offered = (" or ".join(side.transports) for side in (prefill, request))
         comparisons.append(("transports", ours, offered or "none", "set --transport alike"))
     try:
-        plan = Plan(_ranks(prefill), _destinations(request))
+        sources, destinations = _ranks(prefill), _destinations(request)
     except ValueError as error:
         raise _refusal([*comparisons, ("dst_ranks", "valid", error, "upgrade pdmesh")]) from None
+    drafts = destinations[0].groups[-1].is_draft
     comparisons.append(
-        ("dst_ranks.groups", _cache(plan.sources), _cache(plan.destinations), SAME_MODEL)
+        ("dst_ranks.groups", _cache(sources, drafts), _cache(destinations, drafts), SAME_MODEL)
     )
     if prefill.policy.refuse_conversion or request.policy.refuse_conversion:
-        comparisons += _geometries(plan)
+        comparisons += _geometries(sources, destinations)
     if (refusal := _refusal(comparisons)).mismatches:
         raise refusal
+    legs = [Leg(sources, destinations, pool) for pool in range(len(destinations[0].pools))]
     try:
-        plan = _choose_staging(plan, prefill, request)
-        return _size_pieces(plan, prefill, request)
+        legs = [_choose_staging(leg, prefill, request) for leg in legs]
+        return Plan(tuple(_size_pieces(leg, prefill, request) for leg in legs))
     except ValueError as error:
         raise _refusal([("dst_ranks", "valid", error, SAME_MODEL)]) from None
 
@@ -127,59 +130,72 @@ def _alike(ranks: list[Geometry]) -> tuple[Geometry, ...]:
     return tuple(ranks)
 
 
-def _cache(ranks: Sequence[Geometry]) -> str:
+def _cache(ranks: Sequence[Geometry], with_draft: bool) -> str:
     """The model's cache, however it is split among ranks."""
     return " + ".join(
         f"{g.num_layers} layers x {g.heads.stop} heads x ({g.key_dim}, {g.value_dim})"
         + (f" in a window of {g.window}" if g.window else "")
+        + ("" if g.kind is GroupKind.KV else f" of {g.kind.name.lower()}")
+        + (" to draft" if g.is_draft else "")
         for g in ranks[-1].groups
+        if with_draft or g is not ranks[-1].groups[-1] or not g.is_draft
     )
 
 
-def _geometries(plan: Plan) -> list[Comparison]:
+def _state_dtypes(geometry: Geometry) -> str:
+    return ", ".join(dict.fromkeys(group.dtype for group in geometry.groups if group.dtype))
+
+
+def _geometries(sources: Sequence[Geometry], destinations: Sequence[Geometry]) -> list[Comparison]:
     def alike(flag: str) -> str:
         return f"set {flag} alike, or --kv-conversion auto on both"
 
-    ours, theirs = plan.source, plan.destination
+    ours, theirs = sources[0], destinations[0]
+    states = _state_dtypes(ours), _state_dtypes(theirs)
     derived = "it follows from --page-size, --kv-cache-dtype and --tensor-parallel-size"
     return [
         ("dst_page_size", ours.page_size, theirs.page_size, alike("--page-size")),
         ("dst_kv_item_len", ours.kv_item_len, theirs.kv_item_len, derived),
         ("dst_layout", ours.layout, theirs.layout, alike("--kv-layout")),
         ("dst_dtype", ours.dtype, theirs.dtype, alike("--kv-cache-dtype")),
-        ("dst_ranks", len(plan.sources), len(plan.destinations), alike("--tensor-parallel-size")),
+        ("dst_ranks", len(sources), len(destinations), alike("--tensor-parallel-size")),
+        ("dst_ranks.groups.dtype", *states, alike("--dtype and --mamba-ssm-dtype")),
     ]
 
 
-def _choose_staging(plan: Plan, prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
+def _choose_staging(leg: Leg, prefill: WorkerInfo, request: HandshakeRequest) -> Leg:
     wishes = [prefill.policy.staging, request.policy.staging]
     if Staging.STAGING_NEVER not in wishes:
-        staged = Staging.STAGING_ALWAYS in wishes or not plan.direct_is_cheaper
+        staged = Staging.STAGING_ALWAYS in wishes or not leg.direct_is_cheaper
     elif Staging.STAGING_ALWAYS in wishes:
         ours, theirs = ("never" if wish == Staging.STAGING_NEVER else "always" for wish in wishes)
         raise _refusal([("policy.staging", ours, theirs, "set --kv-staging alike")])
-    elif not plan.can_be_direct:
-        ours, theirs = (f"{side.layout} {side.dtype}" for side in (plan.source, plan.destination))
+    elif not leg.can_be_direct:
+        ours, theirs = (
+            _state_dtypes(side) if leg.is_state else f"{side.layout} {side.dtype}"
+            for side in (leg.sources[0], leg.destinations[0])
+        )
         remedy = "converting these needs staging, so set --kv-staging auto"
         raise _refusal([("dst_layout, dst_dtype", ours, theirs, remedy)])
     else:
         staged = False
     checksums = prefill.policy.checksums or request.policy.checksums
-    return dataclasses.replace(plan, staged=staged, checksums=checksums)
+    return dataclasses.replace(leg, staged=staged, checksums=checksums)
 
 
-def _size_pieces(plan: Plan, prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
-    limit = SLICED_PIECE_BYTES if plan.converts else DIRECT_PIECE_BYTES
-    most = [limit // sum(map(plan.page_bytes, plan.routes))] if not plan.staged else []
+def _size_pieces(leg: Leg, prefill: WorkerInfo, request: HandshakeRequest) -> Leg:
+    limit = SLICED_PIECE_BYTES if converts(leg.sources, leg.destinations) else DIRECT_PIECE_BYTES
+    most = [limit // sum(map(leg.page_bytes, leg.routes))] if not leg.staged else []
     sizes = prefill.policy.staging_bytes, request.policy.staging_bytes
     for role, size, packing in zip(
-        ("prefill", "decode"), sizes, (plan.packing, plan.landing), strict=True
+        ("prefill", "decode"), sizes, (leg.packing, leg.landing), strict=True
     ):
         if packing.page_bytes > size:
             needed = -(-packing.page_bytes >> 20)
-            remedy = f"to stage one page, set --staging-buffer-mb to {needed} or more on {role}"
+            unit = "a request's state" if leg.is_state else "one page"
+            remedy = f"to stage {unit}, set --staging-buffer-mb to {needed} or more on {role}"
             values = {"prefill_value": str(sizes[0]), "decode_value": str(sizes[1])}
             raise MismatchError([Mismatch(field="policy.staging_bytes", remedy=remedy, **values)])
         if packing.page_bytes:
             most.append(size // PIECES_IN_STAGING // packing.page_bytes)
-    return dataclasses.replace(plan, piece_pages=max(1, min(most)))
+    return dataclasses.replace(leg, piece_pages=max(1, min(most)))

@@ -1,11 +1,13 @@
 """The decode side of a handoff (see states.py). Nothing that the peer says is trusted."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdmesh.handoff.states import Phase, Side
-from pdmesh.kv.allocator import PageTable
-from pdmesh.kv.plan import Piece, Plan
+from pdmesh.handoff.states import Phase, Side, extents
+from pdmesh.kv.leg import Piece
+from pdmesh.kv.plan import Plan
+from pdmesh.kv.spans import PageTable
 from pdmesh.v1.prefill_pb2 import ChunkRead, KvChunk, PrefillRequest, PrefillResponse
 from pdmesh.v1.sampling_pb2 import Token
 
@@ -24,19 +26,22 @@ class Receiver(Side):
         plan: Plan,
         pages: PageTable,
         num_tokens: int,
+        from_tokens: Sequence[int],
         vocab_size: int,
         timeouts: Timeouts,
         now: float,
     ) -> None:
         self._plan = plan
         self._pages = pages
-        self._num_tokens = num_tokens
+        self._ends = extents(plan, num_tokens)
         self._vocab_size = vocab_size
         self._timeouts = timeouts
-        self._announced = 0
+        self._announced = list(from_tokens)
         self._unread: deque[Piece] = deque()
         self._has_first_token = False
         self._heard_at = self._read_started_at = now
+        self.cached_tokens = 0
+        """Those that the prefill worker didn't have to compute."""
         self.reading: Piece | None = None
         """If the handoff is given up, this piece's destination must go into quarantine."""
 
@@ -48,7 +53,7 @@ class Receiver(Side):
 
     @property
     def _all_read(self) -> bool:
-        return self._announced == self._num_tokens and not (self._unread or self.reading)
+        return self._announced == self._ends and not (self._unread or self.reading)
 
     def _overdue(self) -> str:
         if self.reading:
@@ -62,6 +67,8 @@ class Receiver(Side):
         match message.WhichOneof("message"):
             case "chunk":
                 self._unread.append(self._piece(message.chunk))
+            case "cached_tokens" if message.cached_tokens < self._ends[0]:
+                self.cached_tokens = message.cached_tokens
             case "first_token" if not self._has_first_token:
                 token = message.first_token
                 if max([token.id, *(entry.id for entry in token.top)]) >= self._vocab_size:
@@ -75,24 +82,27 @@ class Receiver(Side):
         return None
 
     def _piece(self, chunk: KvChunk) -> Piece:
-        plan, start, end = self._plan, chunk.start_token, chunk.end_token
-        whole_pages = end == self._num_tokens or end % plan.destination.page_size == 0
-        first, last = map(plan.destination.pages_for, (start, end))
-        in_order = self._announced == start < end <= self._num_tokens
-        if not (in_order and whole_pages and last - first <= plan.piece_pages):
-            self.fail(f"tokens {start} to {end} were announced after {self._announced}")
-        source = [list(group.pages) for group in chunk.groups]
-        count = plan.source.pages_for(end) - start // plan.source.page_size
-        if list(map(len, source)) != ([] if plan.staged else [count] * len(self._pages)):
+        pool, start, end = chunk.pool, chunk.start_token, chunk.end_token
+        if pool >= len(self._ends):
+            self.fail(f"pool {pool} was announced, and there are {len(self._ends)}")
+        leg, announced = self._plan.legs[pool], self._announced[pool]
+        whole_pages = end == self._ends[pool] or end % leg.destination.page_size == 0
+        first, last = map(leg.destination.pages_for, (start, end))
+        in_order = announced == start < end <= self._ends[pool]
+        if not (in_order and whole_pages and last - first <= leg.piece_pages):
+            self.fail(f"tokens {start} to {end} were announced after {announced}")
+        count = leg.source.pages_for(end) - start // leg.source.page_size
+        if len(chunk.pages) != (0 if leg.staged else count):
             self.fail(f"tokens {start} to {end} were announced with the wrong number of pages")
-        if len(chunk.checksums) != plan.checksums * len(plan.routes) or chunk.staging_offset >> 62:
+        if len(chunk.checksums) != leg.checksums * len(leg.routes) or chunk.staging_offset >> 62:
             self.fail(f"tokens {start} to {end} were announced against the agreement")
-        self._announced = end
+        self._announced[pool] = end
         return Piece(
+            pool,
             start,
             end,
-            source,
-            [pages[first:last] for pages in self._pages],
+            list(chunk.pages),
+            self._pages[pool][first:last],
             source_replica=chunk.replica,
             source_staging=chunk.staging_offset,
             checksums=list(chunk.checksums),
@@ -112,4 +122,4 @@ class Receiver(Side):
         self.check(now)
         if read is None or error is not None:
             self.fail(f"a read failed: {error}")
-        return PrefillRequest(read=ChunkRead(end_token=read.end))
+        return PrefillRequest(read=ChunkRead(pool=read.pool, end_token=read.end))

@@ -13,6 +13,13 @@ A handoff that fails stays failed: a sender never confirms it, and a receiver ne
 import enum
 from typing import NoReturn
 
+from pdmesh.kv.plan import Plan
+
+
+def extents(plan: Plan, num_tokens: int) -> list[int]:
+    """For each pool, the token at which its last chunk ends."""
+    return [1 if leg.is_state else num_tokens for leg in plan.legs]
+
 
 class HandoffError(Exception):
     """This handoff can't finish. Its request may be tried elsewhere."""

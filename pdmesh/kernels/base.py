@@ -1,14 +1,15 @@
 """What a kernel back end provides. Rows are tokens, from any mix of sequences."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from pdmesh.kv.allocator import Span
+from pdmesh.kernels.matrix import Matrix
 from pdmesh.kv.pool import LayerCache
+from pdmesh.kv.spans import Segment, Span
 from pdmesh.kv.views import Slab, convert
 
 
@@ -27,11 +28,37 @@ class Table(Linear, Protocol):
 class Attention(Protocol):
     """Paged attention for one batch, prepared once and used by every layer."""
 
-    def write(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
-        """Stores the batch's [row, head, dim] keys and values in their pages."""
+    def write(self, cache: LayerCache, keys: Tensor, values: Tensor | None) -> None:
+        """Stores the batch's [row, head, dim] keys, and values unless the cache is latent."""
 
-    def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
-        """Causal attention of [row, head, dim] over the cache, as [row, head * dim]."""
+    def attend(
+        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention of [row, head, dim] over the cache, as [row, head * dim].
+
+        `sinks` has, for each head, the score of a key that adds no value.
+        """
+
+
+class Recurrence(Protocol):
+    """A gated delta net's work on one batch's segments. Rows outside them come back as zeros."""
+
+    def convolve(self, state: LayerCache, x: Tensor, weight: Tensor) -> Tensor:
+        """silu of the causal convolution of [row, head, dim] with [tap, head, dim]."""
+
+    def delta(self, state: LayerCache, qkv: Sequence[Tensor], gates: "Gates") -> Tensor:
+        """The gated delta rule, as [row, head, value dim]. Q and K may have fewer heads than V."""
+
+
+class Gates(NamedTuple):
+    """In float32. At each token a head's state is multiplied by exp(rate * softplus(step))."""
+
+    steps: Tensor
+    """[row, head]"""
+    rates: Tensor
+    """[head]"""
+    strengths: Tensor
+    """[row, head]: the share of its error that a token corrects."""
 
 
 class Kernels(ABC):
@@ -40,14 +67,26 @@ class Kernels(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
+    weight_bytes = 0
+    """What its layers hold."""
 
     @abstractmethod
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Table:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Table:
         """A layer from an [out, in] weight."""
 
     @abstractmethod
-    def gated_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """silu(gate) * up, where the weight is the gate's rows and then the up projection's."""
+
+    @abstractmethod
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """[row, head, in] to [row, head, out], from a [head, out, in] weight."""
+
+    @abstractmethod
+    def exp(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def sigmoid(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -55,10 +94,16 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate(self, x: Tensor, cos_sin: Tensor) -> None:
-        """Applies RoPE to [row, head, dim] in place. `cos_sin` is [row, dim]: cosines, sines."""
+        """Applies RoPE, in place, to as many of the first dims of [row, head, dim] as it covers.
+
+        `cos_sin` is [row, dim]: cosines, then sines.
+        """
 
     @abstractmethod
     def attention(self, spans: Sequence[Span], page_size: int) -> Attention: ...
+
+    @abstractmethod
+    def recurrence(self, segments: Sequence[Segment]) -> Recurrence: ...
 
     def copy_tokens(self, source: Slab, destination: Slab, scales: Tensor) -> None:
         """Copies between any two geometries. `scales`, by layer, are those of fp8."""

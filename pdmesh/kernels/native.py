@@ -1,25 +1,24 @@
-"""The native CPU kernels (csrc/), which compute in float32 and are batch-invariant to the bit.
-
-The extension takes bare addresses, so every shape and stride that it assumes is checked here.
-"""
+"""The native CPU kernels (csrc/), which compute in float32 and are batch-invariant to the bit."""
 
 import importlib
 import importlib.util
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from pdmesh.kernels.base import Attention, Kernels, Linear, Table
-from pdmesh.kv.allocator import Span
+from pdmesh.kernels.base import Attention, Gates, Kernels, Linear, Recurrence, Table
+from pdmesh.kernels.matrix import Matrix
+from pdmesh.kernels.native_args import CacheView, SlabArguments, address, rows_address
+from pdmesh.kernels.native_linear import NativeLinear
 from pdmesh.kv.pool import LayerCache, allocate_bytes
+from pdmesh.kv.spans import Segment, Span
 from pdmesh.kv.views import FP8, Slab, convert
 
-HALF_PANEL = 16
 ARENA_BYTES = 256 << 20
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
+CACHE_LINE = 64
 
 
 def instruction_sets() -> list[str]:
@@ -32,152 +31,114 @@ def instruction_sets() -> list[str]:
     return [name for name in names if importlib.util.find_spec(f"pdmesh.kernels._{name}")]
 
 
-def _address(x: Tensor, *shape: int) -> int:
-    """Address of a contiguous float32 tensor of this shape."""
-    if x.shape != shape or x.dtype is not torch.float32 or not x.is_contiguous():
-        raise ValueError(f"expected contiguous float32 {shape}, found {x.dtype} {tuple(x.shape)}")
-    return x.data_ptr()
-
-
-def _rows_address(x: Tensor, dtype: torch.dtype, *shape: int) -> int:
-    """Address of [row, head, dim], in which only the rows may lie apart."""
-    dense = x.stride(2) == 1 and (shape[1] == 1 or x.stride(1) == shape[2])
-    if x.shape != shape or x.dtype is not dtype or not dense:
-        raise ValueError(f"expected dense {dtype} rows {shape}, found {x.dtype} {tuple(x.shape)}")
-    return x.data_ptr()
-
-
-def _panels(rows: Tensor, gated: bool) -> Tensor:
-    """[out, in] as [panel, half, column, in], padded with zeros."""
-    if not gated:
-        padded = functional.pad(rows, (0, 0, 0, -len(rows) % (2 * HALF_PANEL)))
-        return padded.view(-1, 2, HALF_PANEL, rows.shape[1])
-    halves = rows.view(2, -1, rows.shape[1])
-    padded = functional.pad(halves, (0, 0, 0, -halves.shape[1] % HALF_PANEL))
-    return padded.view(2, -1, HALF_PANEL, rows.shape[1]).transpose(0, 1)
-
-
-class _Linear:
-    def __init__(
-        self, kernels: "NativeKernels", weight: Tensor, bias: Tensor | None, gated: bool
-    ) -> None:
-        self._kernels = kernels
-        self._depth = weight.shape[1]
-        self._columns = weight.shape[0] // (2 if gated else 1)
-        self._gated = int(gated)
-        panels = _panels(weight, gated)
-        # Stored as [panel, in, half, column], but with the halves interleaved for bfloat16.
-        order = (0, 3, 2, 1) if weight.dtype is torch.bfloat16 else (0, 3, 1, 2)
-        stored = panels.permute(order)
-        memory = kernels.allocate(stored.nbytes).view(weight.dtype).view(stored.shape).copy_(stored)
-        self._panels = memory.permute([order.index(axis) for axis in range(4)])
-        self._dtype_code = DTYPE_CODES[weight.dtype]
-        self._bias = None if bias is None else _panels(bias.float()[:, None], gated).flatten()
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = x.shape[0]
-        out = x.new_empty((rows, self._columns))
-        self._kernels.module.linear(
-            _address(x, rows, self._depth),
-            self._panels.data_ptr(),
-            0 if self._bias is None else self._bias.data_ptr(),
-            0 if residual is None else _address(residual, rows, self._columns),
-            out.data_ptr(),
-            rows,
-            self._depth,
-            self._columns,
-            self._dtype_code,
-            self._gated,
-            self._kernels.num_threads,
-        )
-        return out
-
-    def rows(self, ids: Tensor) -> Tensor:
-        half = ids // HALF_PANEL
-        return self._panels[half // 2, half % 2, ids % HALF_PANEL].float().contiguous()
-
-
-class _CacheView:
-    """A logical view of the cache, as csrc/cache.h describes one."""
-
-    def __init__(self, view: Tensor) -> None:
-        self._fields = array(
-            "q", [view.data_ptr(), DTYPE_CODES[view.dtype], *view.shape, *view.stride()]
-        )
-        self.address = self._fields.buffer_info()[0]
-        self.dtype = view.dtype
-        self.num_pages = view.shape[0]
-        self.page_size = view.shape[1] * view.shape[2]
-        self.heads = view.shape[3]
-        self.width = view.shape[4] * view.shape[5]
-
-
-class _SlabArguments:
-    """A slab, as csrc/copy.h describes one."""
-
-    def __init__(self, slab: Slab) -> None:
-        self._view = view = _CacheView(slab.view[:, 0])
-        self._pages = pages = array("q", slab.pages)
-        fits = 0 <= slab.first_token <= len(pages) * view.page_size - slab.num_tokens
-        if not (fits and 0 <= min(pages) <= max(pages) < view.num_pages):
-            raise ValueError("the tokens are not in this cache")
-        self.shape = slab.view.shape[1], slab.num_tokens, view.heads, view.width
-        self.fields = view.address, pages.buffer_info()[0], slab.view.stride(1), slab.first_token
-
-
 class _Attention:
     def __init__(self, kernels: "NativeKernels", spans: Sequence[Span], page_size: int) -> None:
         self._kernels = kernels
         self._page_size = page_size
-        self._num_spans = len(spans)
-        self._rows = 0
-        self._spans = array("q")
-        self._pages = [array("q") for _ in spans[0].pages]
+        self._spans = spans
+        self._rows = first_page = 0
+        self._fields = array("q")
         for span in spans:
-            rows, num_pages = span.end - span.start, -(-span.end // page_size)
-            self._spans.extend((self._rows, rows, span.start, len(self._pages[0])))
-            self._rows += rows
-            for flat, pages in zip(self._pages, span.pages, strict=True):
-                if len(pages) < num_pages:
+            self._fields.extend((self._rows, span.rows, span.start, first_page))
+            self._rows += span.rows
+            first_page += -(-span.end // page_size)
+        self._pages: dict[int, array[int]] = {}
+
+    def _tables(self, cache: LayerCache, view: CacheView) -> tuple[int, int]:
+        if cache.pool not in self._pages:
+            size, flat = self._page_size, array("q")
+            for span in self._spans:
+                pages = span.pages[cache.pool][: -(-span.end // size)]
+                if len(pages) * size < span.end:
                     raise ValueError(f"{span.end} tokens don't fit in {len(pages)} pages")
-                flat.extend(pages[:num_pages])
-        self._last_page = [max(pages) for pages in self._pages]
+                live = pages[max(0, span.start + 1 - (cache.window or span.end)) // size :]
+                if size != view.page_size or not 0 <= min(live) <= max(live) < view.num_pages:
+                    raise ValueError("the batch's pages are not in this cache")
+                flat.extend(pages)
+            self._pages[cache.pool] = flat
+        return self._fields.buffer_info()[0], self._pages[cache.pool].buffer_info()[0]
 
-    def _tables(self, cache: LayerCache, view: _CacheView) -> tuple[int, int]:
-        if self._last_page[cache.group] >= view.num_pages or self._page_size != view.page_size:
-            raise ValueError("the batch's pages are not in this cache")
-        return self._spans.buffer_info()[0], self._pages[cache.group].buffer_info()[0]
-
-    def write(self, cache: LayerCache, keys: Tensor, values: Tensor) -> None:
+    def write(self, cache: LayerCache, keys: Tensor, values: Tensor | None) -> None:
         scales = cache.key_scale, cache.value_scale
         for view, x, scale in zip(self._kernels.views(cache), (keys, values), scales, strict=True):
-            x = convert(x, view.dtype, scale)
-            self._kernels.module.write_cache(
-                _rows_address(x, view.dtype, self._rows, view.heads, view.width),
-                view.address,
-                *self._tables(cache, view),
-                x.stride(0),
-                self._num_spans,
-            )
+            if x is not None:
+                x = convert(x, view.dtype, scale)
+                self._kernels.module.write_cache(
+                    rows_address(x, view.dtype, self._rows, view.heads, view.width),
+                    view.address,
+                    *self._tables(cache, view),
+                    x.stride(0),
+                    len(self._spans),
+                )
 
-    def attend(self, cache: LayerCache, queries: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         keys, values = self._kernels.views(cache)
         heads = queries.shape[1] // keys.heads * keys.heads
         out = queries.new_empty((self._rows, heads * values.width))
         self._kernels.module.attend(
-            _rows_address(queries, torch.float32, self._rows, heads, keys.width),
+            rows_address(queries, torch.float32, self._rows, heads, keys.width),
             out.data_ptr(),
             keys.address,
             values.address,
             *self._tables(cache, keys),
+            0 if sinks is None else address(sinks, heads),
             queries.stride(0),
             heads,
-            self._num_spans,
+            len(self._spans),
             cache.window,
             self._kernels.num_threads,
             float(scale * cache.key_scale if keys.dtype is FP8 else scale),
         )
         return out.mul_(cache.value_scale) if values.dtype is FP8 else out
+
+
+class _Recurrence:
+    def __init__(self, kernels: "NativeKernels", segments: Sequence[Segment]) -> None:
+        self._kernels = kernels
+        self._fields = array("q", chain.from_iterable(segments))
+        self._segments = self._fields.buffer_info()[0], len(segments)
+        self._last_row = max((s.first_row + s.rows for s in segments), default=0)
+        self._last_slot = max((max(s.source, s.target) for s in segments), default=0)
+
+    def _state(self, cache: LayerCache, rows: int, heads: int, width: int) -> int:
+        view = self._kernels.views(cache)[0]
+        fits = self._last_row <= rows and self._last_slot < view.num_pages
+        if not fits or (view.heads, view.width) != (heads, width):
+            raise ValueError("the batch's states are not in this cache")
+        return view.address
+
+    def convolve(self, state: LayerCache, x: Tensor, weight: Tensor) -> Tensor:
+        (rows, heads, width), taps = x.shape, len(weight)
+        if state.keys.dtype is not torch.float32:
+            raise ValueError(f"expected a float32 state, found {state.keys.dtype}")
+        out = x.new_zeros(x.shape)
+        self._kernels.module.convolve(
+            rows_address(x, torch.float32, rows, heads, width),
+            address(weight, taps, heads, width),
+            out.data_ptr(),
+            self._state(state, rows, heads, (taps - 1) * width),
+            *self._segments,
+            *(x.stride(0), width, taps, self._kernels.num_threads),
+        )
+        return out
+
+    def delta(self, state: LayerCache, qkv: Sequence[Tensor], gates: Gates) -> Tensor:
+        (rows, key_heads, depth), (_, heads, width) = qkv[1].shape, qkv[2].shape
+        out = torch.zeros_like(qkv[2])
+        self._kernels.module.delta(
+            *(address(x, rows, key_heads, depth) for x in qkv[:2]),
+            address(qkv[2], rows, heads // key_heads * key_heads, width),
+            address(gates.steps, rows, heads),
+            address(gates.rates, heads),
+            address(gates.strengths, rows, heads),
+            out.data_ptr(),
+            self._state(state, rows, heads, depth * width),
+            *self._segments,
+            *(key_heads, depth, width, self._kernels.num_threads),
+        )
+        return out
 
 
 class NativeKernels(Kernels):
@@ -189,33 +150,58 @@ class NativeKernels(Kernels):
         self.module = importlib.import_module(f"pdmesh.kernels._{instruction_set}")
         self.num_threads = num_threads
         self._arena = torch.empty(0)
-        self._views: dict[LayerCache, tuple[_CacheView, _CacheView]] = {}
+        self._arenas: list[Tensor] = []
+        self._views: dict[LayerCache, tuple[CacheView, CacheView]] = {}
 
-    def allocate(self, num_bytes: int) -> Tensor:
-        """Memory for weights, packed together so that they fill huge pages."""
-        if len(self._arena) < num_bytes:
-            self._arena = allocate_bytes(max(num_bytes, ARENA_BYTES), self.device)
-        memory, self._arena = self._arena[:num_bytes], self._arena[num_bytes:]
-        return memory
+    def _keep(self, x: Tensor) -> Tensor:
+        """Copies weights into an arena, where together they fill huge pages."""
+        size = -(-x.nbytes // CACHE_LINE) * CACHE_LINE
+        if len(self._arena) < size:
+            self._arena = allocate_bytes(max(size, ARENA_BYTES), self.device)
+            self._arenas.append(self._arena)
+        memory, self._arena = self._arena[: x.nbytes], self._arena[size:]
+        self.weight_bytes += size
+        return memory.view(x.dtype).view(x.shape).copy_(x)
 
-    def views(self, cache: LayerCache) -> tuple[_CacheView, _CacheView]:
+    def views(self, cache: LayerCache) -> tuple[CacheView, CacheView]:
         if cache not in self._views:
-            self._views[cache] = _CacheView(cache.keys), _CacheView(cache.values)
+            self._views[cache] = CacheView(cache.keys), CacheView(cache.values)
         return self._views[cache]
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Table:
-        return _Linear(self, weight, bias, gated=False)
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Table:
+        return NativeLinear(self.module.linear, self._keep, self.num_threads, weight, bias, False)
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return _Linear(self, weight, bias, gated=True)
+    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        return NativeLinear(self.module.linear, self._keep, self.num_threads, weight, bias, True)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        layers = list(map(self.linear, weight))
+
+        def apply(x: Tensor) -> Tensor:
+            pairs = zip(layers, x.transpose(0, 1).contiguous(), strict=True)
+            return torch.stack([layer(rows) for layer, rows in pairs], 1)
+
+        return apply
+
+    def _exponential(self, x: Tensor, is_sigmoid: bool) -> Tensor:
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        self.module.exponential(address(x, *x.shape), out.data_ptr(), x.numel(), int(is_sigmoid))
+        return out
+
+    def exp(self, x: Tensor) -> Tensor:
+        return self._exponential(x, False)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._exponential(x, True)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
         width = x.shape[-1]
         out = torch.empty_like(x)
         self.module.rms_norm(
-            _address(x, *x.shape),
-            _address(weight, width),
+            address(x, *x.shape),
+            address(weight, width),
             out.data_ptr(),
             x.numel() // width,
             width,
@@ -225,22 +211,27 @@ class NativeKernels(Kernels):
 
     def rotate(self, x: Tensor, cos_sin: Tensor) -> None:
         rows, heads, width = x.shape
+        rotated = min(width, cos_sin.shape[1])
         self.module.rotate(
-            _rows_address(x, torch.float32, rows, heads, width),
-            _address(cos_sin, rows, width),
+            rows_address(x, torch.float32, rows, heads, width),
+            address(cos_sin, rows, rotated),
             rows,
             x.stride(0),
             heads,
             width,
+            rotated,
         )
 
     def attention(self, spans: Sequence[Span], page_size: int) -> Attention:
         return _Attention(self, spans, page_size)
 
+    def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
+        return _Recurrence(self, segments)
+
     def copy_tokens(self, source: Slab, destination: Slab, scales: Tensor) -> None:
         if source.view.dtype is not destination.view.dtype:
             return super().copy_tokens(source, destination, scales)
-        ends = _SlabArguments(source), _SlabArguments(destination)
+        ends = SlabArguments(source), SlabArguments(destination)
         if ends[0].shape != ends[1].shape:
             raise ValueError(f"can't copy {ends[0].shape} to {ends[1].shape}")
         self.module.copy_tokens(*ends[0].fields, *ends[1].fields, *ends[0].shape[:2])

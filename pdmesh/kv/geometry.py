@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from pdmesh.v1 import kv_pb2
@@ -27,9 +28,18 @@ class KvDtype(enum.StrEnum):
         return {KvDtype.FLOAT32: 4, KvDtype.FP8_E4M3: 1}.get(self, 2)
 
 
+class GroupKind(enum.Enum):
+    KV = enum.auto()
+    """A key and a value for each token and head."""
+    LATENT = enum.auto()
+    """One key for each token, whose first `value_dim` elements are also its value."""
+    STATE = enum.auto()
+    """`key_dim` elements for each request and head. Its pages are called slots."""
+
+
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that cache alike and share a page table."""
+    """Layers that cache alike, in one region of memory."""
 
     num_layers: int
     num_heads: int
@@ -38,26 +48,80 @@ class CacheGroup:
     window: int = 0
     """Tokens that a query sees, itself included. Zero for full attention."""
     first_head: int = 0
+    kind: GroupKind = GroupKind.KV
+    dtype: KvDtype | None = None
+    """A state's own type. The other groups have the geometry's."""
+    is_draft: bool = False
+    """Whether only a drafter reads it. Such a group comes last."""
 
     @property
     def heads(self) -> range:
         return range(self.first_head, self.first_head + self.num_heads)
 
+    @property
+    def stored_dims(self) -> tuple[int, ...]:
+        """Of K, and of V where that is stored."""
+        return (self.key_dim, self.value_dim) if self.kind is GroupKind.KV else (self.key_dim,)
+
     def on_rank(self, rank: int, num_ranks: int) -> "CacheGroup":
-        """One rank's heads. Where ranks outnumber heads, neighbouring ranks hold the same one."""
-        first, count = rank * self.num_heads // num_ranks, max(1, self.num_heads // num_ranks)
-        return dataclasses.replace(self, first_head=first, num_heads=count)
+        heads = heads_on_rank(self.num_heads, rank, num_ranks)
+        return dataclasses.replace(self, first_head=heads.start, num_heads=len(heads))
 
     def to_proto(self) -> kv_pb2.CacheGroup:
+        paged = "SLIDING_WINDOW" if self.window else "FULL"
+        kind = paged if self.kind is GroupKind.KV else self.kind.name
         return kv_pb2.CacheGroup(
-            kind=kv_pb2.CACHE_KIND_SLIDING_WINDOW if self.window else kv_pb2.CACHE_KIND_FULL,
+            kind=kv_pb2.CacheKind.Value(f"CACHE_KIND_{kind}"),
             num_layers=self.num_layers,
             num_heads=self.num_heads,
             key_dim=self.key_dim,
             value_dim=self.value_dim,
             window=self.window,
             first_head=self.first_head,
+            dtype=kv_pb2.KvDtype.Value(
+                f"KV_DTYPE_{self.dtype.name if self.dtype else 'UNSPECIFIED'}"
+            ),
+            is_draft=self.is_draft,
         )
+
+    @classmethod
+    def from_proto(cls, message: kv_pb2.CacheGroup) -> Self:
+        kinds = {
+            kv_pb2.CACHE_KIND_LATENT: GroupKind.LATENT,
+            kv_pb2.CACHE_KIND_STATE: GroupKind.STATE,
+        }
+        kind = kinds.get(message.kind, GroupKind.KV)
+        return cls(
+            *(message.num_layers, message.num_heads, message.key_dim, message.value_dim),
+            window=message.window if kind is GroupKind.KV else 0,
+            first_head=message.first_head,
+            kind=kind,
+            dtype=KvDtype(dtype_name(message.dtype)) if kind is GroupKind.STATE else None,
+            is_draft=message.is_draft,
+        )
+
+
+def heads_on_rank(num_heads: int, rank: int, num_ranks: int) -> range:
+    """Where ranks outnumber heads, neighbouring ranks hold the same one."""
+    first = rank * num_heads // num_ranks
+    return range(first, first + max(1, num_heads // num_ranks))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Groups that keep the same tokens, and so share page numbers."""
+
+    groups: tuple[int, ...]
+    window: int
+    is_state: bool
+
+    @property
+    def name(self) -> str:
+        return "state" if self.is_state else "window" if self.window else "kv"
+
+    def first_live_token(self, num_tokens: int) -> int:
+        """The first that the token after these will attend to."""
+        return max(0, num_tokens + 1 - self.window) if self.window else 0
 
 
 @dataclass(frozen=True)
@@ -76,14 +140,32 @@ class Geometry:
         if self.layout is not Layout.VECTORIZED_5D:
             return
         sizes = [("--page-size", self.page_size)]
-        sizes += [("the model's head size", group.key_dim) for group in self.groups]
-        sizes += [("the model's head size", group.value_dim) for group in self.groups]
+        for group in self.groups:
+            if group.kind is not GroupKind.STATE:
+                sizes += [("the model's head size", d) for d in (group.key_dim, group.value_dim)]
         for name, size in sizes:
             if size % self.vector_len:
                 raise ValueError(
                     f"--kv-layout vectorized_5d with {self.dtype} needs {name} to be a multiple "
                     f"of {self.vector_len}, and it is {size}"
                 )
+
+    @cached_property
+    def pools(self) -> tuple[Pool, ...]:
+        members: dict[tuple[int, bool], list[int]] = {}
+        for index, group in enumerate(self.groups):
+            members.setdefault((group.window, group.kind is GroupKind.STATE), []).append(index)
+        return tuple(Pool(tuple(groups), *key) for key, groups in members.items())
+
+    @cached_property
+    def state_pool(self) -> int | None:
+        return next((index for index, pool in enumerate(self.pools) if pool.is_state), None)
+
+    def storing(self, group: CacheGroup) -> "Geometry":
+        """The geometry of that group alone. A state is stored as a page of one token."""
+        if group.kind is GroupKind.STATE:
+            return Geometry(1, Layout.NHD, group.dtype or self.dtype, (group,))
+        return Geometry(self.page_size, self.layout, self.dtype, (group,))
 
     @property
     def vector_len(self) -> int:
@@ -92,18 +174,23 @@ class Geometry:
 
     def item_bytes(self, group: CacheGroup, head_dim: int) -> int:
         """Bytes of one page of one layer's K or V."""
-        return self.page_size * group.num_heads * head_dim * self.dtype.element_bytes
+        own = self.storing(group)
+        return own.page_size * group.num_heads * head_dim * own.dtype.element_bytes
 
     @property
     def kv_item_len(self) -> int:
         return self.item_bytes(self.groups[0], self.groups[0].key_dim)
 
     def page_bytes(self, group: CacheGroup) -> int:
-        return group.num_layers * self.item_bytes(group, group.key_dim + group.value_dim)
+        return group.num_layers * self.item_bytes(group, sum(group.stored_dims))
+
+    def pool_page_bytes(self, pool: Pool) -> int:
+        return sum(self.page_bytes(self.groups[index]) for index in pool.groups)
 
     @property
     def token_bytes(self) -> int:
-        return sum(map(self.page_bytes, self.groups)) // self.page_size
+        paged = (pool for pool in self.pools if not pool.is_state)
+        return sum(map(self.pool_page_bytes, paged)) // self.page_size
 
     def split(self, num_ranks: int) -> tuple["Geometry", ...]:
         """Each rank's part of a whole model's cache."""
@@ -127,10 +214,7 @@ class Geometry:
     @classmethod
     def from_proto(cls, message: kv_pb2.KvGeometry) -> Self:
         """Raises ValueError unless the message is a geometry that this version knows."""
-        groups = tuple(
-            CacheGroup(g.num_layers, g.num_heads, g.key_dim, g.value_dim, g.window, g.first_head)
-            for g in message.groups
-        )
+        groups = tuple(map(CacheGroup.from_proto, message.groups))
         layout, dtype = Layout(layout_name(message.layout)), KvDtype(dtype_name(message.dtype))
         geometry = cls(message.page_size, layout, dtype, groups)
         sized = groups and all(0 < geometry.page_bytes(group) < 2**48 for group in groups)

@@ -57,10 +57,10 @@ _VIEWS: dict[Layout, Callable[[int, int, int, int, bool], ItemView]] = {
 }
 
 
-def item_views(geometry: Geometry, group: CacheGroup) -> tuple[ItemView, ItemView]:
-    """Of K and of V."""
-    view, tokens, vector = _VIEWS[geometry.layout], geometry.page_size, geometry.vector_len
-    return (
-        view(tokens, group.num_heads, group.key_dim, vector, True),
-        view(tokens, group.num_heads, group.value_dim, vector, False),
-    )
+def item_views(geometry: Geometry, group: CacheGroup) -> list[ItemView]:
+    """Of K, and of V where that is stored."""
+    own = geometry.storing(group)
+    return [
+        _VIEWS[own.layout](own.page_size, group.num_heads, dim, own.vector_len, half == 0)
+        for half, dim in enumerate(group.stored_dims)
+    ]

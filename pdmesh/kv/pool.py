@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind
 from pdmesh.kv.views import group_views
 
 Scales = Sequence[Sequence[tuple[float, float]]]
@@ -22,7 +22,8 @@ class LayerCache:
 
     keys: Tensor
     values: Tensor
-    group: int
+    pool: int
+    """Which of a sequence's page tables applies."""
     window: int
     key_scale: float
     value_scale: float
@@ -41,29 +42,42 @@ def allocate_bytes(num_bytes: int, device: torch.device) -> Tensor:
 
 
 class KvPool:
-    """A region of `num_pages` pages for each cache group. It stays mapped until exit."""
+    """A region for each cache group. It stays mapped until exit."""
 
     def __init__(
-        self, geometry: Geometry, num_pages: int, device: torch.device, scales: Scales = ()
+        self,
+        geometry: Geometry,
+        pool_pages: Sequence[int],
+        device: torch.device,
+        scales: Scales = (),
     ) -> None:
+        """`pool_pages` is the size of each of the geometry's pools."""
         self.geometry = geometry
         self.device = device
         self.regions: list[Tensor] = []
         self.views: list[list[Tensor]] = []
-        """By group, K and V with all their layers."""
+        """By group, K and any V, with all their layers."""
         self.scales: list[Tensor] = []
         """By group, [K or V, layer, 1, 1, 1]. Only conversions to or from fp8 use them."""
         self.layers: list[list[LayerCache]] = []
         """By group, then by layer within the group."""
+        pool_of = {group: i for i, pool in enumerate(geometry.pools) for group in pool.groups}
         for index, group in enumerate(geometry.groups):
-            pairs = scales[index] if scales else [(1.0, 1.0)] * group.num_layers
-            self.regions.append(allocate_bytes(num_pages * geometry.page_bytes(group), device))
-            keys, values = views = group_views(self.regions[index], geometry, group)
+            pool, pairs = (
+                pool_of[index],
+                scales[index] if scales else [(1.0, 1.0)] * group.num_layers,
+            )
+            region = allocate_bytes(pool_pages[pool] * geometry.page_bytes(group), device)
+            views = group_views(region, geometry, group)
+            keys, values = views[0], _values(views, group)
+            self.regions.append(region)
             self.views.append(views)
-            self.scales.append(torch.tensor(pairs, device=device).T[:, :, None, None, None])
+            self.scales.append(
+                torch.tensor(pairs, device=device).T[: len(views), :, None, None, None]
+            )
             self.layers.append(
                 [
-                    LayerCache(keys[:, layer], values[:, layer], index, group.window, *pair)
+                    LayerCache(keys[:, layer], values[:, layer], pool, group.window, *pair)
                     for layer, pair in enumerate(pairs)
                 ]
             )
@@ -72,3 +86,10 @@ class KvPool:
         """Returns once the device has done all that it was told, so that a peer may read."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def _values(views: list[Tensor], group: CacheGroup) -> Tensor:
+    if group.kind is not GroupKind.LATENT:
+        return views[-1]
+    block_dims = views[0].shape[-1]
+    return views[0][..., : -(-group.value_dim // block_dims), : group.value_dim]

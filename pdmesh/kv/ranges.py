@@ -27,8 +27,11 @@ class Ranges:
         return int(self.lengths.sum())
 
 
-def one_range(region: int, remote_offset: int, local_offset: int, length: int) -> Ranges:
-    return Ranges(region, region, *np.array([[remote_offset], [local_offset], [length]]))
+def one_range(
+    remote_region: int, local_region: int, remote_offset: int, local_offset: int, length: int
+) -> Ranges:
+    columns = np.array([[remote_offset], [local_offset], [length]])
+    return Ranges(remote_region, local_region, *columns)
 
 
 def merged(remote: Column, local: Column, lengths: Column) -> tuple[Column, Column, Column]:

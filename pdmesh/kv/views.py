@@ -20,12 +20,12 @@ TORCH_DTYPES = {
 
 def group_views(memory: Tensor, geometry: Geometry, group: CacheGroup) -> list[Tensor]:
     """K and V in `memory`, which is whole pages of bytes, as [page, layer, *item view]."""
-    item_bytes = [geometry.item_bytes(group, dim) for dim in (group.key_dim, group.value_dim)]
+    item_bytes = [geometry.item_bytes(group, dim) for dim in group.stored_dims]
     # These fail unless the derived lengths fit the real tensor.
     halves = memory.view(-1, group.num_layers, sum(item_bytes)).split_with_sizes(item_bytes, 2)
     views = []
     for half, item in zip(halves, item_views(geometry, group), strict=True):
-        typed = half.view(TORCH_DTYPES[geometry.dtype])
+        typed = half.view(TORCH_DTYPES[geometry.storing(group).dtype])
         shape, strides = (*typed.shape[:2], *item.shape), (*typed.stride()[:2], *item.strides)
         views.append(typed.as_strided(shape, strides))
     return views

@@ -71,10 +71,12 @@ def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> P
     if wishes.prefill and workers[-1].transport == "fake":
         raise StartupError("a decode worker with transport fake takes no KV; add --prefill 0")
     shares = share_out(machine, [worker.num_ranks for worker in workers])
+    host_ranks = sum(worker.num_ranks for worker in workers if worker.device == "cpu")
     for index, (worker, share) in enumerate(zip(workers, shares, strict=True)):
+        update = _given(host_ranks=worker.host_ranks or host_ranks or None)
         if worker.cpus is None and worker.num_threads is None:
-            update = _given(cpus=share.cpus, num_threads=share.num_threads)
-            workers[index] = worker.model_copy(update=update)
+            update |= _given(cpus=share.cpus, num_threads=share.num_threads)
+        workers[index] = worker.model_copy(update=update)
     bootstrap = resolve(BootstrapSettings, {"port": 0} | overrides["bootstrap"], environ)
     return Plan(bootstrap, gateway, workers)
 

@@ -1,24 +1,56 @@
 """The supported architectures."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from pdmesh.checkpoint.files import locate, read_json
+from pdmesh.checkpoint.tensors import tensor_sizes
 from pdmesh.errors import StartupError
-from pdmesh.models import llama, mistral, qwen
-from pdmesh.models.spec import DecoderConfig, DecoderSpec
+from pdmesh.models import deepseek, llama, mimo, mistral, qwen, qwen3_5
+from pdmesh.models.spec import ModelSpec
 
-FAMILIES: dict[str, Callable[[DecoderConfig], DecoderSpec]] = {
+FAMILIES: dict[str, Callable[[dict[str, Any]], ModelSpec]] = {
     "LlamaForCausalLM": llama.describe,
     "MistralForCausalLM": mistral.describe,
     "Qwen2ForCausalLM": qwen.describe_qwen2,
     "Qwen3ForCausalLM": qwen.describe_qwen3,
+    "Qwen3MoeForCausalLM": qwen.describe_qwen3_moe,
+    "Qwen3_5ForCausalLM": qwen3_5.describe,
+    "Qwen3_5ForConditionalGeneration": qwen3_5.describe,
+    "Qwen3_5MoeForCausalLM": qwen3_5.describe_moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5.describe_moe,
+    "MiMoV2FlashForCausalLM": mimo.describe,
+    "DeepseekV3ForCausalLM": deepseek.describe,
+}
+# Each method, with those of its formats whose tensors mean what weights.py takes them to.
+QUANTISATIONS: dict[str, set[str | None]] = {
+    "fp8": {None},
+    "modelopt": {None, "FP8", "NVFP4"},
+    "compressed-tensors": {"float-quantized", "nvfp4-pack-quantized"},
 }
 
 
-def read_spec(folder: Path, model: str) -> DecoderSpec:
+class Quantisation(BaseModel):
+    quant_method: str = "modelopt"
+    quant_algo: str | None = None
+    format: str | None = None
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+
+
+def _with_quantisation(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
+    stated = Quantisation.model_validate(config.get("quantization_config") or {})
+    variant = stated.quant_algo or stated.format
+    if variant not in QUANTISATIONS.get(stated.quant_method, ()):
+        how = " ".join(filter(None, [stated.quant_method, variant]))
+        raise ValueError(f"it is quantised by {how}, and pdmesh supports FP8 and NVFP4")
+    return replace(spec, scale_block=stated.weight_block_size or spec.scale_block)
+
+
+def read_spec(folder: Path, model: str) -> ModelSpec:
     config = read_json(folder / "config.json")
     architecture = str((config.get("architectures") or ["not named"])[0])
     try:
@@ -26,9 +58,7 @@ def read_spec(folder: Path, model: str) -> DecoderSpec:
             raise ValueError(
                 f"its architecture is {architecture}, and pdmesh supports {', '.join(FAMILIES)}"
             )
-        if config.get("quantization_config"):
-            raise ValueError("it is quantised, and pdmesh needs float32, bfloat16 or float16")
-        return FAMILIES[architecture](DecoderConfig.model_validate(config))
+        return _with_quantisation(FAMILIES[architecture](config), config)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
@@ -39,7 +69,10 @@ def read_spec(folder: Path, model: str) -> DecoderSpec:
     raise StartupError(f"can't serve model {model}: {reason}")
 
 
-def fetch(model: str) -> tuple[Path, DecoderSpec]:
+def fetch(model: str) -> tuple[Path, ModelSpec]:
     """The model's folder and spec. An unsupported model is refused before its weights download."""
     spec = read_spec(locate(model, weights=False), model)
-    return locate(model, weights=True), spec
+    folder = locate(model, weights=True)
+    if spec.head and f"{spec.head.projection}.weight" not in tensor_sizes(folder):
+        spec = replace(spec, head=None)  # A checkpoint that transformers saved has lost it.
+    return folder, spec

@@ -1,13 +1,14 @@
 """Llama: full attention, with optional biases."""
 
-from pdmesh.models.spec import DecoderConfig, DecoderSpec
+from typing import Any
+
+from pdmesh.models.config import DecoderConfig
+from pdmesh.models.spec import AttentionSpec, MlpSpec, ModelSpec
 
 
-def describe(config: DecoderConfig) -> DecoderSpec:
-    return DecoderSpec(
-        config,
-        windows=(0,) * config.num_hidden_layers,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-    )
+def describe(keys: dict[str, Any]) -> ModelSpec:
+    config = DecoderConfig.model_validate(keys)
+    bias = config.attention_bias
+    attention = AttentionSpec.of(config, qkv_bias=bias, output_bias=bias)
+    mlp = MlpSpec(config.intermediate_size, config.mlp_bias)
+    return ModelSpec.of(config, [(attention, mlp)] * config.num_hidden_layers)

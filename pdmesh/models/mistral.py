@@ -1,9 +1,17 @@
 """Mistral: no biases, and one optional sliding window for every layer."""
 
-from pdmesh.models.spec import DecoderConfig, DecoderSpec
+from typing import Any
+
+from pdmesh.models.config import DecoderConfig
+from pdmesh.models.spec import AttentionSpec, MlpSpec, ModelSpec
 
 
-def describe(config: DecoderConfig) -> DecoderSpec:
-    if "full_attention" in (config.layer_types or []) and config.sliding_window:
+def describe(keys: dict[str, Any]) -> ModelSpec:
+    config = DecoderConfig.model_validate(keys)
+    if config.sliding_window and not all(config.layers_of_type("sliding_attention") or []):
         raise ValueError("layer_types mixes window and full layers, which Mistral doesn't")
-    return DecoderSpec(config, windows=(config.sliding_window or 0,) * config.num_hidden_layers)
+    layer = (
+        AttentionSpec.of(config, window=config.sliding_window or 0),
+        MlpSpec(config.intermediate_size),
+    )
+    return ModelSpec.of(config, [layer] * config.num_hidden_layers)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pdmesh.models.spec import RopeSpec
+from pdmesh.models.config import RopeSpec
 
 
 def rope_table(spec: RopeSpec, head_dim: int, num_positions: int) -> Tensor:

@@ -1,97 +1,217 @@
-"""What a checkpoint's config.json says about a decoder. Reading it needs no torch."""
+"""A model as layers of a few kinds, which is all that the rest knows of a family. No torch."""
 
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-
-from pdmesh.kv.geometry import CacheGroup
-
-
-class RopeSpec(BaseModel, frozen=True):
-    # Dynamic scaling begins past max_position_embeddings, which no request may reach.
-    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: Literal[1] = 1
-    factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    truncate: bool = True
+from pdmesh.kv.geometry import CacheGroup, GroupKind, KvDtype
+from pdmesh.models.config import DecoderConfig, RopeSpec, RoutedConfig
 
 
-class DecoderConfig(BaseModel, frozen=True):
-    """The keys that the families share, under their published names."""
-
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt
-    hidden_act: Literal["silu"] = "silu"
-    rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    sliding_window: NonNegativeInt | None = 4096
-    use_sliding_window: bool = False
-    max_window_layers: NonNegativeInt = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    rope_parameters: RopeSpec
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gather_rope(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Older checkpoints spread RoPE over `rope_theta` and `rope_scaling`."""
-        own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if not isinstance(own, dict):
-            raise ValueError("rope_scaling must be an object")
-        older = {
-            "rope_type": own.get("type"),
-            "rope_theta": config.get("rope_theta"),
-            "partial_rotary_factor": config.get("partial_rotary_factor"),
-            "original_max_position_embeddings": config.get("max_position_embeddings"),
-        }
-        rope = {key: value for key, value in [*older.items(), *own.items()] if value is not None}
-        return config | {"rope_parameters": rope}
-
-    @model_validator(mode="after")
-    def _check_counts(self) -> Self:
-        if self.num_attention_heads % (self.num_key_value_heads or 1):
-            raise ValueError("num_key_value_heads must divide num_attention_heads")
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have num_hidden_layers entries")
-        return self
+def _shareable(heads: int, ranks: int) -> bool:
+    return not (heads % ranks and ranks % heads)
 
 
 @dataclass(frozen=True)
-class DecoderSpec:
-    """A pre-norm decoder with RoPE, grouped-query attention and a gated MLP."""
+class AttentionSpec:
+    """Grouped-query attention with RoPE."""
 
-    config: DecoderConfig
-    windows: tuple[int, ...]
-    """For each layer; zero is full attention."""
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    rope: RopeSpec
+    window: int = 0
+    """Zero is full attention."""
     qkv_bias: bool = False
     output_bias: bool = False
-    mlp_bias: bool = False
     qk_norm: bool = False
+    output_gate: bool = False
+    sinks: bool = False
+    value_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.kv_heads} KV heads don't divide {self.heads} heads")
+
+    @classmethod
+    def of(cls, config: DecoderConfig, **own: Any) -> Self:
+        heads = config.num_attention_heads
+        dim = config.head_dim or config.hidden_size // heads
+        return cls(
+            heads, config.num_key_value_heads or heads, dim, dim, config.rope_parameters, **own
+        )
 
     @property
-    def head_dim(self) -> int:
-        return self.config.head_dim or self.config.hidden_size // self.config.num_attention_heads
+    def caches(self) -> list[CacheGroup]:
+        return [CacheGroup(1, self.kv_heads, self.key_dim, self.value_dim, self.window)]
+
+    def splits_over(self, ranks: int) -> bool:
+        return not self.heads % ranks and _shareable(self.kv_heads, ranks)
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads and {self.kv_heads} KV heads"
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Attention whose keys and values are all made from one small vector for each token."""
+
+    heads: int
+    query_rank: int | None
+    latent_rank: int
+    plain_dim: int
+    rotary_dim: int
+    """A key is a plain part, and a rotated part that all heads share."""
+    value_dim: int
+    rope: RopeSpec
+    interleaved: bool
+    """Whether RoPE's pairs are neighbours."""
+    bias: bool
+    scale: float
 
     @property
-    def num_kv_heads(self) -> int:
-        return self.config.num_key_value_heads or self.config.num_attention_heads
+    def caches(self) -> list[CacheGroup]:
+        width = self.latent_rank + self.rotary_dim
+        return [CacheGroup(1, 1, width, self.latent_rank, kind=GroupKind.LATENT)]
+
+    def splits_over(self, ranks: int) -> bool:
+        return not self.heads % ranks
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads"
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A gated delta net."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    state_dtype: KvDtype
+
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        """The heads and head size of Q, K and V."""
+        return [(self.key_heads, self.key_dim)] * 2 + [(self.value_heads, self.value_dim)]
+
+    @property
+    def caches(self) -> list[CacheGroup]:
+        """Each block's convolution, whose type is left to the worker, then the recurrence."""
+        sizes = [(heads, (self.taps - 1) * dim, None) for heads, dim in self.blocks]
+        return [
+            CacheGroup(1, heads, width, 0, kind=GroupKind.STATE, dtype=dtype)
+            for heads, width, dtype in [
+                *sizes,
+                (self.value_heads, self.key_dim * self.value_dim, self.state_dtype),
+            ]
+        ]
+
+    def splits_over(self, ranks: int) -> bool:
+        return not self.value_heads % ranks and _shareable(self.key_heads, ranks)
+
+    def __str__(self) -> str:
+        return f"{self.value_heads} recurrent heads with {self.key_heads} key heads"
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    size: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    num_experts: int
+    top_k: int
+    size: int
+    normalise: bool = True
+    """Whether the chosen experts' weights are made to sum to 1."""
+    sigmoid: bool = False
+    """Scores are sigmoids, with a bias that only the choice sees. Otherwise they are a softmax."""
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    shared_size: int = 0
+    shared_name: str = "shared_experts"
+    shared_gate: bool = False
+
+    def __post_init__(self) -> None:
+        eligible = self.num_experts // self.groups * self.top_groups
+        if self.num_experts % self.groups or not self.top_k <= eligible <= self.num_experts:
+            raise ValueError(
+                f"{self.top_k} experts can't be chosen from {self.top_groups} of "
+                f"{self.groups} equal groups of {self.num_experts} experts"
+            )
+
+    @classmethod
+    def routed(cls, config: RoutedConfig) -> Self:
+        return cls(
+            config.n_routed_experts,
+            config.num_experts_per_tok,
+            config.moe_intermediate_size,
+            config.norm_topk_prob,
+            sigmoid=True,
+            groups=config.n_group or 1,
+            top_groups=config.topk_group or 1,
+            scale=config.routed_scaling_factor or 1.0,
+            shared_size=config.moe_intermediate_size * (config.n_shared_experts or 0),
+        )
+
+
+MixerSpec = AttentionSpec | LatentSpec | DeltaSpec
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A pre-norm layer. `prefix` starts its tensors' names."""
+
+    prefix: str
+    mixer: MixerSpec
+    mlp: MlpSpec | MoeSpec
+    mlp_norm: str = "post_attention_layernorm"
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """A multi-token-prediction head: its layer, and the names of the tensors around it."""
+
+    layer: LayerSpec
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    config: DecoderConfig
+    layers: tuple[LayerSpec, ...]
+    head: HeadSpec | None = None
+    norm_offset: float = 0.0
+    """What is added to a norm's stored weight."""
+    scale_block: tuple[int, int] = (128, 128)
+    """Outputs and inputs that share a scale in an FP8 checkpoint."""
+
+    @classmethod
+    def of(
+        cls, config: DecoderConfig, parts: list[tuple[MixerSpec, MlpSpec | MoeSpec]], **own: Any
+    ) -> Self:
+        if all(isinstance(mixer, DeltaSpec) for mixer, _ in parts):
+            raise ValueError("none of its layers has attention")
+        layers = (LayerSpec(f"model.layers.{i}", *part) for i, part in enumerate(parts))
+        return cls(config, tuple(layers), **own)
+
+    @property
+    def all_layers(self) -> tuple[LayerSpec, ...]:
+        return (*self.layers, self.head.layer) if self.head else self.layers
+
+    @property
+    def experts(self) -> MoeSpec | None:
+        return next((x.mlp for x in self.layers if isinstance(x.mlp, MoeSpec)), None)
 
     @property
     def context_length(self) -> int:
@@ -99,14 +219,26 @@ class DecoderSpec:
         stretched = rope.factor * rope.original_max_position_embeddings
         return max(self.config.max_position_embeddings, int(stretched * (rope.rope_type == "yarn")))
 
-    @property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return tuple(
-            CacheGroup(num_layers, self.num_kv_heads, self.head_dim, self.head_dim, window)
-            for window, num_layers in Counter(self.windows).items()
+    @cached_property
+    def _members(self) -> list[tuple[CacheGroup, list[LayerSpec]]]:
+        members: dict[tuple[CacheGroup, int], list[LayerSpec]] = {}
+        for index, layer in enumerate(self.all_layers):
+            for place, cache in enumerate(layer.mixer.caches):
+                group = replace(cache, is_draft=index == len(self.layers))
+                members.setdefault((group, place), []).append(layer)
+        groups = [
+            (replace(g, num_layers=len(layers)), layers) for (g, _), layers in members.items()
+        ]
+        return sorted(
+            groups, key=lambda x: (x[0].is_draft, x[0].kind is GroupKind.STATE, x[0].window)
         )
 
-    def cache_slot(self, layer: int) -> tuple[int, int]:
-        """The layer's group, and its place among that group's layers."""
-        window = self.windows[layer]
-        return list(Counter(self.windows)).index(window), self.windows[:layer].count(window)
+    @property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """Full attention first, then windows, states, and the head's."""
+        return tuple(group for group, _ in self._members)
+
+    def cache_slots(self, layer: LayerSpec) -> list[tuple[int, int]]:
+        """For each of its mixer's caches, the group and the place among that group's layers."""
+        groups = enumerate(layers for _, layers in self._members)
+        return [(group, layers.index(layer)) for group, layers in groups if layer in layers]

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from pdmesh.v1 import sampling_pb2 as _sampling_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +19,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _LocalPrefill:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LocalPrefillEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LocalPrefill.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LOCAL_PREFILL_UNSPECIFIED: _LocalPrefill.ValueType  # 0
+    """Never."""
+    LOCAL_PREFILL_FALLBACK: _LocalPrefill.ValueType  # 1
+    """When no prefill worker can."""
+    LOCAL_PREFILL_AUTO: _LocalPrefill.ValueType  # 2
+    """Also when that is faster."""
+
+class LocalPrefill(_LocalPrefill, metaclass=_LocalPrefillEnumTypeWrapper):
+    """When a decode worker computes a prompt itself."""
+
+LOCAL_PREFILL_UNSPECIFIED: LocalPrefill.ValueType  # 0
+"""Never."""
+LOCAL_PREFILL_FALLBACK: LocalPrefill.ValueType  # 1
+"""When no prefill worker can."""
+LOCAL_PREFILL_AUTO: LocalPrefill.ValueType  # 2
+"""Also when that is faster."""
+Global___LocalPrefill: _TypeAlias = LocalPrefill  # noqa: Y015
 
 @_typing.final
 class DecodeGenerateRequest(_message.Message):
@@ -31,16 +56,22 @@ class DecodeGenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    PREFILL_INCARNATIONS_FIELD_NUMBER: _builtins.int
-    ALLOW_LOCAL_PREFILL_FIELD_NUMBER: _builtins.int
+    PREFILLS_FIELD_NUMBER: _builtins.int
+    LOCAL_PREFILL_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
     """The incarnation that the caller means to reach. Empty accepts any."""
     max_tokens: _builtins.int
     """Most tokens to generate. At least 1."""
-    allow_local_prefill: _builtins.bool
-    """Whether the worker may compute the prompt itself when none of those can."""
+    local_prefill: Global___LocalPrefill.ValueType
+    """When the worker may compute the prompt itself."""
+    cache_salt: _builtins.str
+    """Prompts share cached pages only under the same salt."""
+    replica: _builtins.int
+    """The replica that should answer. By default the least loaded."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -54,8 +85,8 @@ class DecodeGenerateRequest(_message.Message):
         """Tokens that end the answer, end-of-sequence tokens included."""
 
     @_builtins.property
-    def prefill_incarnations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Incarnations of the prefill workers to try, best first."""
+    def prefills(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillChoice]:
+        """The prefill workers to try, best first."""
 
     def __init__(
         self,
@@ -66,16 +97,56 @@ class DecodeGenerateRequest(_message.Message):
         sampling: _sampling_pb2.Sampling | None = ...,
         max_tokens: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        prefill_incarnations: _abc.Iterable[_builtins.str] | None = ...,
-        allow_local_prefill: _builtins.bool = ...,
+        prefills: _abc.Iterable[Global___PrefillChoice] | None = ...,
+        local_prefill: Global___LocalPrefill.ValueType = ...,
+        cache_salt: _builtins.str = ...,
+        replica: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_local_prefill", b"allow_local_prefill", "decode_incarnation", b"decode_incarnation", "max_tokens", b"max_tokens", "prefill_incarnations", b"prefill_incarnations", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "local_prefill", b"local_prefill", "max_tokens", b"max_tokens", "prefills", b"prefills", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
+    _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
 
 Global___DecodeGenerateRequest: _TypeAlias = DecodeGenerateRequest  # noqa: Y015
+
+@_typing.final
+class PrefillChoice(_message.Message):
+    """A prefill worker to try."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
+    UNCACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """Its incarnation."""
+    replica: _builtins.int
+    """The replica that should compute the prompt. By default the least loaded."""
+    backlog_tokens: _builtins.int
+    """Prompt tokens that the replica has yet to compute for other requests."""
+    uncached_tokens: _builtins.int
+    """Tokens of this prompt that the replica is thought to lack."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+        replica: _builtins.int | None = ...,
+        backlog_tokens: _builtins.int = ...,
+        uncached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "replica", b"replica"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "backlog_tokens", b"backlog_tokens", "incarnation", b"incarnation", "replica", b"replica", "uncached_tokens", b"uncached_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
+    _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
+
+Global___PrefillChoice: _TypeAlias = PrefillChoice  # noqa: Y015
 
 @_typing.final
 class DecodeGenerateResponse(_message.Message):
@@ -86,10 +157,13 @@ class DecodeGenerateResponse(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     FAKE_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on the last token."""
     fake: _builtins.bool
     """The worker's transport is `fake`: it never had the prompt's KV, and the token is nonsense."""
+    cached_tokens: _builtins.int
+    """Prompt tokens that nobody had to compute. Set on every token."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The token."""
@@ -100,10 +174,11 @@ class DecodeGenerateResponse(_message.Message):
         token: _sampling_pb2.Token | None = ...,
         finish_reason: _sampling_pb2.FinishReason.ValueType = ...,
         fake: _builtins.bool = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fake", b"fake", "finish_reason", b"finish_reason", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fake", b"fake", "finish_reason", b"finish_reason", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,21 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12pdmesh/v1/kv.proto\x12\tpdmesh.v1\"\x9f\x01\n\nCacheGroup\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.pdmesh.v1.CacheKind\x12\x12\n\nnum_layers\x18\x02 \x01(\r\x12\x11\n\tnum_heads\x18\x03 \x01(\r\x12\x0f\n\x07key_dim\x18\x04 \x01(\r\x12\x11\n\tvalue_dim\x18\x05 \x01(\r\x12\x0e\n\x06window\x18\x06 \x01(\r\x12\x12\n\nfirst_head\x18\x07 \x01(\r\"\xa3\x01\n\nKvGeometry\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x13\n\x0bkv_item_len\x18\x02 \x01(\x04\x12#\n\x06layout\x18\x03 \x01(\x0e\x32\x13.pdmesh.v1.KvLayout\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.pdmesh.v1.KvDtype\x12%\n\x06groups\x18\x05 \x03(\x0b\x32\x15.pdmesh.v1.CacheGroup*h\n\x08KvLayout\x12\x19\n\x15KV_LAYOUT_UNSPECIFIED\x10\x00\x12\x11\n\rKV_LAYOUT_NHD\x10\x01\x12\x11\n\rKV_LAYOUT_HND\x10\x02\x12\x1b\n\x17KV_LAYOUT_VECTORIZED_5D\x10\x03*}\n\x07KvDtype\x12\x18\n\x14KV_DTYPE_UNSPECIFIED\x10\x00\x12\x14\n\x10KV_DTYPE_FLOAT32\x10\x01\x12\x15\n\x11KV_DTYPE_BFLOAT16\x10\x02\x12\x14\n\x10KV_DTYPE_FLOAT16\x10\x03\x12\x15\n\x11KV_DTYPE_FP8_E4M3\x10\x04*[\n\tCacheKind\x12\x1a\n\x16\x43\x41\x43HE_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41\x43HE_KIND_FULL\x10\x01\x12\x1d\n\x19\x43\x41\x43HE_KIND_SLIDING_WINDOW\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12pdmesh/v1/kv.proto\x12\tpdmesh.v1\"\xd4\x01\n\nCacheGroup\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.pdmesh.v1.CacheKind\x12\x12\n\nnum_layers\x18\x02 \x01(\r\x12\x11\n\tnum_heads\x18\x03 \x01(\r\x12\x0f\n\x07key_dim\x18\x04 \x01(\r\x12\x11\n\tvalue_dim\x18\x05 \x01(\r\x12\x0e\n\x06window\x18\x06 \x01(\r\x12\x12\n\nfirst_head\x18\x07 \x01(\r\x12!\n\x05\x64type\x18\x08 \x01(\x0e\x32\x12.pdmesh.v1.KvDtype\x12\x10\n\x08is_draft\x18\t \x01(\x08\"\xa3\x01\n\nKvGeometry\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x13\n\x0bkv_item_len\x18\x02 \x01(\x04\x12#\n\x06layout\x18\x03 \x01(\x0e\x32\x13.pdmesh.v1.KvLayout\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.pdmesh.v1.KvDtype\x12%\n\x06groups\x18\x05 \x03(\x0b\x32\x15.pdmesh.v1.CacheGroup*h\n\x08KvLayout\x12\x19\n\x15KV_LAYOUT_UNSPECIFIED\x10\x00\x12\x11\n\rKV_LAYOUT_NHD\x10\x01\x12\x11\n\rKV_LAYOUT_HND\x10\x02\x12\x1b\n\x17KV_LAYOUT_VECTORIZED_5D\x10\x03*}\n\x07KvDtype\x12\x18\n\x14KV_DTYPE_UNSPECIFIED\x10\x00\x12\x14\n\x10KV_DTYPE_FLOAT32\x10\x01\x12\x15\n\x11KV_DTYPE_BFLOAT16\x10\x02\x12\x14\n\x10KV_DTYPE_FLOAT16\x10\x03\x12\x15\n\x11KV_DTYPE_FP8_E4M3\x10\x04*\x88\x01\n\tCacheKind\x12\x1a\n\x16\x43\x41\x43HE_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41\x43HE_KIND_FULL\x10\x01\x12\x1d\n\x19\x43\x41\x43HE_KIND_SLIDING_WINDOW\x10\x02\x12\x15\n\x11\x43\x41\x43HE_KIND_LATENT\x10\x03\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pdmesh.v1.kv_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KVLAYOUT']._serialized_start=361
-  _globals['_KVLAYOUT']._serialized_end=465
-  _globals['_KVDTYPE']._serialized_start=467
-  _globals['_KVDTYPE']._serialized_end=592
-  _globals['_CACHEKIND']._serialized_start=594
-  _globals['_CACHEKIND']._serialized_end=685
+  _globals['_KVLAYOUT']._serialized_start=414
+  _globals['_KVLAYOUT']._serialized_end=518
+  _globals['_KVDTYPE']._serialized_start=520
+  _globals['_KVDTYPE']._serialized_end=645
+  _globals['_CACHEKIND']._serialized_start=648
+  _globals['_CACHEKIND']._serialized_end=784
   _globals['_CACHEGROUP']._serialized_start=34
-  _globals['_CACHEGROUP']._serialized_end=193
-  _globals['_KVGEOMETRY']._serialized_start=196
-  _globals['_KVGEOMETRY']._serialized_end=359
+  _globals['_CACHEGROUP']._serialized_end=246
+  _globals['_KVGEOMETRY']._serialized_start=249
+  _globals['_KVGEOMETRY']._serialized_end=412
 # @@protoc_insertion_point(module_scope)

@@ -93,6 +93,10 @@ class _CacheKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheKind.V
     """Every earlier token."""
     CACHE_KIND_SLIDING_WINDOW: _CacheKind.ValueType  # 2
     """The last `window` tokens."""
+    CACHE_KIND_LATENT: _CacheKind.ValueType  # 3
+    """Every earlier token, through one key whose first `value_dim` elements are its value."""
+    CACHE_KIND_STATE: _CacheKind.ValueType  # 4
+    """A recurrent state: `key_dim` elements for each head and request, stored as a page of one token."""
 
 class CacheKind(_CacheKind, metaclass=_CacheKindEnumTypeWrapper):
     """What the layers of a cache group attend to."""
@@ -103,11 +107,17 @@ CACHE_KIND_FULL: CacheKind.ValueType  # 1
 """Every earlier token."""
 CACHE_KIND_SLIDING_WINDOW: CacheKind.ValueType  # 2
 """The last `window` tokens."""
+CACHE_KIND_LATENT: CacheKind.ValueType  # 3
+"""Every earlier token, through one key whose first `value_dim` elements are its value."""
+CACHE_KIND_STATE: CacheKind.ValueType  # 4
+"""A recurrent state: `key_dim` elements for each head and request, stored as a page of one token."""
 Global___CacheKind: _TypeAlias = CacheKind  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):
-    """Layers that cache alike and share a page table."""
+    """Layers that cache alike. Groups that keep the same tokens (all, one window, or a state) form
+    a pool, and share page numbers. Pools are numbered in the order of their first groups.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -118,6 +128,8 @@ class CacheGroup(_message.Message):
     VALUE_DIM_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
     FIRST_HEAD_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    IS_DRAFT_FIELD_NUMBER: _builtins.int
     kind: Global___CacheKind.ValueType
     """What the layers attend to."""
     num_layers: _builtins.int
@@ -132,6 +144,10 @@ class CacheGroup(_message.Message):
     """Tokens that a query sees, itself included. Zero for full attention."""
     first_head: _builtins.int
     """The first of the model's KV heads that this rank holds."""
+    dtype: Global___KvDtype.ValueType
+    """A state's element type. The other groups have the geometry's."""
+    is_draft: _builtins.bool
+    """Whether only a drafter reads it. It comes last, and a decode worker may leave it out."""
     def __init__(
         self,
         *,
@@ -142,10 +158,12 @@ class CacheGroup(_message.Message):
         value_dim: _builtins.int = ...,
         window: _builtins.int = ...,
         first_head: _builtins.int = ...,
+        dtype: Global___KvDtype.ValueType = ...,
+        is_draft: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_head", b"first_head", "key_dim", b"key_dim", "kind", b"kind", "num_heads", b"num_heads", "num_layers", b"num_layers", "value_dim", b"value_dim", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "first_head", b"first_head", "is_draft", b"is_draft", "key_dim", b"key_dim", "kind", b"kind", "num_heads", b"num_heads", "num_layers", b"num_layers", "value_dim", b"value_dim", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

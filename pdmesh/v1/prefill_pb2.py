@@ -28,7 +28,7 @@ from pdmesh.v1 import transport_pb2 as pdmesh_dot_v1_dot_transport__pb2
 from pdmesh.v1 import worker_pb2 as pdmesh_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17pdmesh/v1/prefill.proto\x12\tpdmesh.v1\x1a\x12pdmesh/v1/kv.proto\x1a\x18pdmesh/v1/sampling.proto\x1a\x19pdmesh/v1/transport.proto\x1a\x16pdmesh/v1/worker.proto\"\xf7\x02\n\x10HandshakeRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tdecode_id\x18\x02 \x01(\t\x12\x1b\n\x13prefill_incarnation\x18\x03 \x01(\t\x12\x30\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x1b.pdmesh.v1.ModelFingerprint\x12\x15\n\rdst_page_size\x18\x05 \x01(\r\x12\x17\n\x0f\x64st_kv_item_len\x18\x06 \x01(\x04\x12\'\n\ndst_layout\x18\x07 \x01(\x0e\x32\x13.pdmesh.v1.KvLayout\x12%\n\tdst_dtype\x18\x08 \x01(\x0e\x32\x12.pdmesh.v1.KvDtype\x12(\n\tdst_ranks\x18\t \x03(\x0b\x32\x15.pdmesh.v1.KvGeometry\x12\x12\n\ntransports\x18\n \x03(\t\x12)\n\x06policy\x18\x0b \x01(\x0b\x32\x19.pdmesh.v1.TransferPolicy\"p\n\x11HandshakeResponse\x12)\n\tagreement\x18\x01 \x01(\x0b\x32\x14.pdmesh.v1.AgreementH\x00\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x12.pdmesh.v1.RefusalH\x00\x42\t\n\x07outcome\"e\n\tAgreement\x12/\n\tendpoints\x18\x01 \x03(\x0b\x32\x1c.pdmesh.v1.TransportEndpoint\x12\'\n\x05terms\x18\x02 \x01(\x0b\x32\x18.pdmesh.v1.TransferTerms\"2\n\x07Refusal\x12\'\n\nmismatches\x18\x01 \x03(\x0b\x32\x13.pdmesh.v1.Mismatch\"i\n\x0ePrefillRequest\x12&\n\x04open\x18\x01 \x01(\x0b\x32\x16.pdmesh.v1.OpenHandoffH\x00\x12$\n\x04read\x18\x02 \x01(\x0b\x32\x14.pdmesh.v1.ChunkReadH\x00\x42\t\n\x07message\"\xbe\x01\n\x0bOpenHandoff\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12.\n\thandshake\x18\x02 \x01(\x0b\x32\x1b.pdmesh.v1.HandshakeRequest\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.pdmesh.v1.Sampling\x12\x15\n\rkv_from_token\x18\x06 \x01(\r\"\x1e\n\tChunkRead\x12\x11\n\tend_token\x18\x01 \x01(\r\"\x9b\x01\n\x0fPrefillResponse\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x12.pdmesh.v1.KvChunkH\x00\x12\'\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x10.pdmesh.v1.TokenH\x00\x12/\n\x0c\x63onfirmation\x18\x03 \x01(\x0b\x32\x17.pdmesh.v1.ConfirmationH\x00\x42\t\n\x07message\"\x95\x01\n\x07KvChunk\x12\x13\n\x0bstart_token\x18\x01 \x01(\r\x12\x11\n\tend_token\x18\x02 \x01(\r\x12&\n\x06groups\x18\x03 \x03(\x0b\x32\x16.pdmesh.v1.SourcePages\x12\x0f\n\x07replica\x18\x04 \x01(\r\x12\x16\n\x0estaging_offset\x18\x05 \x01(\x04\x12\x11\n\tchecksums\x18\x06 \x03(\x07\"\x1c\n\x0bSourcePages\x12\r\n\x05pages\x18\x01 \x03(\r\"\x0e\n\x0c\x43onfirmation2\x97\x01\n\x07Prefill\x12\x46\n\tHandshake\x12\x1b.pdmesh.v1.HandshakeRequest\x1a\x1c.pdmesh.v1.HandshakeResponse\x12\x44\n\x07Prefill\x12\x19.pdmesh.v1.PrefillRequest\x1a\x1a.pdmesh.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17pdmesh/v1/prefill.proto\x12\tpdmesh.v1\x1a\x12pdmesh/v1/kv.proto\x1a\x18pdmesh/v1/sampling.proto\x1a\x19pdmesh/v1/transport.proto\x1a\x16pdmesh/v1/worker.proto\"\xf7\x02\n\x10HandshakeRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tdecode_id\x18\x02 \x01(\t\x12\x1b\n\x13prefill_incarnation\x18\x03 \x01(\t\x12\x30\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x1b.pdmesh.v1.ModelFingerprint\x12\x15\n\rdst_page_size\x18\x05 \x01(\r\x12\x17\n\x0f\x64st_kv_item_len\x18\x06 \x01(\x04\x12\'\n\ndst_layout\x18\x07 \x01(\x0e\x32\x13.pdmesh.v1.KvLayout\x12%\n\tdst_dtype\x18\x08 \x01(\x0e\x32\x12.pdmesh.v1.KvDtype\x12(\n\tdst_ranks\x18\t \x03(\x0b\x32\x15.pdmesh.v1.KvGeometry\x12\x12\n\ntransports\x18\n \x03(\t\x12)\n\x06policy\x18\x0b \x01(\x0b\x32\x19.pdmesh.v1.TransferPolicy\"p\n\x11HandshakeResponse\x12)\n\tagreement\x18\x01 \x01(\x0b\x32\x14.pdmesh.v1.AgreementH\x00\x12%\n\x07refusal\x18\x02 \x01(\x0b\x32\x12.pdmesh.v1.RefusalH\x00\x42\t\n\x07outcome\"e\n\tAgreement\x12/\n\tendpoints\x18\x01 \x03(\x0b\x32\x1c.pdmesh.v1.TransportEndpoint\x12\'\n\x05terms\x18\x02 \x01(\x0b\x32\x18.pdmesh.v1.TransferTerms\"2\n\x07Refusal\x12\'\n\nmismatches\x18\x01 \x03(\x0b\x32\x13.pdmesh.v1.Mismatch\"i\n\x0ePrefillRequest\x12&\n\x04open\x18\x01 \x01(\x0b\x32\x16.pdmesh.v1.OpenHandoffH\x00\x12$\n\x04read\x18\x02 \x01(\x0b\x32\x14.pdmesh.v1.ChunkReadH\x00\x42\t\n\x07message\"\xf2\x01\n\x0bOpenHandoff\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12.\n\thandshake\x18\x02 \x01(\x0b\x32\x1b.pdmesh.v1.HandshakeRequest\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.pdmesh.v1.Sampling\x12\x13\n\x0b\x66rom_tokens\x18\x06 \x03(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x14\n\x07replica\x18\x08 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\",\n\tChunkRead\x12\x11\n\tend_token\x18\x01 \x01(\r\x12\x0c\n\x04pool\x18\x02 \x01(\r\"\xb4\x01\n\x0fPrefillResponse\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x12.pdmesh.v1.KvChunkH\x00\x12\'\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x10.pdmesh.v1.TokenH\x00\x12/\n\x0c\x63onfirmation\x18\x03 \x01(\x0b\x32\x17.pdmesh.v1.ConfirmationH\x00\x12\x17\n\rcached_tokens\x18\x04 \x01(\rH\x00\x42\t\n\x07message\"\x8a\x01\n\x07KvChunk\x12\x13\n\x0bstart_token\x18\x01 \x01(\r\x12\x11\n\tend_token\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x03(\r\x12\x0f\n\x07replica\x18\x04 \x01(\r\x12\x16\n\x0estaging_offset\x18\x05 \x01(\x04\x12\x11\n\tchecksums\x18\x06 \x03(\x07\x12\x0c\n\x04pool\x18\x07 \x01(\r\"\x0e\n\x0c\x43onfirmation2\x97\x01\n\x07Prefill\x12\x46\n\tHandshake\x12\x1b.pdmesh.v1.HandshakeRequest\x1a\x1c.pdmesh.v1.HandshakeResponse\x12\x44\n\x07Prefill\x12\x19.pdmesh.v1.PrefillRequest\x1a\x1a.pdmesh.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,17 +46,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLREQUEST']._serialized_start=782
   _globals['_PREFILLREQUEST']._serialized_end=887
   _globals['_OPENHANDOFF']._serialized_start=890
-  _globals['_OPENHANDOFF']._serialized_end=1080
-  _globals['_CHUNKREAD']._serialized_start=1082
-  _globals['_CHUNKREAD']._serialized_end=1112
-  _globals['_PREFILLRESPONSE']._serialized_start=1115
-  _globals['_PREFILLRESPONSE']._serialized_end=1270
-  _globals['_KVCHUNK']._serialized_start=1273
-  _globals['_KVCHUNK']._serialized_end=1422
-  _globals['_SOURCEPAGES']._serialized_start=1424
-  _globals['_SOURCEPAGES']._serialized_end=1452
-  _globals['_CONFIRMATION']._serialized_start=1454
-  _globals['_CONFIRMATION']._serialized_end=1468
-  _globals['_PREFILL']._serialized_start=1471
-  _globals['_PREFILL']._serialized_end=1622
+  _globals['_OPENHANDOFF']._serialized_end=1132
+  _globals['_CHUNKREAD']._serialized_start=1134
+  _globals['_CHUNKREAD']._serialized_end=1178
+  _globals['_PREFILLRESPONSE']._serialized_start=1181
+  _globals['_PREFILLRESPONSE']._serialized_end=1361
+  _globals['_KVCHUNK']._serialized_start=1364
+  _globals['_KVCHUNK']._serialized_end=1502
+  _globals['_CONFIRMATION']._serialized_start=1504
+  _globals['_CONFIRMATION']._serialized_end=1518
+  _globals['_PREFILL']._serialized_start=1521
+  _globals['_PREFILL']._serialized_end=1672
 # @@protoc_insertion_point(module_scope)

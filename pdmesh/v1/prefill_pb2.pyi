@@ -59,7 +59,9 @@ class HandshakeRequest(_message.Message):
 
     @_builtins.property
     def dst_ranks(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.KvGeometry]:
-        """Each rank of one of the caller's replicas, with the heads that it holds."""
+        """Each rank of one of the caller's replicas, with the heads that it holds. A draft group
+        among them asks for what the caller's drafter needs.
+        """
 
     @_builtins.property
     def transports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -223,13 +225,17 @@ class OpenHandoff(_message.Message):
     DECODE_INCARNATION_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    KV_FROM_TOKEN_FIELD_NUMBER: _builtins.int
+    FROM_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
     """The caller's incarnation, which held pages are charged to."""
-    kv_from_token: _builtins.int
-    """KV is wanted from this token on. A multiple of the destination page size."""
+    cache_salt: _builtins.str
+    """Prompts share cached pages only under the same salt."""
+    replica: _builtins.int
+    """The replica that should compute it. By default the least loaded."""
     @_builtins.property
     def handshake(self) -> Global___HandshakeRequest:
         """The handshake that was agreed, so that this worker need remember nothing about its peers."""
@@ -242,6 +248,10 @@ class OpenHandoff(_message.Message):
     def sampling(self) -> _sampling_pb2.Sampling:
         """How to choose the first token."""
 
+    @_builtins.property
+    def from_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each pool, the token from which it is wanted: a multiple of the destination page size."""
+
     def __init__(
         self,
         *,
@@ -250,13 +260,17 @@ class OpenHandoff(_message.Message):
         decode_incarnation: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _sampling_pb2.Sampling | None = ...,
-        kv_from_token: _builtins.int = ...,
+        from_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        cache_salt: _builtins.str = ...,
+        replica: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["handshake", b"handshake", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "handshake", b"handshake", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_incarnation", b"decode_incarnation", "handshake", b"handshake", "kv_from_token", b"kv_from_token", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "from_tokens", b"from_tokens", "handshake", b"handshake", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
+    _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
 
 Global___OpenHandoff: _TypeAlias = OpenHandoff  # noqa: Y015
 
@@ -267,16 +281,20 @@ class ChunkRead(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     END_TOKEN_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     end_token: _builtins.int
     """The chunk's `end_token`."""
+    pool: _builtins.int
+    """The chunk's `pool`."""
     def __init__(
         self,
         *,
         end_token: _builtins.int = ...,
+        pool: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -291,6 +309,9 @@ class PrefillResponse(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     CONFIRMATION_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """Prompt tokens that were found in this worker's cache. Sent first, if there are any."""
     @_builtins.property
     def chunk(self) -> Global___KvChunk:
         """KV that is ready to be read."""
@@ -309,12 +330,13 @@ class PrefillResponse(_message.Message):
         chunk: Global___KvChunk | None = ...,
         first_token: _sampling_pb2.Token | None = ...,
         confirmation: Global___Confirmation | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["chunk", "first_token", "confirmation"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["chunk", "first_token", "confirmation", "cached_tokens"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -322,18 +344,19 @@ Global___PrefillResponse: _TypeAlias = PrefillResponse  # noqa: Y015
 
 @_typing.final
 class KvChunk(_message.Message):
-    """Where the KV of consecutive tokens lies. Chunks cover whole destination pages, each
-    once; only the prompt's last page may be partly filled.
+    """Where one pool's KV of consecutive tokens lies. Chunks cover whole destination pages, each
+    once; only the prompt's last page may be partly filled. A state is token 0 to 1.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     START_TOKEN_FIELD_NUMBER: _builtins.int
     END_TOKEN_FIELD_NUMBER: _builtins.int
-    GROUPS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     STAGING_OFFSET_FIELD_NUMBER: _builtins.int
     CHECKSUMS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     start_token: _builtins.int
     """First token covered."""
     end_token: _builtins.int
@@ -342,9 +365,11 @@ class KvChunk(_message.Message):
     """The replica whose ranks hold it."""
     staging_offset: _builtins.int
     """When staged, where its blocks start in each of those ranks' staging buffers."""
+    pool: _builtins.int
+    """The pool."""
     @_builtins.property
-    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourcePages]:
-        """One for each cache group, in order. Empty when the chunk is staged."""
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its pages, in token order, from the one that holds its first token. Empty when it is staged."""
 
     @_builtins.property
     def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -357,42 +382,19 @@ class KvChunk(_message.Message):
         *,
         start_token: _builtins.int = ...,
         end_token: _builtins.int = ...,
-        groups: _abc.Iterable[Global___SourcePages] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
         replica: _builtins.int = ...,
         staging_offset: _builtins.int = ...,
         checksums: _abc.Iterable[_builtins.int] | None = ...,
+        pool: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "end_token", b"end_token", "groups", b"groups", "replica", b"replica", "staging_offset", b"staging_offset", "start_token", b"start_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "end_token", b"end_token", "pages", b"pages", "pool", b"pool", "replica", b"replica", "staging_offset", b"staging_offset", "start_token", b"start_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvChunk: _TypeAlias = KvChunk  # noqa: Y015
-
-@_typing.final
-class SourcePages(_message.Message):
-    """Pages in one group's region on the prefill worker."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PAGES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Page numbers, in token order, from the page that holds the chunk's first token."""
-
-    def __init__(
-        self,
-        *,
-        pages: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SourcePages: _TypeAlias = SourcePages  # noqa: Y015
 
 @_typing.final
 class Confirmation(_message.Message):

@@ -138,6 +138,98 @@ class DescribeResponse(_message.Message):
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
+class WatchCacheRequest(_message.Message):
+    """Takes no arguments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchCacheRequest: _TypeAlias = WatchCacheRequest  # noqa: Y015
+
+@_typing.final
+class WatchCacheResponse(_message.Message):
+    """Changes to one replica's first pool. A key is a digest of the salt and of all the tokens
+    up to the end of a page.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    replica: _builtins.int
+    """The replica."""
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Keys that it now has."""
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Keys that it no longer has."""
+
+    def __init__(
+        self,
+        *,
+        replica: _builtins.int = ...,
+        added: _abc.Iterable[_builtins.bytes] | None = ...,
+        removed: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed", "replica", b"replica"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchCacheResponse: _TypeAlias = WatchCacheResponse  # noqa: Y015
+
+@_typing.final
+class FlushCacheRequest(_message.Message):
+    """Takes no arguments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FlushCacheRequest: _TypeAlias = FlushCacheRequest  # noqa: Y015
+
+@_typing.final
+class FlushCacheResponse(_message.Message):
+    """What the flush did."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGES_FREED_FIELD_NUMBER: _builtins.int
+    pages_freed: _builtins.int
+    """Pages that it freed."""
+    def __init__(
+        self,
+        *,
+        pages_freed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages_freed", b"pages_freed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FlushCacheResponse: _TypeAlias = FlushCacheResponse  # noqa: Y015
+
+@_typing.final
 class ModelFingerprint(_message.Message):
     """Identifies a model by content, never by path. Each field is a hexadecimal digest."""
 
@@ -248,18 +340,20 @@ class TransferTerms(_message.Message):
     converted: _builtins.bool
     """Whether their geometries differ."""
     staged: _builtins.bool
-    """Whether prefill packs the KV in its staging buffer. Otherwise its pool is read."""
+    """Whether prefill packs any of the KV in its staging buffer. Otherwise its pool is read."""
     checksums: _builtins.bool
     """Whether chunks carry checksums."""
-    chunk_pages: _builtins.int
-    """Most destination pages in one chunk."""
+    @_builtins.property
+    def chunk_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each pool, the most destination pages in one chunk."""
+
     def __init__(
         self,
         *,
         converted: _builtins.bool = ...,
         staged: _builtins.bool = ...,
         checksums: _builtins.bool = ...,
-        chunk_pages: _builtins.int = ...,
+        chunk_pages: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -337,6 +431,7 @@ class WorkerInfo(_message.Message):
     NUM_THREADS_FIELD_NUMBER: _builtins.int
     NUM_REPLICAS_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Name for people. It may be reused by a restarted worker."""
     incarnation: _builtins.str
@@ -361,6 +456,8 @@ class WorkerInfo(_message.Message):
     """Threads that it computes on."""
     num_replicas: _builtins.int
     """Groups of ranks that each have their own requests and pages."""
+    max_running_requests: _builtins.int
+    """Most requests that it runs at once, over all its replicas."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -396,10 +493,11 @@ class WorkerInfo(_message.Message):
         num_threads: _builtins.int = ...,
         num_replicas: _builtins.int = ...,
         policy: Global___TransferPolicy | None = ...,
+        max_running_requests: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "max_running_requests", b"max_running_requests", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,6 +543,13 @@ class WorkerStatus(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     PAIRINGS_FIELD_NUMBER: _builtins.int
     STAGING_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
+    REQUESTS_RUNNING_PEAK_FIELD_NUMBER: _builtins.int
+    REQUESTS_RETRACTED_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
+    GUESSES_CHECKED_FIELD_NUMBER: _builtins.int
+    GUESSES_ACCEPTED_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     """Where it is in its life."""
     established: _builtins.bool
@@ -454,7 +559,7 @@ class WorkerStatus(_message.Message):
     prompt_tokens_pending: _builtins.int
     """Prompt tokens that it has yet to compute."""
     pages_total: _builtins.int
-    """Pages in its pools."""
+    """Pages in its pools, state slots included. So are the next three."""
     pages_in_use: _builtins.int
     """Pages that belong to a request."""
     pages_cached: _builtins.int
@@ -469,6 +574,16 @@ class WorkerStatus(_message.Message):
     """Handoffs that failed."""
     staging_bytes_in_use: _builtins.int
     """Bytes of its staging buffers that handoffs hold."""
+    requests_running_peak: _builtins.int
+    """Most requests that it has run at once, summed over its replicas."""
+    requests_retracted: _builtins.int
+    """Times that it set a request aside for want of pages."""
+    prompt_tokens_cached: _builtins.int
+    """Prompt tokens that it found in its own cache."""
+    guesses_checked: _builtins.int
+    """Guessed tokens that it checked."""
+    guesses_accepted: _builtins.int
+    """Those that were right."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Times that it fell back, by kind: "local_prefill", "transport" or "kernels"."""
@@ -476,6 +591,14 @@ class WorkerStatus(_message.Message):
     @_builtins.property
     def pairings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pairing]:
         """On a decode worker, the outcome with each prefill worker."""
+
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaLoad]:
+        """The load on each replica."""
+
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUse]:
+        """Each pool's pages, over all its replicas."""
 
     def __init__(
         self,
@@ -494,14 +617,85 @@ class WorkerStatus(_message.Message):
         fallbacks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         pairings: _abc.Iterable[Global___Pairing] | None = ...,
         staging_bytes_in_use: _builtins.int = ...,
+        replicas: _abc.Iterable[Global___ReplicaLoad] | None = ...,
+        pools: _abc.Iterable[Global___PoolUse] | None = ...,
+        requests_running_peak: _builtins.int = ...,
+        requests_retracted: _builtins.int = ...,
+        prompt_tokens_cached: _builtins.int = ...,
+        guesses_checked: _builtins.int = ...,
+        guesses_accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["established", b"established", "fallbacks", b"fallbacks", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "requests_active", b"requests_active", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class ReplicaLoad(_message.Message):
+    """One replica's share of a worker's load."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_ACTIVE_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_PENDING_FIELD_NUMBER: _builtins.int
+    requests_active: _builtins.int
+    """Requests accepted and not yet ended."""
+    prompt_tokens_pending: _builtins.int
+    """Prompt tokens that it has yet to compute."""
+    def __init__(
+        self,
+        *,
+        requests_active: _builtins.int = ...,
+        prompt_tokens_pending: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens_pending", b"prompt_tokens_pending", "requests_active", b"requests_active"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaLoad: _TypeAlias = ReplicaLoad  # noqa: Y015
+
+@_typing.final
+class PoolUse(_message.Message):
+    """The pages, or state slots, of one pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    IN_USE_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    QUARANTINED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"kv", "window" or "state"."""
+    total: _builtins.int
+    """All of them."""
+    in_use: _builtins.int
+    """Those that belong to a request."""
+    cached: _builtins.int
+    """Those kept for later requests."""
+    quarantined: _builtins.int
+    """Those that an abandoned read may still write to."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        total: _builtins.int = ...,
+        in_use: _builtins.int = ...,
+        cached: _builtins.int = ...,
+        quarantined: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "in_use", b"in_use", "name", b"name", "quarantined", b"quarantined", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolUse: _TypeAlias = PoolUse  # noqa: Y015
 
 @_typing.final
 class WorkerRecord(_message.Message):

@@ -40,6 +40,16 @@ class WorkerStub:
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.WatchCache = channel.unary_stream(
+                '/pdmesh.v1.Worker/WatchCache',
+                request_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchCacheRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_worker__pb2.WatchCacheResponse.FromString,
+                _registered_method=True)
+        self.FlushCache = channel.unary_unary(
+                '/pdmesh.v1.Worker/FlushCache',
+                request_serializer=pdmesh_dot_v1_dot_worker__pb2.FlushCacheRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_worker__pb2.FlushCacheResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -53,6 +63,20 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchCache(self, request, context):
+        """The keys of its prefix cache: those that it has now, then every change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushCache(self, request, context):
+        """Empties its prefix cache. Requests under way keep their pages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +84,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=pdmesh_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'WatchCache': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchCache,
+                    request_deserializer=pdmesh_dot_v1_dot_worker__pb2.WatchCacheRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchCacheResponse.SerializeToString,
+            ),
+            'FlushCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushCache,
+                    request_deserializer=pdmesh_dot_v1_dot_worker__pb2.FlushCacheRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_worker__pb2.FlushCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +124,60 @@ class Worker:
             '/pdmesh.v1.Worker/Describe',
             pdmesh_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             pdmesh_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdmesh.v1.Worker/WatchCache',
+            pdmesh_dot_v1_dot_worker__pb2.WatchCacheRequest.SerializeToString,
+            pdmesh_dot_v1_dot_worker__pb2.WatchCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdmesh.v1.Worker/FlushCache',
+            pdmesh_dot_v1_dot_worker__pb2.FlushCacheRequest.SerializeToString,
+            pdmesh_dot_v1_dot_worker__pb2.FlushCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pdmesh.kernels.base import Kernels
-from pdmesh.kv.plan import Piece, Plan, Route
+from pdmesh.kv.leg import Leg, Piece, Route
 from pdmesh.kv.pool import KvPool
 from pdmesh.kv.views import TORCH_DTYPES, Slab, convert, group_views
 
@@ -17,19 +17,19 @@ class Blocks:
         self._pool = pool
         self._staging = staging
 
-    def pack(self, plan: Plan, route: Route, piece: Piece) -> None:
-        start = piece.source_staging + plan.packing.offsets[route] * plan.num_pages(piece)
+    def pack(self, leg: Leg, route: Route, piece: Piece) -> None:
+        start = piece.source_staging + leg.packing.offsets[route] * leg.num_pages(piece)
         pooled = self._in_pool(route, piece, is_source=True)
-        self._copy(route, pooled, self._in_staging(plan, route, piece, start))
+        self._copy(route, pooled, self._in_staging(leg, route, piece, start))
 
-    def scatter(self, plan: Plan, route: Route, piece: Piece) -> None:
-        start = piece.destination_staging + plan.landing.offsets[route] * plan.num_pages(piece)
+    def scatter(self, leg: Leg, route: Route, piece: Piece) -> None:
+        start = piece.destination_staging + leg.landing.offsets[route] * leg.num_pages(piece)
         pooled = self._in_pool(route, piece, is_source=False)
-        self._copy(route, self._in_staging(plan, route, piece, start), pooled)
+        self._copy(route, self._in_staging(leg, route, piece, start), pooled)
 
-    def checksum(self, plan: Plan, route: Route, piece: Piece, is_source: bool) -> int:
+    def checksum(self, leg: Leg, route: Route, piece: Piece, is_source: bool) -> int:
         """Of what the pool holds, by other code than packs it, so it covers the conversion too."""
-        checksum, dtype = 0, TORCH_DTYPES[plan.destination.dtype]
+        checksum, dtype = 0, TORCH_DTYPES[leg.destination.storing(leg.block(route)).dtype]
         slabs = self._in_pool(route, piece, is_source)
         for slab, scales in zip(slabs, self._pool.scales[route.group], strict=True):
             values = convert(slab.read(), dtype, scales).contiguous()
@@ -41,17 +41,17 @@ class Blocks:
             self._kernels.copy_tokens(*ends)
 
     def _in_pool(self, route: Route, piece: Piece, is_source: bool) -> list[Slab]:
-        geometry = self._pool.geometry
-        pages = (piece.source_pages if is_source else piece.destination_pages)[route.group]
-        first_head = route.first_head - geometry.groups[route.group].first_head
-        tokens = piece.start % geometry.page_size, piece.end - piece.start
+        group = self._pool.geometry.groups[route.group]
+        pages = piece.source_pages if is_source else piece.destination_pages
+        first_head = route.first_head - group.first_head
+        tokens = piece.start % self._pool.geometry.storing(group).page_size, piece.end - piece.start
         return [
             Slab(view.narrow(4, first_head, route.num_heads), pages, *tokens)
             for view in self._pool.views[route.group]
         ]
 
-    def _in_staging(self, plan: Plan, route: Route, piece: Piece, start: int) -> list[Slab]:
-        num_pages = plan.num_pages(piece)
-        memory = self._staging.narrow(0, start, num_pages * plan.page_bytes(route))
-        views = group_views(memory, plan.destination, plan.block(route))
+    def _in_staging(self, leg: Leg, route: Route, piece: Piece, start: int) -> list[Slab]:
+        num_pages = leg.num_pages(piece)
+        memory = self._staging.narrow(0, start, num_pages * leg.page_bytes(route))
+        views = group_views(memory, leg.destination, leg.block(route))
         return [Slab(view, range(num_pages), 0, piece.end - piece.start) for view in views]

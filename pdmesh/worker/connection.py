@@ -6,7 +6,8 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
-from pdmesh.kv.plan import Piece, Plan
+from pdmesh.kv.leg import Piece
+from pdmesh.kv.plan import Plan
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 from pdmesh.worker.ranks import results
 from pdmesh.worker.replica import Replica
@@ -51,11 +52,11 @@ class Connection:
 
     async def fetch(self, replica: Replica, piece: Piece, on_start: Callable[[], object]) -> int:
         """Returns the number of ranges. It may be cancelled only until it calls `on_start`."""
-        plan = self.plan
-        async with self._turn(replica, plan.landing.page_bytes * plan.num_pages(piece)) as offset:
+        leg = self.plan.legs[piece.pool]
+        async with self._turn(replica, leg.landing.page_bytes * leg.num_pages(piece)) as offset:
             on_start()
             piece = replace(piece, destination_staging=offset)
-            return sum(await replica.on_all("mover.fetch", self._key, plan, piece))
+            return sum(await replica.on_all("mover.fetch", self._key, leg, piece))
 
     async def measure(self, num_bytes: int) -> tuple[int, float]:
         """Reads blocks of this size, and returns the bytes and the seconds. Never cancel it."""

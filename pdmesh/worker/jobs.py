@@ -22,7 +22,7 @@ async def admitted(
 
 def trace_chunk(progress: Progress, parent: Span) -> None:
     work = progress.work
-    if work.is_prompt:
+    if work.span.is_prompt:
         attributes = {"pdmesh.start_token": work.start, "pdmesh.end_token": work.end}
         span = tracing.start_span("prefill.chunk", parent, attributes, start_ns=progress.started_ns)
         span.end(progress.ended_ns)

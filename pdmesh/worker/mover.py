@@ -11,7 +11,8 @@ import torch
 
 from pdmesh.kernels.base import Kernels
 from pdmesh.kv.allocator import PageAllocator
-from pdmesh.kv.plan import Piece, Plan, Route
+from pdmesh.kv.leg import Leg, Piece, Route
+from pdmesh.kv.plan import Plan
 from pdmesh.kv.pool import KvPool, allocate_bytes
 from pdmesh.kv.ranges import one_range
 from pdmesh.transport.base import Link, TransportError, Wiring
@@ -46,37 +47,41 @@ class Mover:
         self.transports = Transports(wiring.transports, memory, wiring.network, fallbacks)
         self._links: dict[str, dict[tuple[int, int], Link]] = {}
         """By connection, then by the peer's replica and rank."""
+        self._peer_staging: dict[str, int] = {}
+        """By connection, the region of the peer's staging buffer."""
 
     def endpoint(self, transport: str) -> TransportEndpoint:
         endpoint = self.transports.first([transport]).endpoint()
         endpoint.probe = self._probe_bytes
         return endpoint
 
-    def prepare(self, plan: Plan, piece: Piece) -> dict[Route, int]:
+    def prepare(self, leg: Leg, piece: Piece) -> dict[Route, int]:
         """Packs this rank's blocks, and returns its routes' checksums, as the plan asks."""
-        routes = [route for route in plan.routes if route.source == self._rank]
-        if plan.staged:
-            for route in {plan.packing.offsets[route]: route for route in routes}.values():
-                self._blocks.pack(plan, route, piece)
+        routes = [route for route in leg.routes if route.source == self._rank]
+        if leg.staged:
+            for route in {leg.packing.offsets[route]: route for route in routes}.values():
+                self._blocks.pack(leg, route, piece)
             self._pool.settle()
-        summed = routes if plan.checksums else []
-        return {route: self._blocks.checksum(plan, route, piece, True) for route in summed}
+        summed = routes if leg.checksums else []
+        return {route: self._blocks.checksum(leg, route, piece, True) for route in summed}
 
     def connect(
         self, key: str, plan: Plan, endpoints: Sequence[TransportEndpoint], timeout_s: float
     ) -> None:
         """Links to each rank that this one will read, and tests every link."""
         links = self._links[key] = {}
-        sources = {route.source for route in plan.routes if route.destination == self._rank}
+        routes = [route for leg in plan.legs for route in leg.routes]
+        sources = {route.source for route in routes if route.destination == self._rank}
+        self._peer_staging[key] = peer_staging = len(plan.sources[0].groups)
         for index, endpoint in enumerate(endpoints):
             replica, source = divmod(index, len(plan.sources))
             if source in sources:
                 link = self.transports.first([endpoint.transport]).link(endpoint)
                 links[replica, source] = link
-                if self._test_read(link, timeout_s) != endpoint.probe:
+                if self._test_read(link, peer_staging + 1, timeout_s) != endpoint.probe:
                     raise TransportError("the test read returned the wrong bytes")
 
-    def _test_read(self, link: Link, timeout_s: float) -> bytes:
+    def _test_read(self, link: Link, peer_region: int, timeout_s: float) -> bytes:
         with self._probe_lock:
             if not self._probe_slots.free:
                 raise TransportError("too many test reads are outstanding")
@@ -84,7 +89,7 @@ class Mover:
         start = slots[0] * PROBE_BYTES
         landing = self._probe[start : start + PROBE_BYTES].zero_()
         self._pool.settle()
-        read = link.read([one_range(self._staging_region + 1, 0, start, PROBE_BYTES)])
+        read = link.read([one_range(peer_region, self._staging_region + 1, 0, start, PROBE_BYTES)])
 
         def release(_: object) -> None:
             with self._probe_lock:
@@ -99,6 +104,7 @@ class Mover:
             read.add_done_callback(release)  # The slot is taken until the read really ends.
 
     def disconnect(self, key: str) -> None:
+        self._peer_staging.pop(key, None)
         for link in list(self._links.pop(key, {}).values()):
             link.close()
 
@@ -110,25 +116,25 @@ class Mover:
                 f"there is no link to rank {source} of replica {replica}"
             ) from None
 
-    def fetch(self, key: str, plan: Plan, piece: Piece) -> int:
+    def fetch(self, key: str, leg: Leg, piece: Piece) -> int:
         """Brings this rank's heads into its pool, and returns the number of ranges.
 
         Whether it returns or raises, nothing more can land.
         """
-        routes = [route for route in plan.routes if route.destination == self._rank]
+        routes = [route for route in leg.routes if route.destination == self._rank]
         links = [self._link(key, piece.source_replica, route.source) for route in routes]
-        ranges = [plan.ranges(route, piece) for route in routes]
+        ranges = [leg.ranges(route, piece) for route in routes]
         reads: list[Future[None]] = [link.read([r]) for link, r in zip(links, ranges, strict=True)]
         try:
             for route, read in zip(routes, reads, strict=True):
                 read.result()
-                if plan.needs_scatter(route):
-                    self._blocks.scatter(plan, route, piece)
+                if leg.needs_scatter(route):
+                    self._blocks.scatter(leg, route, piece)
         finally:
             wait(reads)
             self._pool.settle()
-        for route, expected in zip(plan.routes, piece.checksums, strict=False):
-            if route in routes and self._blocks.checksum(plan, route, piece, False) != expected:
+        for route, expected in zip(leg.routes, piece.checksums, strict=False):
+            if route in routes and self._blocks.checksum(leg, route, piece, False) != expected:
                 raise TransportError(
                     f"the checksum of tokens {piece.start} to {piece.end} from rank {route.source} "
                     "doesn't match"
@@ -137,7 +143,8 @@ class Mover:
 
     def time_reads(self, key: str, offset: int, num_bytes: int, count: int) -> float:
         """Seconds taken by `count` reads of the peer's staging into this rank's, at `offset`."""
-        link, ranges = self._link(key, 0, 0), one_range(self._staging_region, 0, offset, num_bytes)
+        link = self._link(key, 0, 0)
+        ranges = one_range(self._peer_staging[key], self._staging_region, 0, offset, num_bytes)
         link.read([ranges]).result()  # The first also faults the memory in.
         started = time.perf_counter()
         for _ in range(count):

@@ -10,7 +10,7 @@ from opentelemetry.trace import Span
 
 from pdmesh.handoff.receiver import Receiver
 from pdmesh.handoff.states import Phase
-from pdmesh.kv.plan import Piece, Plan
+from pdmesh.kv.leg import Leg, Piece
 from pdmesh.telemetry import tracing
 from pdmesh.transport.base import TransportError
 from pdmesh.v1.prefill_pb2 import PrefillRequest, PrefillResponse
@@ -98,14 +98,14 @@ class Receiving:
 
     async def _fetch(self, piece: Piece) -> str | None:
         """Returns why it failed, if it did."""
-        plan = self._connection.plan
-        num_bytes = plan.num_pages(piece) * sum(map(plan.page_bytes, plan.routes))
+        leg = self._connection.plan.legs[piece.pool]
+        num_bytes = leg.num_bytes(piece)
         attributes: dict[str, str | int] = {
             "pdmesh.start_token": piece.start,
             "pdmesh.end_token": piece.end,
             "pdmesh.kv.bytes": num_bytes,
             "pdmesh.kv.transport": self._connection.transport,
-            **_describe(plan),
+            **_describe(leg),
         }
 
         def on_start() -> None:
@@ -122,9 +122,10 @@ class Receiving:
         return None
 
 
-def _describe(plan: Plan) -> dict[str, str | int]:
+def _describe(leg: Leg) -> dict[str, str | int]:
     return {
-        "pdmesh.kv.staged": plan.staged,
-        "pdmesh.kv.src_geometry": f"{plan.source} ranks={len(plan.sources)}",
-        "pdmesh.kv.dst_geometry": f"{plan.destination} ranks={len(plan.destinations)}",
+        "pdmesh.kv.pool": leg.destinations[0].pools[leg.pool].name,
+        "pdmesh.kv.staged": leg.staged,
+        "pdmesh.kv.src_geometry": f"{leg.sources[0]} ranks={len(leg.sources)}",
+        "pdmesh.kv.dst_geometry": f"{leg.destinations[0]} ranks={len(leg.destinations)}",
     }

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from pdmesh.engine.sequence import Batch, Work
-from pdmesh.v1.sampling_pb2 import Token
+from pdmesh.engine.steps import Batch, Entry, Outcome, Step
 from pdmesh.worker.ranks import Rank, results
 from pdmesh.worker.staging import StagingSpace
 
@@ -20,9 +19,13 @@ class Replica:
         """One rank's failure is the call's, once every rank has ended."""
         return await results([rank.call(method, *arguments) for rank in self.ranks])
 
-    async def run_step(self, step: list[Work]) -> list[Token | None]:
-        batch = Batch.of(step)
-        # Not `on_all`: when one rank fails, the others wait for it in a collective for ever.
-        drawn, *_ = await asyncio.gather(*(rank.call("step", batch) for rank in self.ranks))
-        tokens = dict(zip(batch.wanted, drawn, strict=True))
-        return [tokens.get(index) for index in range(len(step))]
+
+async def run_steps(replicas: Sequence[Replica], steps: list[Step]) -> list[list[Outcome]]:
+    """One step on each of the replicas that share their experts."""
+    draft_steps = max(work.num_drafts for step in steps for work in step.works)
+    calls = []
+    for replica, step in zip(replicas, steps, strict=True):
+        batch = Batch(list(map(Entry.of, step.works)), step.arrived_pages, draft_steps)
+        calls += [rank.call("step", batch) for rank in replica.ranks]
+    # Not `results`: when one rank fails, the others wait for it in a collective for ever.
+    return (await asyncio.gather(*calls))[:: len(replicas[0].ranks)]

@@ -10,7 +10,8 @@ from opentelemetry.trace import Span
 
 from pdmesh.handoff.sender import Sender
 from pdmesh.handoff.states import Phase
-from pdmesh.kv.plan import Piece, Plan
+from pdmesh.kv.leg import Piece
+from pdmesh.kv.plan import Plan
 from pdmesh.telemetry import tracing
 from pdmesh.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from pdmesh.v1.sampling_pb2 import Token
@@ -59,7 +60,7 @@ class Sending:
                     if (message := heard.result()) is None:
                         return  # The decode worker no longer wants it.
                     replies = sender.on_message(message, now)
-                    if self._plan.staged:
+                    if self._plan.legs[message.read.pool].staged:
                         self._replica.staging.release(self._staged.pop(0))
                     heard = asyncio.ensure_future(anext(requests, None))
                 for reply in replies:
@@ -73,16 +74,16 @@ class Sending:
                 self._replica.staging.release(offset)
 
     async def _prepare(self, piece: Piece) -> Piece:
-        plan, replica = self._plan, self._replica
+        leg, replica = self._plan.legs[piece.pool], self._replica
         piece = replace(piece, source_replica=replica.index)
-        if not (plan.staged or plan.checksums):
+        if not (leg.staged or leg.checksums):
             return piece
         attributes = {"pdmesh.start_token": piece.start, "pdmesh.end_token": piece.end}
         with tracing.span("kv.prepare", self._span, attributes):
-            if plan.staged:
-                size = plan.packing.page_bytes * plan.num_pages(piece)
+            if leg.staged:
+                size = leg.packing.page_bytes * leg.num_pages(piece)
                 self._staged.append(await replica.staging.acquire(size, self._peer))
                 piece = replace(piece, source_staging=self._staged[-1])
-            by_rank = await replica.on_all("mover.prepare", plan, piece)
-        summed = plan.routes if plan.checksums else []
+            by_rank = await replica.on_all("mover.prepare", leg, piece)
+        summed = leg.routes if leg.checksums else []
         return replace(piece, checksums=[by_rank[route.source][route] for route in summed])

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import torch
 
-from pdmesh.config.settings import WorkerSettings
+from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.config.values import in_turn
 from pdmesh.engine import build
+from pdmesh.engine.memory import Memory, host_memory
 from pdmesh.engine.runner import Runner
-from pdmesh.engine.sequence import Batch
+from pdmesh.engine.steps import Batch, Outcome
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.pool import KvPool
 from pdmesh.models.decoder import Decoder
-from pdmesh.models.parallel import TensorParallel
-from pdmesh.models.spec import DecoderSpec
+from pdmesh.models.parts import Parts
+from pdmesh.models.spec import ModelSpec
 from pdmesh.models.weights import Weights
 from pdmesh.telemetry.logs import with_progress
 from pdmesh.transport.base import Wiring
-from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.worker.mover import Mover
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Assignment:
     folder: Path
-    spec: DecoderSpec
+    spec: ModelSpec
     geometries: tuple[Geometry, ...]
     context_length: int
     meeting_folder: str
-    """Where the ranks of each replica find each other."""
+    """Where the ranks that step together find each other."""
 
 
 class Shard:
@@ -43,31 +43,36 @@ class Shard:
         self._settings = settings
         self._index = index
         self._fallbacks = fallbacks
-        self._replica, rank = divmod(index, settings.ranks_per_replica)
-        self._tp = TensorParallel(rank, settings.ranks_per_replica)
         self.kernels, self._attention = build.choose_kernels(settings, index, fallbacks)
 
-    def load(self, assignment: Assignment) -> int:
-        """Loads the model, and returns the bytes that are left for this rank's pool."""
-        device = self.kernels.device
-        self._select_device()
-        self._tp.join(f"{assignment.meeting_folder}/{self._replica}", device)
-        self._geometry = assignment.geometries[self._tp.rank]
-        self._model = Decoder(
-            assignment.spec,
-            Weights(assignment.folder),
-            self.kernels,
-            assignment.context_length,
-            self._tp,
-            self._attention,
-            iter if self._index else lambda layers: with_progress(layers, log, "loading layers"),
-        )
-        return build.free_bytes(device, self._settings.num_ranks)
+    def memory(self) -> Memory:
+        device, settings = self.kernels.device, self._settings
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            return Memory(total, free)
+        return host_memory(max(settings.host_ranks or 1, settings.num_ranks))
 
-    def open(self, num_pages: int, wiring: Wiring) -> list[str]:
+    def load(self, assignment: Assignment) -> int:
+        """Loads its part of the model, and returns the bytes that this takes."""
+        settings, spec = self._settings, assignment.spec
+        parallel = build.choose_parallel(settings, spec, self._index)
+        meeting_file = f"{assignment.meeting_folder}/{self._index // parallel.world_size}"
+        self._select_device()
+        parallel.join(meeting_file, self.kernels.device)
+        self._geometry = assignment.geometries[parallel.rank]
+        weights = Weights(assignment.folder, spec.scale_block)
+        self._model = Decoder(
+            Parts(spec, weights, self.kernels, parallel, assignment.context_length),
+            self._attention,
+            drafts=isinstance(settings, DecodeSettings),
+            progress=iter if self._index else lambda x: with_progress(x, log, "loading layers"),
+        )
+        return self.kernels.weight_bytes
+
+    def open(self, pool_pages: tuple[int, ...], wiring: Wiring) -> list[str]:
         """Makes the pool and offers it. Returns the transports that may work."""
         self._select_device()
-        pool = KvPool(self._geometry, num_pages, self.kernels.device, self._model.kv_scales)
+        pool = KvPool(self._geometry, pool_pages, self.kernels.device, self._model.kv_scales)
         self._runner = Runner(self._model, pool)
         network = replace(
             wiring.network,
@@ -75,11 +80,11 @@ class Shard:
             rdma_gid_index=in_turn(self._settings.rdma_gid_index, self._index),
         )
         wiring = replace(wiring, network=network)
-        self.mover = Mover(self._tp.rank, self.kernels, pool, wiring, self._fallbacks)
+        self.mover = Mover(self._model.parallel.rank, self.kernels, pool, wiring, self._fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.mover.transports.names
 
-    def step(self, batch: Batch) -> list[Token]:
+    def step(self, batch: Batch) -> list[Outcome]:
         self._select_device()
         return self._runner.run(batch)
 

@@ -4,12 +4,10 @@ import asyncio
 import itertools
 import logging
 import os
-import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from google.protobuf.descriptor import FileDescriptor
@@ -18,7 +16,6 @@ from pdmesh.checkpoint.fingerprint import fingerprint
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.config.values import join_address, parse_ports
 from pdmesh.engine import build
-from pdmesh.engine.engine import Engine
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.handoff.negotiation import PROTOCOL_VERSION
@@ -33,10 +30,13 @@ from pdmesh.transport.available import candidates, check_rdma
 from pdmesh.transport.base import Network, Wiring
 from pdmesh.v1 import worker_pb2, worker_pb2_grpc
 from pdmesh.v1.worker_pb2 import Pairing, TransferPolicy, WorkerInfo, WorkerRecord, WorkerStatus
+from pdmesh.worker import lanes
+from pdmesh.worker.cache_feed import CacheFeed
+from pdmesh.worker.lanes import Lane
 from pdmesh.worker.ranks import ChildRank, LocalRank, Rank, results
 from pdmesh.worker.receiving import Totals
 from pdmesh.worker.replica import Replica
-from pdmesh.worker.shard import Assignment, Shard
+from pdmesh.worker.shard import Shard
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +45,6 @@ STAGING = {
     "always": worker_pb2.STAGING_ALWAYS,
     "never": worker_pb2.STAGING_NEVER,
 }
-
-
-@dataclass(frozen=True)
-class Lane:
-    """A replica, and the engine that schedules its requests."""
-
-    replica: Replica
-    engine: Engine
 
 
 class Worker(worker_pb2_grpc.WorkerServicer, ABC):
@@ -126,49 +118,45 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         await self._load(children)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self.rpc.server)
         await self.rpc.start(self.service_file, worker_pb2.DESCRIPTOR, serving=False)
-        await together(self.serve(), *(lane.engine.run() for lane in self.lanes))
+        await together(self.serve(), *lanes.step_loops(self.lanes, self._replicas_in_step))
 
     async def _load(self, children: Sequence[Rank]) -> None:
         settings = self._settings
         folder, spec = await asyncio.to_thread(fetch, settings.model)
         model_fingerprint = await asyncio.to_thread(fingerprint, folder)
-        kernels, ranks = self._shard.kernels, [LocalRank(self._shard), *children]
-        geometries = build.choose_geometries(settings, spec, kernels)
-        context_length = build.choose_context(settings, spec)
-        with tempfile.TemporaryDirectory(prefix="pdmesh-") as meeting_folder:
-            assignment = Assignment(folder, spec, geometries, context_length, meeting_folder)
-            free = await asyncio.gather(*(rank.call("load", assignment) for rank in ranks))
-        limits = build.choose_limits(
-            settings, geometries[0], kernels.device.type == "cpu", min(free)
+        spec, ranks = build.choose_spec(settings, spec), [LocalRank(self._shard), *children]
+        geometries, sizes = await lanes.load_ranks(settings, folder, spec, self._shard, ranks)
+        limits, size = sizes.limits, len(geometries)
+        working = await results(
+            rank.call("open", limits.pool_pages, self._wiring) for rank in ranks
         )
-        pool_tokens = limits.num_pages * settings.page_size
-        if pool_tokens < context_length:
-            message = (
-                "requests are limited to the KV pool's %d tokens, not %d; see --max-total-tokens"
-            )
-            log.warning(message, pool_tokens, context_length)
-        working = await results(rank.call("open", limits.num_pages, self._wiring) for rank in ranks)
 
         self.vocab_size = spec.config.vocab_size
-        for index, start in enumerate(range(0, len(ranks), len(geometries))):
-            replica = Replica(
-                index, ranks[start : start + len(geometries)], self._wiring.staging_bytes
+        self._replicas_in_step = build.replicas_in_step(settings, spec)
+        for index, start in enumerate(range(0, len(ranks), size)):
+            replica = Replica(index, ranks[start : start + size], self._wiring.staging_bytes)
+            scheduler = Scheduler(geometries[0], limits)
+            self.lanes.append(
+                Lane(replica, lanes.make_engine(settings, scheduler, self.registration.touch))
             )
-            scheduler, on_change = Scheduler(geometries[0], limits), self.registration.touch
-            engine = Engine(scheduler, replica.run_step, settings.queue_timeout_s, on_change)
-            self.lanes.append(Lane(replica, engine))
+        self._cache_feed = CacheFeed([lane.engine.scheduler.allocators[0] for lane in self.lanes])
         offered = [name for name in working[0] if all(name in names for names in working)]
         self.info.MergeFrom(
             WorkerInfo(
                 fingerprint=model_fingerprint,
-                context_length=min(context_length, pool_tokens),
+                context_length=min(build.choose_context(settings, spec), sizes.kv_tokens),
+                max_running_requests=limits.max_running * len(self.lanes),
                 transports=["fake"] if settings.transport == "fake" else offered,
                 geometries=[geometry.to_proto() for geometry in geometries],
             )
         )
 
-    def least_loaded(self) -> Lane:
-        """Equals take turns."""
+    def lane(self, replica: int | None) -> Lane:
+        """That replica's, or the least loaded. Equals take turns."""
+        if replica is not None:
+            if replica >= len(self.lanes):
+                raise invalid("replica", f"is {replica}, and there are {len(self.lanes)}")
+            return self.lanes[replica]
         first = next(self._turns) % len(self.lanes)
         return min(self.lanes[first:] + self.lanes[:first], key=lambda x: x.engine.num_requests)
 
@@ -176,15 +164,13 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         await self.enter(worker_pb2.WORKER_STATE_READY)
         settings = self._settings
         log.info(
-            "ready on %s: kernels %s, threads %d, ranks %dx%d, transport %s, %d pages of %d tokens",
+            "ready on %s: kernels %s, threads %d, ranks %dx%d, transport %s",
             self.info.address,
             self.info.kernels,
             self.info.num_threads,
             len(self.lanes),
             settings.ranks_per_replica,
             self.info.transports[0],
-            self.lanes[0].engine.scheduler.limits.num_pages,
-            settings.page_size,
         )
 
     async def enter(self, state: worker_pb2.WorkerState.ValueType) -> None:
@@ -195,15 +181,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
     def record(self) -> WorkerRecord:
         record = WorkerRecord(info=self.info, status=self.status)
         status = record.status
-        for lane in self.lanes:
-            status.requests_active += lane.engine.num_requests
-            status.prompt_tokens_pending += lane.engine.scheduler.prompt_tokens_pending
-            status.prompt_tokens_computed += lane.engine.prompt_tokens_computed
-            status.staging_bytes_in_use += lane.replica.staging.bytes_in_use
-            for allocator in lane.engine.scheduler.allocators:
-                status.pages_total += allocator.total
-                status.pages_in_use += allocator.in_use
-                status.pages_quarantined += allocator.quarantined
+        status.MergeFrom(lanes.report(self.lanes))
         status.kv_bytes_received = self.received.num_bytes
         status.fallbacks.update(self.fallbacks)
         status.pairings.extend(self.pairings())
@@ -213,6 +191,20 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         self, request: worker_pb2.DescribeRequest, context: Context
     ) -> worker_pb2.DescribeResponse:
         return worker_pb2.DescribeResponse(worker=self.record())
+
+    async def WatchCache(self, request: worker_pb2.WatchCacheRequest, context: Context) -> None:  # type: ignore[override]
+        await self._cache_feed.watch(context.write)
+
+    async def FlushCache(
+        self, request: worker_pb2.FlushCacheRequest, context: Context
+    ) -> worker_pb2.FlushCacheResponse:
+        freed = 0
+        for lane in self.lanes:
+            for allocator in lane.engine.scheduler.allocators:
+                freed += allocator.cached
+                allocator.flush()
+        self.registration.touch()
+        return worker_pb2.FlushCacheResponse(pages_freed=freed)
 
     def check_meant(self, incarnation: str) -> None:
         """Refuses a call unless this worker is ready, and is the one that the caller means."""

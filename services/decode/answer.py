@@ -2,17 +2,23 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from opentelemetry.trace import Span
 
-from pdmesh.engine.engine import Job
-from pdmesh.engine.sequence import Kind, Sampling, Sequence
+from pdmesh.engine.engine import Job, RetractedError
+from pdmesh.engine.sequence import ARRIVALS, Kind, Sampling, Sequence
 from pdmesh.errors import Code, RequestError
 from pdmesh.handoff.negotiation import is_fake
 from pdmesh.handoff.receiver import Timeouts
 from pdmesh.handoff.states import HandoffError
 from pdmesh.telemetry import tracing
-from pdmesh.v1.decode_pb2 import DecodeGenerateRequest, DecodeGenerateResponse
+from pdmesh.v1.decode_pb2 import (
+    LOCAL_PREFILL_AUTO,
+    DecodeGenerateRequest,
+    DecodeGenerateResponse,
+    PrefillChoice,
+)
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Token
 from pdmesh.worker import jobs
 from pdmesh.worker.worker import Worker
@@ -25,38 +31,68 @@ log = logging.getLogger(__name__)
 MAX_HANDOFFS = 3
 
 
+@dataclass(frozen=True)
+class Sources:
+    """Where a worker's prompts can come from."""
+
+    peers: Peers
+    timeouts: Timeouts
+    short_prompt_tokens: int
+
+
 class Answer:
     """Each attempt is a new sequence, whose prompt includes any token already sent."""
 
     def __init__(
         self,
         worker: Worker,
+        sources: Sources,
         request: DecodeGenerateRequest,
         send: Callable[[DecodeGenerateResponse], Awaitable[None]],
         span: Span,
     ) -> None:
         self._worker = worker
+        self._sources = sources
         self._request = request
         self._sampling = Sampling.from_proto(request.sampling)
         self._send = send
         self._span = span
+        self._lane = worker.lane(request.replica if request.HasField("replica") else None)
         self._is_fake = is_fake(worker.info)
+        self._arrival = next(ARRIVALS)
+        self._cached_tokens = 0
         self._sent: list[int] = []
 
-    async def write(self, peers: Peers, timeouts: Timeouts) -> DecodeGenerateResponse:
+    async def write(self) -> DecodeGenerateResponse:
         """Sends all but the last token, which it returns once the pages are free."""
-        worker, request = self._worker, self._request
+        while True:
+            try:
+                return await self._attempt()
+            except RetractedError:
+                self._span.add_event("retracted", {"pdmesh.tokens_sent": len(self._sent)})
+
+    async def _attempt(self) -> DecodeGenerateResponse:
+        worker, request, peers = self._worker, self._request, self._sources.peers
+        local = self._sequence(Kind.LOCAL)
         if self._is_fake:
-            sequence = self._sequence(Kind.LOCAL)
-            sequence.num_computed = sequence.num_prompt_tokens - 1  # Whatever its pages hold.
-            return await self._here(sequence)
-        code, reason = Code.UNAVAILABLE, "no prefill worker is available"
-        for incarnation in request.prefill_incarnations[:MAX_HANDOFFS]:
-            peer = peers.by_incarnation.get(incarnation)
+            local.num_computed = local.num_prompt_tokens - 1  # Whatever its pages hold.
+            return await self._here(local)
+        local.is_paced = request.local_prefill == LOCAL_PREFILL_AUTO and peers.ever_had_one
+        if local.is_paced and request.prefills and self._is_faster_here(local, request.prefills[0]):
+            return await self._here(local)
+        code, reason, outgrown = Code.UNAVAILABLE, "no prefill worker is available", False
+        for choice in request.prefills[:MAX_HANDOFFS]:
+            peer = peers.by_incarnation.get(choice.incarnation)
             if peer is None or peer.connection is None:
                 continue
+            if self._sent and len(request.token_ids) + len(self._sent) > peer.info.context_length:
+                outgrown, reason = True, "with its answer so far it is too long for prefill"
+                continue
+            replica = choice.replica if choice.HasField("replica") else None
             try:
-                return await self._through(Handoff(worker, peer, peer.connection, timeouts))
+                return await self._through(
+                    Handoff(worker, peer, peer.connection, self._sources.timeouts, replica)
+                )
             except HandoffError as error:
                 log.warning(
                     "handoff of %s from %s failed: %s", request.request_id, peer.info.id, error
@@ -65,14 +101,24 @@ class Answer:
                 busy = isinstance(error, PeerBusyError)
                 code = Code.OVERLOADED if busy else Code.UNAVAILABLE
                 reason = "the prefill workers are full" if busy else "the prefill handoff failed"
-        if not request.allow_local_prefill:
+        if not (request.local_prefill or outgrown):
             raise RequestError(code, f"{reason}, and gateway.local_prefill is never")
         if peers.ever_had_one:  # Otherwise this is the aggregated mode.
             log.warning("computing the prompt of %s here: %s", request.request_id, reason)
             worker.fallbacks["local_prefill"] += 1
-        return await self._here(self._sequence(Kind.LOCAL))
+        return await self._here(self._sequence(Kind.LOCAL, local.is_paced))
 
-    def _sequence(self, kind: Kind) -> Sequence:
+    def _is_faster_here(self, sequence: Sequence, best: PrefillChoice) -> bool:
+        """If little of it is new here, or this replica is idle and would be done first."""
+        scheduler = self._lane.engine.scheduler
+        cached = scheduler.tables.cached_prefix(sequence)[0] * scheduler.geometry.page_size
+        lacking = sequence.num_prompt_tokens - cached
+        if lacking + scheduler.prompt_tokens_pending <= self._sources.short_prompt_tokens:
+            return True
+        is_idle = not (scheduler.prompt_tokens_pending or self._lane.engine.answering)
+        return is_idle and lacking < best.backlog_tokens + best.uncached_tokens
+
+    def _sequence(self, kind: Kind, is_paced: bool = False) -> Sequence:
         request = self._request
         return Sequence(
             [*request.token_ids, *self._sent],
@@ -80,18 +126,28 @@ class Answer:
             request.max_tokens - len(self._sent),
             kind,
             frozenset(request.stop_token_ids),
+            salt=request.cache_salt,
+            arrival=self._arrival,
+            is_resumed=bool(self._sent),
+            is_paced=is_paced,
         )
 
     async def _here(self, sequence: Sequence) -> DecodeGenerateResponse:
-        engine = self._worker.least_loaded().engine
-        async with jobs.admitted(engine, sequence, "decode.queue", self._span) as job:
+        async with jobs.admitted(self._lane.engine, sequence, "decode.queue", self._span) as job:
+            self._note_cached(sequence.num_cached)
             return await self._decode(job)
 
+    def _note_cached(self, num_tokens: int) -> None:
+        """Only the attempt that yields the first token counts. A later one finds its own work."""
+        if not self._sent:
+            self._cached_tokens = num_tokens
+
     async def _through(self, handoff: Handoff) -> DecodeGenerateResponse:
-        lane, sequence = self._worker.least_loaded(), self._sequence(Kind.RECEIVED)
+        lane, sequence = self._lane, self._sequence(Kind.RECEIVED)
         last = DecodeGenerateResponse()
 
-        async def on_first_token(token: Token) -> bool:
+        async def on_first_token(token: Token, cached_tokens: int) -> bool:
+            self._note_cached(cached_tokens)
             sequence.tokens.append(token.id)
             if sequence.finish_reason:
                 last.CopyFrom(self._reply(token, sequence.finish_reason))
@@ -107,21 +163,32 @@ class Answer:
             return await self._decode(job)
 
     async def _decode(self, job: Job) -> DecodeGenerateResponse:
-        with tracing.span("decode.tokens", self._span) as span:
+        span, checked, accepted = tracing.start_span("decode.tokens", self._span), 0, 0
+        try:
             while True:
-                progress = await job.progress.get()
+                progress = await job.progress()
                 jobs.trace_chunk(progress, span)
+                checked += len(progress.work.guesses)
+                accepted += max(0, len(progress.tokens) - 1)
+                for token in progress.tokens[: -1 if progress.finish_reason else None]:
+                    await self._forward(token)
                 if progress.finish_reason:
                     span.set_attribute("gen_ai.usage.output_tokens", len(self._sent) + 1)
-                    return self._reply(progress.token, progress.finish_reason)
-                if progress.token is not None:
-                    await self._forward(progress.token)
+                    return self._reply(progress.tokens[-1], progress.finish_reason)
+        finally:
+            if checked:
+                span.set_attributes(
+                    {"pdmesh.guesses_checked": checked, "pdmesh.guesses_accepted": accepted}
+                )
+            span.end()
 
     async def _forward(self, token: Token) -> None:
         self._sent.append(token.id)
         await self._send(self._reply(token))
 
     def _reply(
-        self, token: Token | None, reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+        self, token: Token, reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
     ) -> DecodeGenerateResponse:
-        return DecodeGenerateResponse(token=token, finish_reason=reason, fake=self._is_fake)
+        return DecodeGenerateResponse(
+            token=token, finish_reason=reason, fake=self._is_fake, cached_tokens=self._cached_tokens
+        )

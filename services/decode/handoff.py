@@ -16,8 +16,9 @@ from pdmesh.telemetry import tracing
 from pdmesh.v1.prefill_pb2 import OpenHandoff, PrefillRequest
 from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.worker.connection import Connection
+from pdmesh.worker.lanes import Lane
 from pdmesh.worker.receiving import Receiving
-from pdmesh.worker.worker import Lane, Worker
+from pdmesh.worker.worker import Worker
 
 from .peers import Peer
 
@@ -28,12 +29,18 @@ class PeerBusyError(HandoffError):
 
 class Handoff:
     def __init__(
-        self, worker: Worker, peer: Peer, connection: Connection, timeouts: Timeouts
+        self,
+        worker: Worker,
+        peer: Peer,
+        connection: Connection,
+        timeouts: Timeouts,
+        replica: int | None,
     ) -> None:
         self._worker = worker
         self._peer = peer
         self._connection = connection
         self._timeouts = timeouts
+        self._replica = replica
         self._outbox: asyncio.Queue[PrefillRequest | None] = asyncio.Queue()
 
     async def run(
@@ -41,10 +48,13 @@ class Handoff:
         request_id: str,
         lane: Lane,
         sequence: Sequence,
-        on_first_token: Callable[[Token], Awaitable[bool]],
+        on_first_token: Callable[[Token, int], Awaitable[bool]],
         parent: Span,
     ) -> None:
-        """Fills the sequence's pages, unless `on_first_token` says that they aren't needed."""
+        """Fills the sequence's pages, unless `on_first_token` says that they aren't needed.
+
+        That is also told how much of the prompt the prefill worker had cached.
+        """
         worker, peer, connection = self._worker, self._peer, self._connection
         if peer.left.done():
             raise HandoffError("the prefill worker left")
@@ -54,22 +64,30 @@ class Handoff:
             decode_incarnation=worker.info.incarnation,
             token_ids=sequence.tokens,
             sampling=sequence.sampling.to_proto(),
+            from_tokens=sequence.from_tokens,
+            cache_salt=sequence.salt,
+            replica=self._replica,
         )
         self._outbox.put_nowait(PrefillRequest(open=opening))
         receiver = Receiver(
             connection.plan,
             sequence.pages,
             sequence.num_prompt_tokens,
+            sequence.from_tokens,
             worker.vocab_size,
             self._timeouts,
             time.monotonic(),
         )
+
+        def on_token(token: Token) -> Awaitable[bool]:
+            return on_first_token(token, receiver.cached_tokens)
+
         attributes = {"pdmesh.prefill_worker": peer.info.id}
         with tracing.span("decode.handoff", parent, attributes, SpanKind.CLIENT) as span:
             receiving = Receiving(receiver, connection, lane.replica, worker.received, span)
             call = peer.stub.Prefill(self._requests(), metadata=tracing.to_metadata(span))
             try:
-                await receiving.run(aiter(call), self._outbox.put_nowait, on_first_token, peer.left)
+                await receiving.run(aiter(call), self._outbox.put_nowait, on_token, peer.left)
             except grpc.aio.AioRpcError as error:
                 if (refused := refusal(error)) is None:
                     raise HandoffError(f"the call failed with {error.code().name}") from error
@@ -81,7 +99,9 @@ class Handoff:
                     call.cancel()
                 if unstoppable := receiving.abandon():
                     piece, read = unstoppable
-                    lane.engine.quarantine(sequence, piece.destination_pages, read)
+                    lane.engine.quarantine(
+                        sequence, piece.pool, list(piece.destination_pages), read
+                    )
 
     async def _requests(self) -> AsyncIterator[PrefillRequest]:
         while message := await self._outbox.get():

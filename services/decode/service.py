@@ -22,7 +22,7 @@ from pdmesh.v1.worker_pb2 import (
 )
 from pdmesh.worker.worker import Worker
 
-from .answer import Answer
+from .answer import Answer, Sources
 from .peers import Peers
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
         super().__init__(settings)
         self._timeouts = Timeouts(settings.handoff_timeout_s, settings.transfer_timeout_s)
         self._peers = Peers(self, settings.bootstrap, settings.handshake_timeout_s)
+        self._sources = Sources(self._peers, self._timeouts, settings.short_prompt_tokens)
         decode_pb2_grpc.add_DecodeServicer_to_server(self, self.rpc.server)
 
     def pairings(self) -> list[Pairing]:
@@ -72,7 +73,7 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
         await self.enter(WORKER_STATE_DRAINING)
         while any(scheduler.admitted for scheduler in schedulers):
             await asyncio.sleep(0.5)
-        raise RestartError("reads that never ended hold over half of the KV pool")
+        raise RestartError("reads that never ended hold over half of a pool")
 
     async def Generate(self, request: decode_pb2.DecodeGenerateRequest, context: Context) -> None:  # type: ignore[override]
         parent = tracing.from_metadata(context.invocation_metadata())
@@ -85,9 +86,9 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
                 if not request.max_tokens:
                     raise invalid("max_tokens", "must be at least 1")
                 self.check_prompt(request.token_ids, len(request.token_ids) + request.max_tokens)
-                answer = Answer(self, request, context.write, span)
+                answer = Answer(self, self._sources, request, context.write, span)
                 self.status.established = True
-                last = await answer.write(self._peers, self._timeouts)
+                last = await answer.write()
             await context.write(last)
         except RequestError as error:
             await abort(context, error)

@@ -12,7 +12,7 @@ from pdmesh.engine.sequence import Kind, Sampling, Sequence
 from pdmesh.errors import Code, RefusedError, RequestError, invalid
 from pdmesh.handoff import negotiation, refusals
 from pdmesh.handoff.negotiation import MismatchError
-from pdmesh.handoff.sender import Sender
+from pdmesh.handoff.sender import Sender, wanted_from
 from pdmesh.handoff.states import HandoffError
 from pdmesh.kv.plan import Plan
 from pdmesh.rpc.membership import Members
@@ -131,14 +131,15 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
         plan = self._agreed(request.handshake.SerializeToString())
         tokens, sampling = list(request.token_ids), Sampling.from_proto(request.sampling)
         peer, timeout_s = request.decode_incarnation or context.peer(), self.settings.hold_timeout_s
-        sequence = Sequence(tokens, sampling, max_new_tokens=1, kind=Kind.SENT, peer=peer)
-        lane = self.least_loaded()
+        sequence = Sequence(tokens, sampling, 1, Kind.SENT, peer=peer, salt=request.cache_salt)
+        sequence.from_tokens = wanted_from(plan, len(tokens), request.from_tokens)
+        lane = self.lane(request.replica if request.HasField("replica") else None)
         self.status.established = True
 
         async def progress() -> tuple[int, Token | None]:
-            step = await job.progress.get()
+            step = await job.progress()
             jobs.trace_chunk(step, span)
-            return step.work.end, step.token
+            return step.work.end, next(iter(step.tokens), None)
 
         async def send(reply: pb.PrefillResponse) -> None:
             try:
@@ -149,5 +150,8 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
 
         async with jobs.admitted(lane.engine, sequence, "prefill.queue", span) as job:
             num_tokens = sequence.num_prompt_tokens
-            sender = Sender(plan, sequence.pages, num_tokens, request.kv_from_token, timeout_s)
+            sender = Sender(plan, sequence.pages, num_tokens, sequence.from_tokens, timeout_s)
+            span.set_attribute("pdmesh.cached_tokens", sequence.num_cached)
+            for reply in sender.on_cached(sequence.num_cached):
+                await send(reply)
             await Sending(sender, plan, lane.replica, peer, span).run(progress, requests, send)

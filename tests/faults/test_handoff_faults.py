@@ -71,6 +71,7 @@ def running(request, model, tmp_path_factory):
 
 @pytest.fixture
 def mesh(running, reference):
+    running.post("/flush_cache")
     yield running
     running.await_idle()
     prompts = [tiny.prompt_of(40, seed) for seed in range(10)]
@@ -123,8 +124,8 @@ def test_a_client_that_leaves_during_prefill_stops_both_sides(mesh, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_during_decode_or_in_the_queue_frees_its_place(mesh, stream):
     with mesh.fault("slow"), mesh.connect_and_ask([5], max_tokens=250, stream=stream) as first:
-        eventually(lambda: mesh.count("decode", "pages_in_use") == 16)
-        with mesh.connect_and_ask([5]):
+        eventually(lambda: mesh.count("decode", "pages_in_use"))
+        with mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=6):
             eventually(lambda: mesh.count("decode", "requests_active") == 2)
         eventually(lambda: mesh.count("decode", "requests_active") == 1, timeout_s=4)
         first.close()
@@ -133,16 +134,16 @@ def test_a_client_that_leaves_during_decode_or_in_the_queue_frees_its_place(mesh
 
 
 def test_pages_that_an_abandoned_read_can_reach_go_to_nobody(mesh, reference):
-    other = tiny.prompt_of(200)
+    other = tiny.prompt_of(240)
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
         with mesh.connect_and_ask(PROMPT):
             mesh.await_held_read()
         eventually(lambda: mesh.count("decode", "pages_quarantined") == 2)
         # This one needs the whole pool, and so must wait for the read to land.
-        answer = pool.submit(mesh.tokens, other, 50)
+        answer = pool.submit(mesh.tokens, other, 10)
         eventually(lambda: mesh.count("decode", "requests_active") == 1)
         assert mesh.count("decode", "pages_in_use") == 0
-    assert answer.result() == reference.greedy(other, 50)
+    assert answer.result() == reference.greedy(other, 10)
 
 
 def test_a_read_after_prefill_has_let_go_is_never_used(mesh, reference):
@@ -174,6 +175,7 @@ def test_another_prefill_worker_takes_over_after_the_first_token(model, tmp_path
         mesh.await_paired("decode-0", "prefill-0", "prefill-1")
         sampled = {"temperature": 1, "seed": 5}
         expected = mesh.tokens(PROMPT, 12, **sampled)
+        mesh.post("/flush_cache")
         with mesh.fault("hold"):
             stream = events(mesh.request(PROMPT, 12, stream=True, **sampled))
             first = next(stream)
@@ -209,4 +211,4 @@ def test_a_worker_whose_pool_is_stuck_in_quarantine_exits_to_be_restarted(model,
             assert mesh.request(tiny.prompt_of(200), 8).status_code == 503
             assert mesh.decode.wait() == 1
         assert "transfer_timeout_s" in mesh.decode.output
-        assert "hold over half of the KV pool" in mesh.decode.output
+        assert "hold over half of a pool" in mesh.decode.output

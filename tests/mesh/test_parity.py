@@ -22,12 +22,14 @@ def test_two_cache_groups_cross_in_another_geometry_through_small_pools(tmp_path
         "workers__page_size": 12,
         "workers__kv_layout": "vectorized_5d",
         "workers__max_total_tokens": 144,
+        "decode__max_running_requests": 1,
+        "decode__decode_extra_slots": 0,
         "prefill__chunked_prefill_size": 7,
         "prefill__attention_backend": "torch",
     }
     prompts = [tiny.prompt_of(length) for length in (1, 11, 12, 13, 50, 100, 130)]
     with Up(folder, "--transport=grpc", **settings) as mesh:
-        check_parity(mesh, tiny.Reference(folder), "grpc", prompts, 14)
+        check_parity(mesh, tiny.Reference(folder), "grpc", prompts, 14, windows=[0, 20, 20])
 
 
 def test_the_aggregated_mode_says_the_same(model, reference):

@@ -41,7 +41,7 @@ async def main():
         destination = await ranks.side(other, 1, TOKENS)
         owner, reader = source.replica.ranks[0], destination.replica.ranks[0]
         plan = ranks.plan(source, destination, TransferPolicy(checksums=True))
-        assert plan.converts
+        assert plan.terms.converted
         for transport in wiring.transports:
             pair = Pair(source, destination, plan, transport)
             await pair.open()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pdmesh.kv.geometry import Layout
+from pdmesh.kv.geometry import GroupKind, Layout
 
 
 def element_indices(geometry, group, is_key, pages, tokens, heads):
@@ -25,5 +25,6 @@ def element_indices(geometry, group, is_key, pages, tokens, heads):
         within = np.ravel_multi_index(
             (h, t // vector, d, t % vector), (count, size // vector, dims, vector)
         )
-    item = (page * group.num_layers + layer) * size * count * (group.key_dim + group.value_dim)
+    stored = group.key_dim + (group.value_dim if group.kind is GroupKind.KV else 0)
+    item = (page * group.num_layers + layer) * size * count * stored
     return item + (0 if is_key else size * count * group.key_dim) + within

@@ -27,7 +27,7 @@ def through(cluster, prefill, decode, prompts, count, **sampling):
                     token_ids=prompt,
                     max_tokens=count,
                     sampling=sampling,
-                    prefill_incarnations=[workers[f"prefill-{prefill}"]["incarnation"]],
+                    prefills=[{"incarnation": workers[f"prefill-{prefill}"]["incarnation"]}],
                 ),
                 timeout=120,
             )

@@ -12,9 +12,10 @@ import torch
 from pdmesh.handoff.sender import Sender
 from pdmesh.kernels.native import NativeKernels, instruction_sets
 from pdmesh.kernels.reference import TorchKernels
-from pdmesh.kv import plan as planning
-from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
-from pdmesh.kv.plan import Piece, Plan
+from pdmesh.kv import leg as planning
+from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
+from pdmesh.kv.leg import Leg, Piece
+from pdmesh.kv.plan import Plan
 from pdmesh.kv.pool import KvPool
 from pdmesh.kv.views import FP8, TORCH_DTYPES
 from pdmesh.transport import select
@@ -62,15 +63,28 @@ def wire(monkeypatch):
     return InMemory
 
 
-def random_side(rng, groups, dtype):
+def random_groups(rng, heads):
+    def sizes():
+        return rng.randint(1, 2), heads, rng.choice([16, 32]), rng.choice([16, 48])
+
+    groups = [CacheGroup(*sizes())]
+    if rng.random() < 0.2:
+        groups = [CacheGroup(2, 1, 48, 32, kind=GroupKind.LATENT)]
+    if rng.random() < 0.5:
+        groups.append(CacheGroup(*sizes(), window=rng.randint(2, 60)))
+    for _ in range(rng.choice([0, 0, 1, 2])):
+        groups.append(CacheGroup(2, heads, rng.randint(1, 40), 0, kind=GroupKind.STATE))
+    return groups
+
+
+def random_side(rng, groups, heads, dtype):
     layout = rng.choice(list(Layout))
     unit = 16 // dtype.element_bytes if layout is Layout.VECTORIZED_5D else 1
-    ranks = [
-        n for n in (1, 2, 3, 4, 6) if not groups[0].num_heads % n or not n % groups[0].num_heads
-    ]
-    return Geometry(unit * rng.choice([1, 2, 3, 4, 6, 16]), layout, dtype, groups).split(
-        rng.choice(ranks)
-    )
+    ranks = rng.choice([n for n in (1, 2, 3, 4, 6) if not heads % n or not n % heads])
+    state_dtype = KvDtype.FLOAT32 if dtype is KvDtype.FP8_E4M3 else dtype
+    groups = [replace(g, dtype=state_dtype) if g.kind is GroupKind.STATE else g for g in groups]
+    page_size = unit * rng.choice([1, 2, 3, 4, 6, 16])
+    return Geometry(page_size, layout, dtype, tuple(groups)).split(ranks)
 
 
 class Case:
@@ -78,70 +92,102 @@ class Case:
         self.rng = rng = random.Random(seed)
         torch.manual_seed(seed)
         heads = rng.choice([1, 2, 3, 6])
-        groups = tuple(
-            CacheGroup(rng.randint(1, 2), heads, rng.choice([16, 32]), rng.choice([16, 48]), window)
-            for window in range(rng.randint(1, 2))
+        groups = random_groups(rng, heads)
+        draft = [replace(groups[0], num_layers=1, is_draft=True)] * (rng.random() < 0.3)
+        dtypes = rng.choices(list(KvDtype), k=2)
+        dtypes = dtypes if rng.random() < 0.4 else dtypes[:1] * 2
+        sources = random_side(rng, groups + draft, heads, dtypes[0])
+        destinations = random_side(rng, groups + draft * rng.randint(0, 1), heads, dtypes[1])
+        destinations = sources if rng.random() < 0.1 else destinations
+        pools, size = destinations[0].pools, destinations[0].page_size
+        legs = [Leg(sources, destinations, pool, checksums=True) for pool in range(len(pools))]
+        self.plan = Plan(
+            tuple(
+                replace(
+                    leg,
+                    staged=not leg.can_be_direct or rng.random() < 0.4,
+                    piece_pages=rng.randint(1, 3),
+                )
+                for leg in legs
+            )
         )
-        dtypes = (
-            rng.choices(list(KvDtype), k=2)
-            if rng.random() < 0.4
-            else [rng.choice(list(KvDtype))] * 2
-        )
-        sources, destinations = (random_side(rng, groups, dtype) for dtype in dtypes)
-        plan = Plan(sources, sources if rng.random() < 0.1 else destinations, checksums=True)
-        staged = not plan.can_be_direct or rng.random() < 0.4
-        self.plan = replace(plan, staged=staged, piece_pages=rng.randint(1, 3))
-        self.num_tokens = rng.randint(1, 120)
+        self.num_tokens = length = rng.randint(1, 120)
+        firsts = [max(p.first_live_token(length), rng.randint(-length, length - 1)) for p in pools]
+        self.tokens = [
+            range(1) if pool.is_state else range(first // size * size, length)
+            for pool, first in zip(pools, firsts, strict=True)
+        ]
         self.scales = [
             [(rng.uniform(0.005, 2), rng.uniform(0.005, 2)) for _ in range(g.num_layers)]
-            for g in groups
+            for g in groups + draft
         ]
         choices = [
             TorchKernels(CPU, torch.float32),
             *(NativeKernels(n, 1) for n in instruction_sets()),
         ]
         self.kernels = rng.choice(choices)
-        self.senders, self.source_pools, self.source_pages = self.side(self.plan.sources)
-        self.readers, self.pools, self.pages = self.side(self.plan.destinations)
+        self.senders, self.source_pools, self.source_pages = self.side(sources)
+        self.readers, self.pools, self.pages = self.side(destinations)
         # [group][K or V] is [layer, token, head, dim], as the source stores it.
-        stored = TORCH_DTYPES[self.plan.source.dtype]
         self.values = [
             [
-                (torch.randn(g.num_layers, self.num_tokens, heads, d) * 3).to(stored)
-                for d in (g.key_dim, g.value_dim)
+                (torch.randn(g.num_layers, length, heads, d) * 3).to(
+                    TORCH_DTYPES[g.dtype or dtypes[0]]
+                )
+                for d in g.stored_dims
             ]
-            for g in groups
+            for g in sources[0].groups
         ]
         for pool in self.source_pools:
-            for elements, at, values, _ in self.slots(pool, self.source_pages):
+            for elements, at, values, *_ in self.slots(pool, self.source_pages):
                 elements[at] = values.view(elements.dtype)
 
     def side(self, geometries):
-        needed = geometries[0].pages_for(self.num_tokens)
-        pools = [KvPool(geometry, needed + 2, CPU, self.scales) for geometry in geometries]
+        needed = [
+            1 if p.is_state else geometries[0].pages_for(self.num_tokens)
+            for p in geometries[0].pools
+        ]
+        pools = [KvPool(g, [n + 2 for n in needed], CPU, self.scales) for g in geometries]
         for pool in pools:
             for region in pool.regions:
                 region.random_(0, 256)
         in_runs = self.rng.random() < 0.3
-        pages = [self.rng.sample(range(needed + 2), needed) for _ in geometries[0].groups]
+        pages = [self.rng.sample(range(count + 2), count) for count in needed]
         wiring = Wiring(["memory"], Network(), STAGING_BYTES)
         movers = [
             Mover(rank, self.kernels, pool, wiring, Counter()) for rank, pool in enumerate(pools)
         ]
         return movers, pools, list(map(sorted, pages)) if in_runs else pages
 
+    def groups(self, pool):
+        """Those that the handoff reads or fills on this rank, each with its pool's number."""
+        for number, members in enumerate(pool.geometry.pools):
+            for index in members.groups:
+                is_latent = pool.geometry.groups[index].kind is GroupKind.LATENT
+                if not (is_latent and pool in self.pools[1:]):
+                    yield index, number
+
     def slots(self, pool, pages):
-        """For each K and V: the region as integers, and the indices, values and scales."""
-        geometry = pool.geometry
-        integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[geometry.dtype.element_bytes]
-        for index, group in enumerate(geometry.groups):
-            for half in (0, 1):
-                at = element_indices(
-                    geometry, group, not half, pages[index], range(self.num_tokens), group.heads
-                )
-                values = self.values[index][half][:, :, group.heads.start : group.heads.stop]
+        """For each K and V: the region as integers, and the indices, values, scales and type."""
+        for index, number in self.groups(pool):
+            group, tokens = pool.geometry.groups[index], self.tokens[number]
+            geometry = pool.geometry
+            if group.kind is GroupKind.STATE:
+                geometry = Geometry(1, Layout.NHD, group.dtype, (group,))
+            integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[
+                geometry.dtype.element_bytes
+            ]
+            for half, values in enumerate(self.values[index]):
+                at = element_indices(geometry, group, not half, pages[number], tokens, group.heads)
                 scales = torch.tensor(self.scales[index])[:, half, None, None, None]
-                yield pool.regions[index].view(integers), torch.from_numpy(at), values, scales
+                values, dtype = values[:, tokens][:, :, group.heads], TORCH_DTYPES[geometry.dtype]
+                yield (
+                    pool.regions[index].view(integers),
+                    torch.from_numpy(at),
+                    values,
+                    scales,
+                    dtype,
+                )
 
     def connect(self):
         endpoints = [mover.endpoint("memory") for mover in self.senders]
@@ -149,27 +195,28 @@ class Case:
             mover.connect("key", self.plan, endpoints, timeout_s=30)
 
     def hand_off(self):
-        plan, computed = self.plan, 0
-        sender = Sender(plan, self.source_pages, self.num_tokens, 0, hold_timeout_s=1)
+        from_tokens, computed = [tokens.start for tokens in self.tokens], 0
+        sender = Sender(self.plan, self.source_pages, self.num_tokens, from_tokens, 1)
         while computed < self.num_tokens:
             computed = min(self.num_tokens, computed + self.rng.randint(1, 70))
             sender.on_computed(computed, None, now=0)
             while piece := sender.next_piece():
-                first, last = map(plan.destination.pages_for, (piece.start, piece.end))
+                leg = self.plan.legs[piece.pool]
+                first, last = map(leg.destination.pages_for, (piece.start, piece.end))
                 offsets = {
                     f"{side}_staging": 64 * self.rng.randrange(9)
                     for side in ("source", "destination")
                 }
                 piece = replace(
-                    piece, destination_pages=[p[first:last] for p in self.pages], **offsets
+                    piece, destination_pages=self.pages[piece.pool][first:last], **offsets
                 )
                 sums = {
-                    k: v for mover in self.senders for k, v in mover.prepare(plan, piece).items()
+                    k: v for mover in self.senders for k, v in mover.prepare(leg, piece).items()
                 }
-                piece = replace(piece, checksums=[sums[route] for route in plan.routes])
+                piece = replace(piece, checksums=[sums[route] for route in leg.routes])
                 sender.announce(piece, now=0)
                 for mover in self.readers:
-                    mover.fetch("key", plan, piece)
+                    mover.fetch("key", leg, piece)
 
 
 @pytest.mark.parametrize("seed", range(400))
@@ -177,24 +224,24 @@ def test_the_destination_equals_the_reference_and_no_other_page_changes(seed, mo
     if seed % 2:  # These pages are tiny, and would otherwise never be read into the pool.
         monkeypatch.setattr(planning, "RANGE_COST_BYTES", 0)
     case = Case(seed)
-    before = [
-        [region.clone() for region in pool.regions] for pool in case.source_pools + case.pools
-    ]
+    before = {p: [region.clone() for region in p.regions] for p in case.source_pools + case.pools}
     case.connect()
     case.hand_off()
-    dtype = TORCH_DTYPES[case.plan.destination.dtype]
     for pool in case.pools:
-        for elements, at, values, scales in case.slots(pool, case.pages):
+        for elements, at, values, scales, dtype in case.slots(pool, case.pages):
             if values.dtype is not dtype:
                 real = values.float() * (scales if values.dtype is FP8 else 1)
                 values = ((real / scales).clamp(-448, 448) if dtype is FP8 else real).to(dtype)
             assert torch.equal(elements[at], values.view(elements.dtype))
-    for pool, earlier in zip(case.source_pools + case.pools, before, strict=True):
-        for group, region, old, pages in zip(
-            pool.geometry.groups, pool.regions, earlier, case.pages, strict=True
-        ):
-            changed = (region != old).view(-1, pool.geometry.page_bytes(group)).any(1).nonzero()
-            assert set(changed.flatten().tolist()) == (set(pages) if pool in case.pools else set())
+    for pool, earlier in before.items():
+        filled = dict(case.groups(pool)) if pool in case.pools else {}
+        for index, (region, old) in enumerate(zip(pool.regions, earlier, strict=True)):
+            page_bytes, expected = pool.geometry.page_bytes(pool.geometry.groups[index]), []
+            if index in filled:
+                first = case.tokens[filled[index]].start // pool.geometry.page_size
+                expected = case.pages[filled[index]][first:]
+            changed = (region != old).view(-1, page_bytes).any(1).nonzero()
+            assert changed.flatten().tolist() == sorted(expected)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -202,7 +249,7 @@ def test_one_wrong_bit_fails_the_checksum(seed, wire):
     case = Case(seed)
     case.connect()
     wire.spoils = True
-    with pytest.raises(TransportError, match="checksum of tokens 0 to"):
+    with pytest.raises(TransportError, match="checksum of tokens"):
         case.hand_off()
 
 
@@ -213,16 +260,18 @@ def test_a_test_read_that_returns_other_bytes_is_no_connection(wire):
 
 
 @pytest.mark.parametrize(
-    "lie", [{"source_pages": [[999]]}, {"source_replica": 1}, {"source_staging": STAGING_BYTES}]
+    "lie", [{"source_pages": [999]}, {"source_replica": 1}, {"source_staging": STAGING_BYTES}]
 )
 def test_a_piece_outside_the_peers_memory_is_not_read(lie):
     ranks = Geometry(4, Layout.NHD, KvDtype.FLOAT32, (CacheGroup(1, 1, 4, 4),)).split(1)
-    plan = Plan(ranks, ranks, staged="source_staging" in lie)
+    leg = Leg(ranks, ranks, staged="source_staging" in lie)
     wiring, kernels = Wiring(["memory"], Network(), STAGING_BYTES), TorchKernels(CPU, torch.float32)
-    source, reader = (Mover(0, kernels, KvPool(ranks[0], 2, CPU), wiring, Counter()) for _ in "ab")
-    reader.connect("key", plan, [source.endpoint("memory")], timeout_s=30)
+    source, reader = (
+        Mover(0, kernels, KvPool(ranks[0], [2], CPU), wiring, Counter()) for _ in "ab"
+    )
+    reader.connect("key", Plan((leg,)), [source.endpoint("memory")], timeout_s=30)
     with pytest.raises(TransportError, match=r"leave remote region|no link"):
-        reader.fetch("key", plan, replace(Piece(0, 4, [[0]], [[0]]), **lie))
+        reader.fetch("key", leg, replace(Piece(0, 0, 4, [0], [0]), **lie))
 
 
 @pytest.mark.parametrize(
@@ -237,21 +286,21 @@ def test_a_piece_outside_the_peers_memory_is_not_read(lie):
 )
 def test_each_rank_reads_its_own_heads_once(heads, sizes, expected):
     whole = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (CacheGroup(1, heads, 8, 8),))
-    routes = Plan(*map(whole.split, sizes)).routes
+    routes = Leg(*map(whole.split, sizes)).routes
     assert [(r.source, r.destination, r.first_head, r.num_heads) for r in routes] == expected
 
 
 @pytest.mark.parametrize("staged", [False, True])
 def test_planning_runs_no_python_for_each_token_or_page(staged):
     whole = Geometry(16, Layout.NHD, KvDtype.BFLOAT16, (CacheGroup(2, 8, 128, 128),))
-    plan = Plan(whole.split(1), replace(whole, page_size=24).split(4), staged)
+    leg = Leg(whole.split(1), replace(whole, page_size=24).split(4), staged=staged)
 
     def lines_run(num_tokens):
         tables = (
-            [np.arange(side.pages_for(num_tokens))[::-1].tolist()]
-            for side in (whole, plan.destination)
+            np.arange(side.pages_for(num_tokens))[::-1].tolist()
+            for side in (whole, leg.destination)
         )
-        piece, lines, tracer = Piece(0, num_tokens, *tables), [], sys.gettrace()
+        piece, lines, tracer = Piece(0, 0, num_tokens, *tables), [], sys.gettrace()
 
         def trace(*_):
             lines.append(1)
@@ -259,7 +308,7 @@ def test_planning_runs_no_python_for_each_token_or_page(staged):
 
         sys.settrace(trace)
         try:
-            ranges = plan.ranges(plan.routes[0], piece)
+            ranges = leg.ranges(leg.routes[0], piece)
         finally:
             sys.settrace(tracer)
         assert ranges.num_bytes >= num_tokens * whole.token_bytes // 4

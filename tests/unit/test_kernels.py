@@ -4,26 +4,16 @@ import random
 import pytest
 import torch
 
-from pdmesh.kernels.native import NativeKernels, instruction_sets
 from pdmesh.kernels.reference import TorchKernels
-from pdmesh.kv.allocator import Span
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.pool import KvPool
+from pdmesh.kv.spans import NO_PAGE, Span
 from pdmesh.kv.views import FP8, TORCH_DTYPES
-from tests.support.needs import need
 
 CPU = torch.device("cpu")
 EXACT = TorchKernels(CPU, torch.float64)
 SCALES = (0.25, 0.03125)
 WEIGHT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(scope="module")
-def builds():
-    """Every build that this CPU runs, and the best one again with threads."""
-    names = instruction_sets()
-    need(names, "the native kernels")
-    return [NativeKernels(name, 1) for name in names] + [NativeKernels(names[0], 3)]
 
 
 @pytest.fixture(autouse=True)
@@ -78,23 +68,26 @@ def test_norm_and_rotation_are_right_and_the_same_in_every_build(builds, width):
     def apply(kernels, dtype):
         out = kernels.rms_norm(x.to(dtype), weight.to(dtype), 1e-5)
         kernels.rotate(out[:, 1:], cos_sin.to(dtype))
-        return out
+        kernels.rotate(out[:, :1], cos_sin[:, :4].to(dtype).contiguous())
+        return out + kernels.sigmoid(x * 40) + kernels.exp(x)
 
     first = apply(builds[0], torch.float32)
     close(first, apply(TorchKernels(CPU, torch.float32), torch.float32).double())
     assert all(torch.equal(apply(kernels, torch.float32), first) for kernels in builds)
 
 
-def attend_in_chunks(kernels, geometry, q, k, v, ends):
+def attend_in_chunks(kernels, geometry, q, k, v, ends, sinks):
     """One sequence on shuffled pages, in a pool that is otherwise full of NaN."""
     num_pages = geometry.pages_for(len(q)) + 2
-    pool = KvPool(geometry, num_pages, CPU, [[(1.0, 1.0), SCALES]])
+    pool = KvPool(geometry, [num_pages], CPU, [[(1.0, 1.0), SCALES]])
     pool.regions[0].fill_(255)
     cache, pages, out = pool.layers[0][1], [random.sample(range(num_pages), num_pages)], []
     for start, end in itertools.pairwise([0, *ends]):
+        gone = geometry.pools[0].first_live_token(start) // geometry.page_size
+        pages[0][:gone] = [NO_PAGE] * gone
         attention = kernels.attention([Span(start, end, pages)], geometry.page_size)
         attention.write(cache, k[start:end], v[start:end])
-        out.append(attention.attend(cache, q[start:end], 0.3))
+        out.append(attention.attend(cache, q[start:end], 0.3, sinks))
     return torch.cat(out)
 
 
@@ -112,8 +105,9 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, d
     length = 203
     q = torch.randn(length, heads, group.key_dim)
     k, v = (torch.randn(length, group.num_heads, d) for d in (group.key_dim, group.value_dim))
+    sinks = torch.randn(heads) * 2 if heads > 5 else None
     plain = Geometry(16, Layout.NHD, dtype, (group,))
-    whole = attend_in_chunks(builds[0], plain, q, k, v, [length])
+    whole = attend_in_chunks(builds[0], plain, q, k, v, [length], sinks)
 
     share, stored = heads // group.num_heads, TORCH_DTYPES[dtype]
     keys, values = (
@@ -123,7 +117,9 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, d
     back = torch.arange(length)[:, None] - torch.arange(length)
     scores = torch.einsum("qhd,khd->hqk", q.double(), keys) * 0.3
     scores[:, (back < 0) | (back >= (group.window or length))] = -torch.inf
-    exact = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+    weights = scores.exp()
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    exact = torch.einsum("hqk,khd->qhd", weights / total, values).flatten(1)
     close(whole, exact)
 
     shapes = [(1, Layout.NHD), (7, Layout.HND), (24, Layout.VECTORIZED_5D), (256, Layout.HND)]
@@ -132,18 +128,19 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, d
     for page_size, layout in shapes:
         geometry = Geometry(page_size, layout, dtype, (group,))
         ends = [1, 63, 64, 65, 66, 190, *range(191, length + 1)]
-        close(attend_in_chunks(EXACT, geometry, q.double(), k, v, ends), exact)
+        close(attend_in_chunks(EXACT, geometry, q.double(), k, v, ends, sinks), exact)
         for kernels in builds:
-            assert torch.equal(attend_in_chunks(kernels, geometry, q, k, v, ends), whole)
+            assert torch.equal(attend_in_chunks(kernels, geometry, q, k, v, ends, sinks), whole)
 
 
 def test_what_would_reach_outside_a_tensor_is_refused(builds):
     kernels = builds[0]
     with pytest.raises(ValueError, match="expected contiguous float32"):
         kernels.linear(torch.ones(4, 8))(torch.ones(2, 7))
-    with pytest.raises(ValueError, match="don't fit"):
-        kernels.attention([Span(0, 17, [[0]])], 16)
     geometry = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (CacheGroup(1, 1, 8, 8),))
-    cache, x = KvPool(geometry, 2, CPU).layers[0][0], torch.ones(1, 1, 8)
-    with pytest.raises(ValueError, match="not in this cache"):
-        kernels.attention([Span(0, 1, [[2]])], 16).write(cache, x, x)
+    cache, x = KvPool(geometry, [2], CPU).layers[0][0], torch.ones(1, 1, 8)
+    with pytest.raises(ValueError, match="don't fit"):
+        kernels.attention([Span(16, 17, [[0]])], 16).write(cache, x, x)
+    for page in (2, NO_PAGE):
+        with pytest.raises(ValueError, match="not in this cache"):
+            kernels.attention([Span(0, 1, [[page]])], 16).write(cache, x, x)

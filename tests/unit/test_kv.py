@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdmesh.kv.allocator import PageAllocator
-from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
+from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.kv.pool import KvPool
+from pdmesh.kv.prefix import extend_keys
 from pdmesh.kv.ranges import page_ranges
 from pdmesh.kv.views import read_tokens
 from tests.support.addresses import element_indices
@@ -18,7 +19,7 @@ from tests.support.addresses import element_indices
 def test_every_element_lies_where_its_layout_says(layout):
     group, pages = CacheGroup(2, 3, 12, 4), [2, 0, 1]
     geometry = Geometry(8, layout, KvDtype.FLOAT32, (group,))
-    pool = KvPool(geometry, 3, torch.device("cpu"))
+    pool = KvPool(geometry, [3], torch.device("cpu"))
     flat = pool.regions[0].view(torch.float32)
     flat.copy_(torch.arange(len(flat)))
     assert geometry.kv_item_len == 8 * 3 * 12 * 4
@@ -35,7 +36,12 @@ def test_a_vectorized_layout_refuses_a_page_size_that_it_cannot_store():
 
 
 def test_a_geometry_survives_the_wire_and_a_false_one_is_refused():
-    groups = (CacheGroup(2, 3, 64, 32), CacheGroup(1, 3, 64, 64, window=9))
+    groups = (
+        CacheGroup(2, 3, 64, 32),
+        CacheGroup(1, 3, 64, 64, window=9),
+        CacheGroup(1, 1, 24, 16, kind=GroupKind.LATENT, is_draft=True),
+        CacheGroup(1, 2, 7, 0, kind=GroupKind.STATE, dtype=KvDtype.FLOAT32),
+    )
     geometry = Geometry(16, Layout.HND, KvDtype.FLOAT16, groups)
     message = geometry.to_proto()
     assert Geometry.from_proto(message) == geometry
@@ -73,3 +79,25 @@ def test_a_page_has_one_owner():
         allocator.allocate(1)
     allocator.lift_quarantine(second)
     assert allocator.allocate(1) == second
+
+
+def test_remembered_pages_are_shared_then_cached_and_evicted_longest_unused_first():
+    allocator = PageAllocator(3)
+    for page, key in zip(allocator.allocate(2), (b"a", b"b"), strict=True):
+        allocator.remember(page, key)
+    assert allocator.share([b"a"]) == [0]
+    allocator.release([0, 1])
+    assert (allocator.free, allocator.in_use, allocator.cached) == (1, 1, 1)
+    allocator.release([0])
+    assert allocator.allocate(2) == [1, 2]
+    assert list(allocator.keys) == [b"a"]
+    allocator.flush()
+    assert (allocator.free, allocator.cached, list(allocator.keys)) == (1, 0, [])
+
+
+def test_a_key_stands_for_the_salt_and_every_earlier_token():
+    def keys(tokens, salt=""):
+        return extend_keys([], tokens, 2, 2, salt)
+
+    assert keys([1, 2, 3, 4, 5]) == extend_keys(keys([1, 2, 9, 9])[:1], [1, 2, 3, 4], 2, 2, "")
+    assert len({*keys([1, 2, 3, 4]), *keys([0, 2, 3, 4]), *keys([1, 2, 3, 4], "x")}) == 6

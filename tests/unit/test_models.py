@@ -1,4 +1,3 @@
-import json
 import shutil
 from collections import Counter
 
@@ -11,12 +10,10 @@ from pdmesh.engine import build
 from pdmesh.errors import StartupError
 from pdmesh.kernels import select
 from pdmesh.kernels.native import instruction_sets
-from pdmesh.kv.allocator import Span
-from pdmesh.kv.pool import KvPool
-from pdmesh.models.decoder import Decoder
+from pdmesh.kv.spans import Span
 from pdmesh.models.families import fetch
-from pdmesh.models.weights import Weights
 from tests.support import tiny
+from tests.support.loaded import Loaded, edit_config
 from tests.support.needs import need
 
 STRETCH = {"rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -43,39 +40,6 @@ VARIANTS = {
 }
 
 
-class Loaded:
-    def __init__(self, folder, **settings):
-        settings = DecodeSettings(**settings)
-        folder, spec = fetch(str(folder))
-        kernels, attention = build.choose_kernels(settings, 0, Counter())
-        (self.geometry,) = build.choose_geometries(settings, spec, kernels)
-        self.model = Decoder(spec, Weights(folder), kernels, 256, attention=attention)
-        self.pool = KvPool(self.geometry, 300, kernels.device, self.model.kv_scales)
-
-    def logits(self, sequences, ends):
-        """The logits after each of `ends`, with all the sequences in each step."""
-        room = 300 // len(sequences)
-        tables = [
-            [range(i * room, (i + 1) * room)] * len(self.geometry.groups)
-            for i in range(len(sequences))
-        ]
-        out, start = [], 0
-        for end in ends:
-            ids = [token for tokens in sequences for token in tokens[start:end]]
-            spans = [Span(start, end, table) for table in tables]
-            out.append(self.model.forward(self.pool, ids, spans, range(len(spans)))[0])
-            start = end
-        return torch.stack(out).float()
-
-
-def edit_config(source, folder, change):
-    shutil.copytree(source, folder, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_matches_transformers(tmp_path, variant):
     folder = tiny.save_model(tmp_path, variant.split("-")[0].title(), **VARIANTS[variant])
@@ -95,7 +59,7 @@ def test_the_older_config_keys_mean_the_same(tmp_path):
         config["rope_theta"] = rope.pop("rope_theta")
         config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
 
-    assert fetch(str(new))[1].windows == (0, 20, 20)
+    assert [layer.mixer.window for layer in fetch(str(new))[1].layers] == [0, 20, 20]
     tokens = [tiny.prompt_of(90)]
     old = Loaded(edit_config(new, tmp_path / "old", age))
     assert torch.equal(old.logits(tokens, [90]), Loaded(new).logits(tokens, [90]))
@@ -138,7 +102,7 @@ def test_each_phase_attends_on_its_own_back_end(model):
 
     def logits(**backends):
         loaded = Loaded(model, **backends)
-        return loaded.model.forward(loaded.pool, tiny.prompt_of(20) * 2, spans, [0, 1])
+        return loaded.forward(tiny.prompt_of(20) * 2, spans)
 
     native = logits()
     for row, setting in enumerate(["prefill_attention_backend", "decode_attention_backend"]):
@@ -158,7 +122,7 @@ def test_the_reference_kernels_keep_every_tensor_on_their_device(model):
     ("change", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, and pdmesh supports Llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "it is quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "it is quantised by awq"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type is 'longrope'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"num_key_value_heads": 3}, "must divide"),
@@ -176,8 +140,7 @@ def test_a_model_that_would_be_misread_is_refused(model, tmp_path, change, messa
     ("settings", "message"),
     [
         ({"context_length": 5000}, "--context-length is 5000, and the model's limit is 4096"),
-        ({"max_total_tokens": 8}, "smaller than one page of 16"),
-        ({"max_total_tokens": 2**31 - 1}, "only .* fit"),
+        ({"speculative_algorithm": "nextn"}, "needs a multi-token-prediction head"),
         ({"tensor_parallel_size": 3}, "4 heads and 2 KV heads split only over 1, 2, 4"),
         ({"kv_layout": "vectorized_5d", "page_size": 6}, "--page-size to be a multiple of 4"),
         ({"decode_attention_backend": "native", "dtype": "float16"}, "--decode-attention-backend"),
@@ -189,9 +152,8 @@ def test_settings_that_cannot_hold_are_refused(model, settings, message):
     def load(settings):
         _, spec = fetch(str(model))
         kernels, _ = build.choose_kernels(settings, 0, Counter())
-        geometries = build.choose_geometries(settings, spec, kernels)
+        build.choose_geometries(settings, build.choose_spec(settings, spec), kernels)
         build.choose_context(settings, spec)
-        build.choose_limits(settings, geometries[0], on_cpu=True, free=1 << 30)
 
     with pytest.raises(StartupError, match=message):
         load(DecodeSettings(**settings))

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from pdmesh.handoff import negotiation, refusals
-from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
+from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.v1.worker_pb2 import WorkerInfo, WorkerRecord
 
 GEOMETRY = Geometry(16, Layout.NHD, KvDtype.BFLOAT16, (CacheGroup(2, 2, 64, 64),))
@@ -52,12 +52,33 @@ def test_the_terms_go_by_cost_unless_a_side_demands_otherwise(decode, terms):
 
 
 def test_large_enough_ranges_are_read_in_place_even_when_converting():
-    assert not agree(info({"page_size": 1024}), info({"page_size": 2048})).staged
+    assert not agree(info({"page_size": 1024}), info({"page_size": 2048})).terms.staged
 
 
 def test_a_staged_piece_takes_a_quarter_of_the_smaller_buffer():
-    plan = agree(info(), info({"layout": Layout.HND}, policy={"staging_bytes": 1 << 18}))
-    assert plan.piece_pages * plan.page_bytes(plan.routes[0]) == 1 << 16
+    (leg,) = agree(info(), info({"layout": Layout.HND}, policy={"staging_bytes": 1 << 18})).legs
+    assert leg.piece_pages * leg.page_bytes(leg.routes[0]) == 1 << 16
+
+
+def test_a_draft_group_moves_only_to_a_worker_that_drafts():
+    drafting = info({"groups": (*GEOMETRY.groups, CacheGroup(1, 2, 64, 64, is_draft=True))})
+    plans = [agree(drafting, decode) for decode in (drafting, info())]
+    assert [[route.group for route in plan.legs[0].routes] for plan in plans] == [[0, 1], [0]]
+    assert not plans[1].terms.converted
+    with pytest.raises(negotiation.MismatchError, match=r"dst_ranks\.groups"):
+        agree(info(), drafting)
+
+
+def test_a_state_of_another_type_is_converted_alone_or_refused_by_name():
+    def hybrid(dtype, **policy):
+        state = CacheGroup(1, 2, 64, 0, kind=GroupKind.STATE, dtype=dtype)
+        return info({"groups": (*GEOMETRY.groups, state)}, policy=policy)
+
+    plan = agree(hybrid(KvDtype.FLOAT32), hybrid(KvDtype.BFLOAT16))
+    assert [leg.staged for leg in plan.legs] == [False, True]
+    with pytest.raises(negotiation.MismatchError) as raised:
+        agree(hybrid(KvDtype.FLOAT32), hybrid(KvDtype.BFLOAT16, refuse_conversion=True))
+    assert "--mamba-ssm-dtype" in raised.value.mismatches[0].remedy
 
 
 @pytest.mark.parametrize(

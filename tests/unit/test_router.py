@@ -1,10 +1,12 @@
 from contextlib import ExitStack
 
 import pytest
+from pdmesh.gateway.members import Prompt
 from pdmesh.gateway.router import Router
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError
+from pdmesh.kv.prefix import extend_keys
 from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
 
 
@@ -18,15 +20,24 @@ def join(router, name, agreed=(), active=0, **info):
         "served_model_name": "m",
         "fingerprint": {"tokenizer": "digest"},
         "context_length": 999,
+        "geometries": [{"page_size": 16}],
     }
     pairings = [{"prefill_incarnation": prefill, "transport": "grpc"} for prefill in agreed]
-    status = {"state": WORKER_STATE_READY, "pairings": pairings, "requests_active": active}
+    status = {
+        "state": WORKER_STATE_READY,
+        "pairings": pairings,
+        "replicas": [{"requests_active": active}],
+    }
     info = defaults | info | {"id": name, "incarnation": name, "role": role}
     router.on_member(name, WorkerRecord(info=info, status=status))
 
 
+def prompt(length, salt=""):
+    return Prompt(range(length), salt)
+
+
 def names(route):
-    return [member.record.info.id for member in [route.decode, *route.prefills]]
+    return [target.member.record.info.id for target in [route.decode, *route.prefills]]
 
 
 def test_decode_goes_by_requests_and_prefill_by_prompt_tokens():
@@ -34,16 +45,18 @@ def test_decode_goes_by_requests_and_prefill_by_prompt_tokens():
     for name in ("p0", "p1", "d0", "d1"):
         join(router, name, agreed=["p0", "p1"])
     with ExitStack() as stack:
-        routes = [names(stack.enter_context(router.route(n, 1)))[:2] for n in (900, 10, 10, 10)]
+        routes = [
+            names(stack.enter_context(router.route(prompt(n), 1)))[:2] for n in (900, 10, 10, 10)
+        ]
     assert routes == [["d0", "p0"], ["d1", "p1"], ["d0", "p1"], ["d1", "p1"]]
-    assert [member.sent for member in router.members.values()] == [0] * 4
+    assert [member.sent.total() for member in router.members.values()] == [0] * 4
 
 
 def test_load_from_other_gateways_counts():
     router = router_with()
     join(router, "d0", active=5)
     join(router, "d1")
-    with router.route(1, 1) as first, router.route(1, 1) as second:
+    with router.route(prompt(1), 1) as first, router.route(prompt(1), 1) as second:
         assert names(first) == names(second) == ["d1"]
 
 
@@ -54,7 +67,7 @@ def test_only_agreed_workers_whose_context_fits_are_chosen():
     join(router, "p-refused")
     join(router, "d-short", ["p-short", "p-long"], context_length=60)
     join(router, "d-long", ["p-short", "p-long"], active=9)
-    with router.route(50, 11) as route, router.route(50, 950) as impossible:
+    with router.route(prompt(50), 11) as route, router.route(prompt(50), 950) as impossible:
         assert names(route) == ["d-long", "p-long"]
         assert impossible is None
 
@@ -64,7 +77,7 @@ def test_without_prefill_workers_only_fallback_serves():
     for router in (never, fallback):
         join(router, "d0")
     assert fallback.why_not_ready() is None
-    with pytest.raises(RequestError, match="local_prefill is never"), never.route(1, 1):
+    with pytest.raises(RequestError, match="local_prefill is never"), never.route(prompt(1), 1):
         pass
 
 
@@ -99,3 +112,41 @@ def test_a_fake_worker_never_answers_for_a_real_one():
     assert router.why_not_ready() is None
     join(router, "d-real")
     assert "no prefill worker" in router.why_not_ready()
+
+
+def with_cache(policy):
+    """The second replica of p1, and d1, have the first 480 tokens."""
+    router = router_with(routing_policy=policy)
+    for name in ("p0", "p1", "d0", "d1"):
+        join(router, name, agreed=["p0", "p1"], num_replicas=2 if name == "p1" else 1)
+    for name, replica in (("p1", 1), ("d1", 0)):
+        router.members[name].cached[replica].update(extend_keys([], range(480), 30, 16, ""))
+    return router
+
+
+def test_cache_aware_routing_finds_the_replica_with_the_prefix_under_the_same_salt():
+    router = with_cache("cache_aware")
+    with router.route(prompt(500), 1) as route:
+        assert names(route) == ["d1", "p1", "p0"]
+        assert [(c.replica, c.uncached_tokens) for c in route.choices] == [(1, 20), (0, 500)]
+    with router.route(prompt(500, "tenant"), 1) as route:
+        assert names(route)[:2] == ["d0", "p0"]
+
+
+def test_cache_aware_routing_gives_way_to_load():
+    router = with_cache("cache_aware")
+    with ExitStack() as stack:
+        routes = [names(stack.enter_context(router.route(prompt(900), 1))) for _ in range(7)]
+    assert [route[0] for route in routes].count("d0") == 2
+    assert [route[1] for route in routes[:6]] == ["p1"] * 5 + ["p0"]
+
+
+@pytest.mark.parametrize(("policy", "expected"), [("round_robin", "0101"), ("least_load", "1111")])
+def test_the_other_policies_ignore_the_cache(policy, expected):
+    router, chosen = with_cache(policy), ""
+    router.members["d0"].cached[0] = router.members["d1"].cached.pop(0)
+    join(router, "d0", active=1, agreed=["p0"])
+    for _ in expected:
+        with router.route(prompt(500), 1) as route:
+            chosen += names(route)[0][1]
+    assert chosen == expected

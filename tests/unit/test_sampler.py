@@ -13,9 +13,7 @@ LOGITS = torch.tensor([[1.0, 3.0, -2.0, 2.5, 0.0, 2.0]])
 
 def draws(logits, count, **settings):
     sampling = Sampling(**settings)
-    return [
-        token.id for token in sample(logits.expand(count, -1), [sampling] * count, range(count))
-    ]
+    return [sample(logits[0], sampling, position).id for position in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -34,9 +32,12 @@ def test_top_p_reaches_beyond_its_first_candidates():
     assert 950 < max(drawn) < 1001
 
 
-def test_a_draw_depends_on_the_seed_and_position_and_not_on_the_batch():
+def test_a_draw_depends_on_the_seed_and_position_alone():
     together = draws(LOGITS, 50, temperature=1.0, seed=7)
-    assert together == [sample(LOGITS, [Sampling(1.0, seed=7)], [at])[0].id for at in range(50)]
+    assert (
+        together
+        == [sample(LOGITS[0], Sampling(1.0, seed=7), at).id for at in range(49, -1, -1)][::-1]
+    )
     assert together != draws(LOGITS, 50, temperature=1.0, seed=8)
 
 
@@ -65,11 +66,11 @@ def test_logits_that_are_not_numbers_still_give_a_token():
 
 
 def test_logprobs_are_the_models_own_whatever_the_temperature():
-    (token,) = sample(LOGITS, [Sampling(temperature=9.0, logprobs=2)], [0])
+    token = sample(LOGITS[0], Sampling(temperature=9.0, logprobs=2), 0)
     expected = LOGITS.log_softmax(1)[0].tolist()
     assert token.logprob == pytest.approx(expected[token.id])
     assert [(top.id, top.logprob) for top in token.top] == [(1, expected[1]), (3, expected[3])]
-    assert not sample(LOGITS, [Sampling()], [0])[0].HasField("logprob")
+    assert not sample(LOGITS[0], Sampling(), 0).HasField("logprob")
 
 
 @pytest.mark.parametrize(

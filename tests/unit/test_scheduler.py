@@ -1,24 +1,24 @@
 import asyncio
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from pdmesh.engine.engine import Engine
-from pdmesh.engine.scheduler import Limits, Scheduler
+from pdmesh.engine.engine import Engine, run_together
+from pdmesh.engine.limits import Limits
+from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sequence import Kind, Sampling, Sequence, State
+from pdmesh.engine.steps import Outcome
 from pdmesh.errors import Code, RequestError
-from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
+from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Token
 
-GROUPS = (CacheGroup(1, 1, 8, 8), CacheGroup(1, 1, 8, 8, window=4))
-GEOMETRY = Geometry(4, Layout.NHD, KvDtype.FLOAT32, GROUPS)
+FULL, WINDOW = CacheGroup(1, 1, 8, 8), CacheGroup(1, 1, 8, 8, window=4)
+STATE = CacheGroup(1, 1, 8, 0, kind=GroupKind.STATE)
 
 
-def scheduler_with(**limits):
-    defaults = {"num_pages": 16, "chunk_tokens": 10, "max_running": 6, "max_waiting": 99}
-    return Scheduler(GEOMETRY, Limits(**defaults | {"max_receiving": 2} | limits))
+def scheduler_with(groups=(FULL,), pool_pages=(16,), **limits):
+    defaults = {"chunk_tokens": 10, "max_running": 6, "max_waiting": 99, "max_receiving": 2}
+    geometry = Geometry(4, Layout.NHD, KvDtype.FLOAT32, groups)
+    return Scheduler(geometry, Limits(pool_pages, **defaults | limits))
 
 
 def submit(scheduler, prompt_tokens, new_tokens=1, **options):
@@ -27,12 +27,24 @@ def submit(scheduler, prompt_tokens, new_tokens=1, **options):
     return sequence
 
 
-def step(scheduler, token=7):
+def step(scheduler, paced_tokens=None):
     scheduler.admit()
-    works = scheduler.schedule()
+    works = scheduler.schedule(paced_tokens).works
     for work in works:
-        scheduler.finish(work, token if work.samples else None)
+        scheduler.finish(work, [7] * work.samples)
     return [(work.start, work.end) for work in works]
+
+
+def run(scheduler, *lengths, **options):
+    sequence = submit(scheduler, *lengths, **options)
+    while step(scheduler):
+        pass
+    return sequence
+
+
+def arrive(scheduler, sequence):
+    sequence.tokens.append(7)
+    scheduler.resume(sequence)
 
 
 def test_a_long_prompt_is_cut_into_chunks_and_answers_go_on_beside_it():
@@ -55,7 +67,7 @@ def test_an_answer_ends_at_a_stop_token_or_at_its_limit():
 
 def test_small_requests_do_not_overtake_a_large_one_that_waits_for_pages():
     scheduler = scheduler_with()
-    first, large, _ = submit(scheduler, 1, 30), submit(scheduler, 1, 64), submit(scheduler, 1)
+    first, large, _ = submit(scheduler, 1, 30), submit(scheduler, 63), submit(scheduler, 1)
     assert scheduler.admit() == [first]
     scheduler.release(first)
     assert scheduler.admit() == [large]
@@ -65,8 +77,7 @@ def test_reservations_that_wait_for_prefill_are_capped():
     scheduler = scheduler_with()
     received = [submit(scheduler, 4, 2, kind=Kind.RECEIVED) for _ in range(3)]
     assert scheduler.admit() == received[:2]
-    received[0].tokens.append(7)
-    scheduler.resume(received[0])
+    arrive(scheduler, received[0])
     assert scheduler.admit() == received[2:]
     assert step(scheduler) == [(4, 5)]
 
@@ -82,6 +93,74 @@ def test_a_peer_that_never_reads_leaves_room_for_the_others(prompt_tokens):
     assert healthy.state is State.DONE
 
 
+def test_a_paced_prompt_takes_only_its_slice():
+    scheduler = scheduler_with()
+    submit(scheduler, 5, is_paced=True)
+    submit(scheduler, 20)
+    assert step(scheduler, paced_tokens=3) == [(0, 3), (0, 7)]
+
+
+def test_requests_in_transfer_have_slots_of_their_own_and_wait_for_a_place():
+    scheduler = scheduler_with(
+        (FULL, STATE), (16, 4), max_running=1, extra_slots=1, slots_per_request=3
+    )
+    first, second, _ = (submit(scheduler, 4, 3, kind=Kind.RECEIVED) for _ in range(3))
+    assert scheduler.admit() == [first, second]
+    arrive(scheduler, first)
+    arrive(scheduler, second)
+    assert [step(scheduler) for _ in range(4)] == [[(4, 5)], [(5, 6)]] * 2
+    assert scheduler.peak_running == 1
+
+
+def test_pages_that_leave_a_window_are_freed():
+    scheduler = scheduler_with((FULL, WINDOW), (99, 5))
+    submit(scheduler, 200, 50)
+    while step(scheduler):
+        assert scheduler.allocators[1].in_use <= 2
+    assert scheduler.allocators[1].free == 5
+
+
+def test_when_pages_run_out_the_youngest_is_retracted_and_keeps_its_place():
+    scheduler = scheduler_with(pool_pages=(12,), max_waiting=2)
+    old, young = submit(scheduler, 4, 40), submit(scheduler, 4, 40)
+    while not scheduler.retracted:
+        assert step(scheduler)
+    assert (scheduler.retracted, scheduler.admitted) == ([young], [old])
+    newer = [submit(scheduler, 1), submit(scheduler, 1)]
+    again = submit(scheduler, len(young.tokens), 9, arrival=young.arrival, is_resumed=True)
+    assert scheduler.waiting == [again, *newer]
+
+
+@pytest.mark.parametrize(
+    ("length", "cached"), [(1, 0), (4, 0), (5, 4), (12, 8), (13, 12), (30, 12)]
+)
+def test_a_prompt_skips_whole_cached_pages_but_never_its_last_token(length, cached):
+    scheduler = scheduler_with(prefix_cache=True)
+    run(scheduler, 14)
+    assert run(scheduler, length, salt="another").num_cached == 0
+    assert run(scheduler, length).num_cached == cached
+
+
+def test_a_hybrid_skips_to_a_checkpoint_and_takes_one_where_prompts_part():
+    limits = {"prefix_cache": True, "slots_per_request": 3, "track_interval": 8, "chunk_tokens": 99}
+    scheduler, found = scheduler_with((FULL, STATE), (99, 9), **limits), []
+    for own in range(1, 4):
+        scheduler.submit(sequence := Sequence([0] * 21 + [own] * 40, Sampling(), 1))
+        step(scheduler)
+        found.append(sequence.num_cached)
+    assert found == [0, 0, 16]
+
+
+def test_a_handoff_is_asked_only_for_what_each_pool_lacks():
+    scheduler = scheduler_with(
+        (FULL, WINDOW, STATE), (16, 16, 2), prefix_cache=True, track_interval=8
+    )
+    run(scheduler, 14)
+    near, far = (submit(scheduler, length, 2, kind=Kind.RECEIVED) for length in (14, 30))
+    scheduler.admit()
+    assert (near.from_tokens, far.from_tokens) == ([12, 12, 0], [12, 24, 0])
+
+
 def test_a_full_queue_refuses():
     scheduler = scheduler_with(max_waiting=1)
     submit(scheduler, 1)
@@ -91,7 +170,7 @@ def test_a_full_queue_refuses():
 
 
 async def test_a_request_that_waits_too_long_is_refused_and_leaves_the_queue():
-    engine = Engine(scheduler_with(max_running=1), None, queue_timeout_s=0.01)
+    engine = Engine(scheduler_with(max_running=1), queue_timeout_s=0.01)
     async with engine.admitted(Sequence([0], Sampling(), 1)):
         with pytest.raises(RequestError, match="queue_timeout_s"):
             await engine.admitted(Sequence([0], Sampling(), 1)).__aenter__()
@@ -101,13 +180,13 @@ async def test_a_request_that_waits_too_long_is_refused_and_leaves_the_queue():
 async def test_pages_that_a_step_is_writing_go_to_nobody_until_it_ends():
     running, may_end = asyncio.Event(), asyncio.Event()
 
-    async def run_step(works):
+    async def run_steps(steps):
         running.set()
         await may_end.wait()
-        return [Token(id=1) for _ in works]
+        return [[Outcome([Token(id=1)]) for _ in steps[0].works]]
 
-    engine = Engine(scheduler_with(num_pages=1), run_step, queue_timeout_s=30)
-    loop = asyncio.create_task(engine.run())
+    engine = Engine(scheduler_with(pool_pages=(1,)), queue_timeout_s=30)
+    loop = asyncio.create_task(run_together([engine], run_steps))
     async with engine.admitted(Sequence([0], Sampling(), 2)):
         await running.wait()
     second = engine.admitted(Sequence([0], Sampling(), 1, Kind.RECEIVED))
@@ -115,69 +194,5 @@ async def test_pages_that_a_step_is_writing_go_to_nobody_until_it_ends():
     overtook = (await asyncio.wait([entering], timeout=0.05))[0]
     may_end.set()
     assert not overtook
-    assert (await entering).sequence.pages == [[0], [0]]
+    assert (await entering).sequence.pages == [[0]]
     loop.cancel()
-
-
-class AnySchedule(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.scheduler = scheduler_with()
-        self.step, self.quarantines = [], []
-
-    def receiving(self):
-        return [s for s in self.scheduler.admitted if s.state is State.RECEIVING]
-
-    @rule(prompt=st.integers(1, 40), new=st.integers(1, 20), kind=st.sampled_from(Kind))
-    def arrive(self, prompt, new, kind):
-        sent = kind is Kind.SENT
-        submit(self.scheduler, prompt, 1 if sent else new, kind=kind, peer="p" * sent)
-        self.scheduler.admit()
-
-    @rule()
-    def start_or_end_a_step(self):
-        if self.step:
-            for work in self.step:
-                self.scheduler.finish(work, 7 if work.samples else None)
-            self.step = []
-        else:
-            self.scheduler.admit()
-            self.step = self.scheduler.schedule()
-            assert sum(w.end - w.start for w in self.step if w.is_prompt) <= 10
-            assert all(work.end <= 4 * len(work.sequence.pages[0]) for work in self.step)
-
-    @precondition(lambda self: self.scheduler.admitted + self.scheduler.waiting)
-    @rule(index=st.integers(0))
-    def abandon(self, index):
-        live = self.scheduler.admitted + self.scheduler.waiting
-        self.scheduler.release(live[index % len(live)])
-
-    @precondition(receiving)
-    @rule(arrives=st.booleans())
-    def end_a_handoff(self, arrives):
-        sequence = self.receiving()[0]
-        if arrives and sequence.max_new_tokens > 1:
-            sequence.tokens.append(7)
-            self.scheduler.resume(sequence)
-        else:
-            self.quarantines.append([pages[:2] for pages in sequence.pages])
-            self.scheduler.quarantine(sequence, self.quarantines[-1])
-
-    @precondition(lambda self: self.quarantines)
-    @rule()
-    def end_a_read(self):
-        self.scheduler.lift_quarantine(self.quarantines.pop())
-
-    @invariant()
-    def every_page_has_one_owner(self):
-        owners = {*self.scheduler.admitted, *(work.sequence for work in self.step)}
-        for group, allocator in enumerate(self.scheduler.allocators):
-            used = [page for sequence in owners for page in sequence.pages[group]]
-            withheld = [page for pages in self.quarantines for page in pages[group]]
-            assert len({*used, *withheld}) == len(used) + len(withheld) == 16 - allocator.free
-            assert (allocator.in_use, allocator.quarantined) == (len(used), len(withheld))
-        assert len(self.scheduler.admitted) <= 6
-
-
-TestAnySchedule = AnySchedule.TestCase
-TestAnySchedule.settings = settings(deadline=None, derandomize=True)

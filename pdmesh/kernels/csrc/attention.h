@@ -17,6 +17,7 @@ struct AttendArgs {
   const CacheView *keys, *values;
   const Span* spans;
   const int64_t* pages;
+  const float* sinks;  // [heads]: the score of a key with no value, or null
   int64_t row_stride, heads, num_spans;
   int64_t window;  // Zero for no limit.
   int64_t num_threads;
@@ -104,13 +105,14 @@ inline void attend_block(const AttendArgs& a, const Span& span, int64_t kv_head)
   const int64_t* const page_table = a.pages + span.first_page;
 
   float* const scores = scratch(kKeyBlock * (kQueryRows + 2 * padded_key + padded_value) +
-                                rows * (padded_key + padded_value + kGroup + 1));
+                                padded_key + padded_value + rows * (padded_key + padded_value + kGroup + 1));
   float* const key_columns = scores + kKeyBlock * kQueryRows;
   float* const spare_keys = key_columns + kKeyBlock * padded_key;
   float* const spare_values = spare_keys + kKeyBlock * padded_key;
   float* const queries = spare_values + kKeyBlock * padded_value;
   float* const weighted = queries + rows * padded_key;
-  float* const totals = weighted + rows * padded_value;
+  float* const zeros = weighted + rows * padded_value;
+  float* const totals = zeros + padded_key + padded_value;
   float* const peaks = totals + rows * kGroup;
   std::fill(weighted, peaks, 0.0f);
   std::fill(peaks, peaks + rows, std::numeric_limits<float>::lowest());
@@ -129,8 +131,12 @@ inline void attend_block(const AttendArgs& a, const Span& span, int64_t kv_head)
   for (int64_t start = first_visible(span.first_position) / kKeyBlock * kKeyBlock; start < end; start += kKeyBlock) {
     const int64_t count = std::min<int64_t>(kKeyBlock, end - start);
     const float *key_rows[kKeyBlock], *value_rows[kKeyBlock];
-    read_rows(*a.keys, page_table, kv_head, start, count, spare_keys, key_rows);
-    read_rows(*a.values, page_table, kv_head, start, count, spare_values, value_rows);
+    // Tokens that have left the window may have lost their pages.
+    const int64_t gone = std::max<int64_t>(0, first_visible(span.first_position) - start);
+    std::fill_n(key_rows, gone, zeros);
+    std::fill_n(value_rows, gone, zeros);
+    read_rows(*a.keys, page_table, kv_head, start + gone, count - gone, spare_keys, key_rows + gone);
+    read_rows(*a.values, page_table, kv_head, start + gone, count - gone, spare_values, value_rows + gone);
     transpose_keys(key_rows, count, padded_key, key_columns);
     for (int64_t row = std::max<int64_t>(0, start - span.first_position) * share; row < rows; row += kQueryRows) {
       const int tile_rows = std::min<int64_t>(kQueryRows, rows - row);
@@ -149,7 +155,8 @@ inline void attend_block(const AttendArgs& a, const Span& span, int64_t kv_head)
 
   for (int64_t row = 0; row < rows; ++row) {
     float* to = a.out + ((span.first_row + row / share) * a.heads + kv_head * share + row % share) * value_width;
-    const float total = sum_of_group(totals + row * kGroup);
+    float total = sum_of_group(totals + row * kGroup);
+    if (a.sinks) total += exp(splat(a.sinks[kv_head * share + row % share] - peaks[row]))[0];
     for (int64_t d = 0; d < value_width; ++d) to[d] = weighted[row * padded_value + d] / total;
   }
 }

@@ -5,6 +5,7 @@
 // Each output is one chain of multiply-adds over k, whatever the tiling.
 #pragma once
 
+#include "quantised.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -19,9 +20,9 @@ struct LinearArgs {
   int64_t rows, depth, columns, dtype;
   int64_t gated;  // The result is silu(low half) * high half: 16 columns a panel.
   int64_t num_threads;
+  Quantisation quantisation;
 };
 
-constexpr int kPanel = 2 * kGroup;
 constexpr int kStripsPerPanel = kGroup / kLanes;  // A strip is one vector of each half.
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int64_t kBlockBytes = 384 << 10;  // Rows of x kept in L2 while the weights stream by.
@@ -74,12 +75,11 @@ ALWAYS_INLINE void finish_strip(const LinearArgs& a, int64_t row, int64_t strip,
 }
 
 // Rows × Strips outputs, held in registers over the whole depth. With several strips,
-// first_strip begins a panel.
+// first_strip begins a panel. `weight` is that strip's panel.
 template <class T, int Rows, int Strips>
-void linear_tile(const LinearArgs& a, const float* x, int64_t first_row, int64_t first_strip) {
+void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t first_row, int64_t first_strip) {
   constexpr int kPrefetchBytes = 2048;
   const int64_t depth = a.depth, panel_stride = depth * kPanel;
-  const T* weight = static_cast<const T*>(a.weight) + first_strip / kStripsPerPanel * panel_stride;
   const int own_strip = Strips == 1 ? first_strip % kStripsPerPanel : 0;
   Vec low[Rows][Strips] = {}, high[Rows][Strips] = {};
   for (int64_t k = 0; k < depth; k += kGroup, x += Rows * kGroup) {
@@ -113,15 +113,26 @@ void linear_tile(const LinearArgs& a, const float* x, int64_t first_row, int64_t
 
 // Few rows are bound by memory, and go faster with several strips in flight.
 template <class T, int Rows>
-void linear_strips(const LinearArgs& a, const float* x, int64_t row, int64_t strip, int64_t end) {
+void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t row, int64_t first, int64_t end) {
   constexpr int kWide = Rows * 2 <= kTileRows ? std::max(2, kStripsPerPanel) : 1;
-  for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, x, row, strip);
-  for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, x, row, strip);
+  const auto panel = [&](int64_t strip) { return weight + (strip - first) / kStripsPerPanel * a.depth * kPanel; };
+  int64_t strip = first;
+  for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, panel(strip), x, row, strip);
+  for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, panel(strip), x, row, strip);
+}
+
+// T is float for quantised weights.
+template <class T>
+const T* panel_of(const LinearArgs& a, int64_t panel) {
+  if (a.dtype < kFloat8) return static_cast<const T*>(a.weight) + panel * a.depth * kPanel;
+  float* const wide = scratch<1>(a.depth * kPanel);
+  (a.dtype == kFloat8 ? widen_panel<8> : widen_panel<4>)(a.weight, a.quantisation, panel, a.depth, wide);
+  return reinterpret_cast<const T*>(wide);
 }
 
 template <class T>
 void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
-  constexpr int64_t kStripsPerTask = 2 * kStripsPerPanel;
+  const int64_t strips_per_task = (a.dtype < kFloat8 ? 2 : 1) * kStripsPerPanel;
   const int64_t padded_depth = round_up(a.depth, kGroup);
   const int64_t strips = ceil_div(a.columns, a.gated ? kGroup : kPanel) * kStripsPerPanel;
   const int64_t tiles = ceil_div(rows, kTileRows);
@@ -132,12 +143,13 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
     pack_rows(a.x + (first_row + row) * a.depth, tile_start(tile + 1) - row, a.depth,
               packed + row * padded_depth);
   }
-  ThreadPool::instance().run(a.num_threads, ceil_div(strips, kStripsPerTask), [&](int64_t task) {
-    const int64_t strip = task * kStripsPerTask, end = std::min(strips, strip + kStripsPerTask);
+  ThreadPool::instance().run(a.num_threads, ceil_div(strips, strips_per_task), [&](int64_t task) {
+    const int64_t strip = task * strips_per_task, end = std::min(strips, strip + strips_per_task);
+    const T* const weight = panel_of<T>(a, strip / kStripsPerPanel);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t row = tile_start(tile);
       with_constant<kTileRows>(tile_start(tile + 1) - row, [&](auto tile_rows) {
-        linear_strips<T, tile_rows()>(a, packed + row * padded_depth, first_row + row, strip, end);
+        linear_strips<T, tile_rows()>(a, weight, packed + row * padded_depth, first_row + row, strip, end);
       });
     }
   });
@@ -146,7 +158,7 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
 inline void linear(const LinearArgs& a) {
   const int64_t most_rows = std::max<int64_t>(4 * kTileRows, kBlockBytes / (4 * a.depth));
   const int64_t blocks = ceil_div(a.rows, most_rows);
-  with_dtype(a.dtype, [&](auto* element) {
+  with_dtype(a.dtype < kFloat8 ? a.dtype : kFloat32, [&](auto* element) {
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t row = a.rows * block / blocks;
       linear_rows<std::remove_pointer_t<decltype(element)>>(a, row, a.rows * (block + 1) / blocks - row);

@@ -1,7 +1,7 @@
 // The Python module, compiled once for each instruction set.
 //
 // A kernel takes the fields of its argument struct, in order, as Python ints (addresses
-// included) and floats. native.py checks shapes; nothing here knows of torch.
+// included) and floats. The Python side checks shapes; nothing here knows of torch.
 #pragma once
 
 #include <Python.h>
@@ -9,6 +9,7 @@
 #include "attention.h"
 #include "copy.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace {
@@ -58,6 +59,9 @@ PyMethodDef methods[] = {
     KERNEL(linear, LinearArgs),
     KERNEL(rms_norm, RmsNormArgs),
     KERNEL(rotate, RotateArgs),
+    KERNEL(exponential, ExponentialArgs),
+    KERNEL(convolve, ConvolveArgs),
+    KERNEL(delta, DeltaArgs),
     KERNEL(write_cache, WriteCacheArgs),
     KERNEL(attend, AttendArgs),
     KERNEL(copy_tokens, CopyTokensArgs),

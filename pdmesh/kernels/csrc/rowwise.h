@@ -37,14 +37,14 @@ inline void rms_norm(const RmsNormArgs& a) {
 
 struct RotateArgs {
   float* x;              // [rows][heads][width], rows row_stride apart; changed in place
-  const float* cos_sin;  // [rows][width]: cosines, then sines
-  int64_t rows, row_stride, heads, width;
+  const float* cos_sin;  // [rows][rotated]: cosines, then sines
+  int64_t rows, row_stride, heads, width, rotated;
 };
 
 inline void rotate(const RotateArgs& a) {
-  const int64_t half = a.width / 2;
+  const int64_t half = a.rotated / 2;
   for (int64_t row = 0; row < a.rows; ++row) {
-    const float* __restrict cos = a.cos_sin + row * a.width;
+    const float* __restrict cos = a.cos_sin + row * a.rotated;
     const float* __restrict sin = cos + half;
     for (int64_t head = 0; head < a.heads; ++head) {
       float* __restrict first = a.x + row * a.row_stride + head * a.width;
@@ -55,6 +55,20 @@ inline void rotate(const RotateArgs& a) {
         second[i] = q * cos[i] + p * sin[i];
       }
     }
+  }
+}
+
+struct ExponentialArgs {
+  const float* x;
+  float* out;
+  int64_t count;
+  int64_t is_sigmoid;  // The result is 1 / (1 + e^-x), and not e^x.
+};
+
+inline void exponential(const ExponentialArgs& a) {
+  for (int64_t i = 0; i < a.count; i += kLanes) {
+    const Vec x = load_first(a.x + i, a.count - i);
+    store_first(a.out + i, a.is_sigmoid ? 1.0f / (1.0f + exp(-x)) : exp(x), a.count - i);
   }
 }
 

@@ -30,14 +30,15 @@ constexpr int kGroup = 16;  // Lanes of the widest instruction set.
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
-// Element types, numbered as in native.py.
-enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3 };
+// Element types, numbered as in native_args.py.
+enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3, kFloat4 = 4 };
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 struct Float8 { uint8_t bits; };  // e4m3, without infinities.
 
-// Calls f with a null pointer of the element type. Only a cache can be of 8 bits.
+// Calls f with a null pointer of the element type. Only a cache is read as 8 bits here.
 template <bool IsCache = false, class F>
 void with_dtype(int64_t dtype, F f) {
   if constexpr (IsCache) {
@@ -101,12 +102,26 @@ ALWAYS_INLINE Vec load(const Float16* p) {
 }
 
 ALWAYS_INLINE Vec load(const Float8* p) {
-  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
   // Moved up by 7 bits, it is the float16 of 1/256 of its value.
   const Halves wide = __builtin_convertvector(load_as<Bytes>(p), Halves);
   const Halves not_a_number = (Halves)((wide & 0x7f) == 0x7f) & 0x7e00;
   const Halves half = (wide & 0x7f) << 7 | (wide & 0x80) << 8 | not_a_number;
   return load(reinterpret_cast<const Float16*>(&half)) * 256.0f;
+}
+
+// Like load, but of at most `count` elements. The other lanes are zero.
+template <class T>
+ALWAYS_INLINE Vec load_first(const T* p, int64_t count) {
+  if (count >= kLanes) return load(p);
+  T padded[kLanes] = {};
+  std::memcpy(padded, p, sizeof(T) * count);
+  return load(padded);
+}
+
+template <class V>
+ALWAYS_INLINE void store_first(void* p, V v, int64_t count) {
+  if (count >= kLanes) std::memcpy(p, &v, sizeof v);
+  else std::memcpy(p, &v, sizeof v / kLanes * count);
 }
 
 // e^x within 2 ulp. Exactly 0 below -87 and exactly 1 at 0, which masking relies on.

@@ -81,8 +81,9 @@ class ThreadPool {
   std::atomic<int64_t> unclaimed_{0}, unfinished_{0}, helpers_wanted_{0}, num_asleep_{0};
 };
 
-// At least `count` floats, aligned to a cache line, valid until this thread's next call.
-inline float* scratch(int64_t count) {
+// At least `count` floats, aligned to a cache line, valid until this thread's next call for that Purpose.
+template <int Purpose = 0>
+float* scratch(int64_t count) {
   thread_local std::vector<float> buffer;
   if (static_cast<int64_t>(buffer.size()) < count + 16) buffer.resize(count + 16);
   return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(buffer.data()) + 63) & ~uintptr_t{63});

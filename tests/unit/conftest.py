@@ -1,0 +1,12 @@
+import pytest
+
+from pdmesh.kernels.native import NativeKernels, instruction_sets
+from tests.support.needs import need
+
+
+@pytest.fixture(scope="module")
+def builds():
+    """Every build that this CPU runs, and the best one again with threads."""
+    names = instruction_sets()
+    need(names, "the native kernels")
+    return [NativeKernels(name, 1) for name in names] + [NativeKernels(names[0], 3)]

@@ -1,0 +1,148 @@
+"""What crosses in a handoff, and what doesn't have to."""
+
+import asyncio
+
+import pytest
+
+from pdmesh.engine.speculation import Speculator
+from pdmesh.transport.base import Link
+from tests.support import families, tiny
+from tests.support.in_process import until
+
+PROMPT = tiny.prompt_of(100)
+AUTO = {"local_prefill": "LOCAL_PREFILL_AUTO"}
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+@pytest.fixture
+def dropped(monkeypatch):
+    """Reads into the regions in this set report success, and bring nothing."""
+    regions, read = set(), Link.read
+    monkeypatch.setattr(
+        Link,
+        "read",
+        lambda link, plan: read(link, [r for r in plan if r.local_region not in regions]),
+    )
+    return regions
+
+
+@pytest.mark.parametrize(("name", "num_groups"), [("qwen3_5", 5), ("mimo", 2), ("deepseek", 1)])
+async def test_dropping_any_one_cache_group_changes_the_tokens(
+    pair, checkpoint, dropped, name, num_groups
+):
+    reference = tiny.Reference(checkpoint(name))
+    async with pair(checkpoint(name), {}, {}) as mesh:
+        assert len(mesh.decode.info.geometries[0].groups) == num_groups
+        for group in [*range(num_groups), None]:
+            dropped.clear()
+            dropped.add(group)
+            prompts = [tiny.prompt_of(40, f"{group} {seed}") for seed in range(3)]
+            found = list(map(ids, await mesh.answers(prompts, 8)))
+            assert (found == [reference.greedy(prompt, 8) for prompt in prompts]) == (group is None)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "mimo", "deepseek"])
+async def test_a_head_on_decode_alone_gets_its_cache_from_prefill(
+    pair, checkpoint, dropped, monkeypatch, name
+):
+    drafts, learn = [], Speculator.learn
+    monkeypatch.setattr(Speculator, "learn", lambda *own: drafts.append(own[-1]) or learn(*own))
+    decode = {"speculative_algorithm": "nextn", "speculative_num_draft_tokens": 3}
+    async with pair(checkpoint(name), {"chunked_prefill_size": 30}, decode) as mesh:
+        for crosses in (True, False):
+            drafts.clear()
+            prompt = tiny.prompt_of(70, crosses)
+            (answer,) = await mesh.answers([prompt], 6)
+            right = families.reference_drafts(checkpoint(name), name, prompt + ids(answer[:2]), 2)
+            assert (drafts[0] == right) == crosses
+            dropped.add(len(mesh.decode.info.geometries[0].groups) - 1)
+
+
+async def test_a_head_that_guesses_right_is_accepted_and_stops_at_a_stop_token(pair, guessable):
+    expected = tiny.Reference(guessable["hybrid"]).greedy(PROMPT, 60)
+    async with pair(guessable["hybrid"], {}, {"speculative_algorithm": "nextn"}) as mesh:
+        assert ids((await mesh.answers([PROMPT], 60))[0]) == expected
+        assert mesh.status.guesses_accepted > 20
+        for stop in expected[:8]:
+            (answer,) = await mesh.answers([PROMPT], 60, stop_token_ids=[stop])
+            assert ids(answer) == expected[: expected.index(stop) + 1]
+
+
+async def test_only_the_live_window_travels_and_stays(pair, checkpoint):
+    async with pair(checkpoint("mimo"), {}, {"prefix_cache": False}) as mesh:
+        async for _ in mesh.call(tiny.prompt_of(1000), 80):
+            assert mesh.status.pools[1].in_use <= 3
+        geometry = mesh.decode.lanes[0].engine.scheduler.geometry
+        full, window = map(geometry.pool_page_bytes, geometry.pools)
+        assert mesh.status.kv_bytes_received == 63 * full + 2 * window
+
+
+@pytest.mark.parametrize("forgets", [None, "prefill", "decode"])
+async def test_each_side_skips_what_it_has_whatever_the_other_has(pair, model, reference, forgets):
+    prefill = {"page_size": 32, "chunked_prefill_size": 64}
+    async with pair(model, prefill, {"page_size": 24, "kv_checksum": True}) as mesh:
+        await mesh.replies(PROMPT, 2)
+        if forgets:
+            await getattr(mesh, forgets).FlushCache(None, None)
+        before, longer = mesh.status.kv_bytes_received, PROMPT + tiny.prompt_of(28)
+        replies = await mesh.replies(longer, 6)
+        assert [reply.token.id for reply in replies] == reference.greedy(longer, 6)
+        cached, pages = 0 if forgets == "prefill" else 96, 6 if forgets == "decode" else 2
+        assert replies[-1].cached_tokens == cached
+        assert mesh.prefill.record().status.prompt_tokens_computed == 100 + 128 - cached
+        assert mesh.status.kv_bytes_received - before == pages * before // 5
+
+
+@pytest.mark.parametrize("kind", ["dense", "window", "hybrid"])
+async def test_with_auto_a_next_turn_is_computed_from_the_earlier_answer(pair, guessable, kind):
+    decode = {"mamba_track_interval": 32} if kind == "hybrid" else {}
+    async with pair(guessable[kind], {}, decode | {"speculative_algorithm": "ngram"}) as mesh:
+        (answer,) = await mesh.answers([PROMPT], 70, **AUTO)
+        assert mesh.status.prompt_tokens_computed == 0
+        turn = PROMPT + ids(answer) + [5, 6, 7]
+        replies = await mesh.replies(turn, 5, **AUTO)
+        assert (replies[-1].cached_tokens, mesh.status.prompt_tokens_computed) == (160, 13)
+        assert [[r.token for r in replies]] == await mesh.answers([turn], 5, cache_salt="cold")
+        assert not mesh.status.fallbacks
+
+
+async def test_with_auto_decode_helps_only_while_it_is_idle_and_prefill_is_queued(pair, model):
+    async def computed_here(seed, backlog):
+        before, choice = (
+            mesh.status.prompt_tokens_computed,
+            {"uncached_tokens": 99, "backlog_tokens": backlog},
+        )
+        await mesh.replies(tiny.prompt_of(99, seed), 2, choice=choice, **AUTO)
+        return mesh.status.prompt_tokens_computed > before
+
+    async with pair(model, {}, {}) as mesh:
+        assert [await computed_here(0, backlog=0), await computed_here(1, backlog=500)] == [
+            False,
+            True,
+        ]
+        streaming = asyncio.ensure_future(mesh.replies([5], 4000))
+        await until(lambda: mesh.decode.lanes[0].engine.answering)
+        assert not await computed_here(2, backlog=500)
+        streaming.cancel()
+
+
+@pytest.mark.parametrize(("gap_ms", "steps"), [(0.001, 53), (1e6, 2)])
+async def test_such_a_prompt_is_sliced_to_keep_the_target_gap(
+    pair, model, monkeypatch, gap_ms, steps
+):
+    async with pair(model, {}, {"target_gap_ms": gap_ms}) as mesh:
+        engine, slices = mesh.decode.lanes[0].engine, []
+        finish = engine.scheduler.finish
+        monkeypatch.setattr(
+            engine.scheduler,
+            "finish",
+            lambda work, ids: slices.append(work.span.is_prompt) or finish(work, ids),
+        )
+        streaming = asyncio.ensure_future(mesh.replies([5], 4000))
+        await until(lambda: engine.answering)
+        await mesh.replies(tiny.prompt_of(60), 1, **AUTO)
+        streaming.cancel()
+        assert sum(slices) == steps  # The first slice is 8 tokens, whose cost sizes the others.

@@ -1,0 +1,39 @@
+import asyncio
+
+import pytest
+
+from tests.support import tiny
+from tests.support.in_process import until
+
+PROMPTS = [tiny.prompt_of(5, seed) for seed in range(250)]
+
+
+@pytest.mark.parametrize(("slots", "at_once"), [(750, 250), (250, 83)])
+async def test_the_state_pool_decides_how_many_run_and_the_rest_wait(
+    pair, checkpoint, caplog, slots, at_once
+):
+    caplog.set_level("INFO")
+    both = {"max_mamba_cache_size": slots, "max_running_requests": 250}
+    both["mamba_scheduler_strategy"] = "extra_buffer"
+    async with pair(checkpoint("qwen3_5"), both, both) as mesh:
+        # Holds every step back until as many run as can, so that none finishes early.
+        engine, rank = mesh.decode.lanes[0].engine, mesh.decode.lanes[0].replica.ranks[0]
+        call = rank.call
+
+        async def held(method, *arguments):
+            if method == "step":
+                await until(lambda: engine.scheduler.peak_running >= at_once)
+            return await call(method, *arguments)
+
+        rank.call = lambda *arguments: asyncio.ensure_future(held(*arguments))
+        answers = await mesh.answers(PROMPTS, 4)
+        await mesh.at_baseline()
+        assert mesh.status.requests_running_peak == at_once
+        assert [w.record().status.pools[1].total for w in (mesh.prefill, mesh.decode)] == [
+            slots
+        ] * 2
+    reference = tiny.Reference(checkpoint("qwen3_5"))
+    assert [len(answer) for answer in answers] == [4] * 250
+    for prompt, answer in list(zip(PROMPTS, answers, strict=True))[::25]:
+        assert [token.id for token in answer] == reference.greedy(prompt, 4)
+    assert caplog.text.count(f"up to {at_once} requests run at once") == 2
