@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from pdmesh.handoff.negotiation import describe_terms
+from pdmesh.handoff.pairings import describe_terms
 from pdmesh.kv.geometry import dtype_name, layout_name
 from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
-from pdmesh.handoff.negotiation import is_fake
+from pdmesh.handoff.pairings import is_fake
 from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
 from pdmesh.v1.worker_pb2 import WorkerRecord
 

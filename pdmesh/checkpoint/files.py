@@ -15,7 +15,6 @@ METADATA_FILES = [
     "chat_template.jinja",
 ]
 WEIGHTS_INDEX = "model.safetensors.index.json"
-WEIGHT_FILES = [WEIGHTS_INDEX, "model*.safetensors"]
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -61,8 +60,11 @@ def _from_hub(model: str, weights: bool) -> Path:
         config = try_to_load_from_cache(model, "tokenizer_config.json")
         if isinstance(config, str) and not _missing(Path(config).parent, weights):
             return Path(config).parent
-        patterns = METADATA_FILES + (WEIGHT_FILES if weights else [])
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        folder = Path(snapshot_download(model, allow_patterns=[*METADATA_FILES, WEIGHTS_INDEX]))
+        if weights:  # Shards can have any names, and other files may be copies of them.
+            names = [str(path.relative_to(folder)) for path in weight_files(folder)]
+            snapshot_download(model, revision=folder.name, allow_patterns=names)
+        return folder
     except errors.GatedRepoError:
         reason = "it is gated; accept its terms on the hub and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

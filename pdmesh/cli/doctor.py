@@ -14,7 +14,7 @@ import typer
 
 from pdmesh.config.values import split_address
 from pdmesh.errors import ExitError, StartupError
-from pdmesh.handoff.negotiation import describe_terms
+from pdmesh.handoff.pairings import describe_terms
 from pdmesh.handoff.refusals import explain
 from pdmesh.launch.cores import this_machine
 from pdmesh.rpc.options import CHANNEL_OPTIONS

@@ -20,6 +20,8 @@ class Limits:
     track_interval: int = 0
     """Tokens between checkpoints of a state; a multiple of the page size."""
     max_guesses: int = 0
+    cache_allowance: int | None = None
+    """See PageAllocator. By default the cache may fill its pools at once."""
 
 
 def window_pages(geometry: Geometry, window: int, chunk_tokens: int, max_guesses: int) -> int:

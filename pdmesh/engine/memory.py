@@ -1,5 +1,6 @@
 """How much memory a rank has, and whether its part of the model fits there."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +52,12 @@ def host_memory(num_ranks: int) -> Memory:
             held = int(counts.get("anon") or counts.get("total_rss") or 0)  # Files can be dropped.
             total, free = min(total, int(limit)), min(free, int(limit) - held)
     return Memory(total, free, num_ranks)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading has freed, up to a few layers' worth, unless it is asked for it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _read(path: Path) -> str:

@@ -12,6 +12,9 @@ from pdmesh.kv.geometry import Geometry
 log = logging.getLogger(__name__)
 
 CPU_POOL_TOKENS = 65536
+CPU_CACHE_TOKENS = 4096
+FREE_SHARE = 0.875
+"""Where others have taken memory, pools still leave some of the rest for a step's own use."""
 DEFAULT_STATE_RATIO = 0.9
 DEFAULT_TRACK_INTERVAL = 256
 LARGEST_BATCH_WITH_EXTRA_SLOTS = 32
@@ -47,9 +50,9 @@ class _Sizer:
         self._page_bytes = list(map(geometry.pool_page_bytes, geometry.pools))
         self._budget = memory.static_bytes(settings) - weights
         self._source = f"{memory.explain(settings)}, less {size(weights)} of weights"
-        if memory.free // memory.num_ranks < self._budget:
-            self._budget = memory.free // memory.num_ranks
-            self._source = f"its share of the {size(memory.free)} that are free"
+        if (free := int(FREE_SHARE * memory.free / memory.num_ranks)) < self._budget:
+            self._budget = free
+            self._source = f"its part of {FREE_SHARE:.1%} of the {size(memory.free)} that are free"
             if settings.mem_fraction_static:
                 log.warning(
                     "a rank's pools get %s, less than --mem-fraction-static allows", self._source
@@ -156,6 +159,8 @@ class _Sizer:
             )
         if not self._settings.max_total_tokens:
             pages = max(1, self._most_pages(limits, pages, slots))
+            if self._is_modest:
+                limits = replace(limits, cache_allowance=geometry.pages_for(CPU_CACHE_TOKENS))
         limits = replace(limits, pool_pages=self._pool_pages(limits, pages, slots))
         if self._bytes(limits.pool_pages) > self._budget:
             raise StartupError(

@@ -38,7 +38,7 @@ class Tables:
         self._state = geometry.state_pool
         self._reserved = [0] * len(self._pools)
         self._holdings: dict[Sequence, _Holding] = {}
-        self.allocators = list(map(PageAllocator, limits.pool_pages))
+        self.allocators = [PageAllocator(n, limits.cache_allowance) for n in limits.pool_pages]
 
     def reservation(self, sequence: Sequence) -> list[int]:
         """By pool. A request in transfer has only the slot that its state lands in."""

@@ -7,7 +7,7 @@ from pdmesh.kv.geometry import Geometry, GroupKind
 from pdmesh.kv.leg import Leg
 from pdmesh.kv.plan import Plan, converts
 from pdmesh.v1.prefill_pb2 import HandshakeRequest
-from pdmesh.v1.worker_pb2 import Mismatch, Staging, TransferTerms, WorkerInfo
+from pdmesh.v1.worker_pb2 import Mismatch, Staging, WorkerInfo
 
 PROTOCOL_VERSION = 1
 MAX_RANKS = 1024
@@ -26,20 +26,6 @@ class MismatchError(Exception):
     def __init__(self, mismatches: Sequence[Mismatch]) -> None:
         super().__init__(", ".join(mismatch.field for mismatch in mismatches))
         self.mismatches = mismatches
-
-
-def are_peers(a: WorkerInfo, b: WorkerInfo) -> bool:
-    return (a.served_model_name, a.revision) == (b.served_model_name, b.revision)
-
-
-def is_fake(decode: WorkerInfo) -> bool:
-    """Such a worker pairs with none, and answers without the prompt's KV."""
-    return "fake" in decode.transports
-
-
-def describe_terms(terms: TransferTerms) -> str:
-    words = ["converted"] * terms.converted + ["staged" if terms.staged else "direct"]
-    return ", ".join(words + ["checksummed"] * terms.checksums)
 
 
 def handshake_request(
@@ -166,7 +152,10 @@ def _geometries(sources: Sequence[Geometry], destinations: Sequence[Geometry]) -
 def _choose_staging(leg: Leg, prefill: WorkerInfo, request: HandshakeRequest) -> Leg:
     wishes = [prefill.policy.staging, request.policy.staging]
     if Staging.STAGING_NEVER not in wishes:
-        staged = Staging.STAGING_ALWAYS in wishes or not leg.direct_is_cheaper
+        room = min(prefill.policy.staging_bytes, request.policy.staging_bytes)
+        is_too_large = leg.is_state and sum(map(leg.page_bytes, leg.routes)) > room
+        is_direct = leg.direct_is_cheaper or (is_too_large and leg.can_be_direct)
+        staged = Staging.STAGING_ALWAYS in wishes or not is_direct
     elif Staging.STAGING_ALWAYS in wishes:
         ours, theirs = ("never" if wish == Staging.STAGING_NEVER else "always" for wish in wishes)
         raise _refusal([("policy.staging", ours, theirs, "set --kv-staging alike")])

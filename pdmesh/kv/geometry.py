@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from pdmesh.kv.memo import Memoising
 from pdmesh.v1 import kv_pb2
 
 VECTOR_BYTES = 16
@@ -125,7 +126,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Geometry(Memoising):
     """One rank's cache. Each group has a region of pages; a page is, layer by layer, K then V.
 
     With a page's layers adjacent, consecutive pages are one range for a transport.

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, Layout
 from pdmesh.kv.layouts import item_views
+from pdmesh.kv.memo import Memoising
 from pdmesh.kv.ranges import Ranges, merged, one_range, page_ranges
 
 ALIGNMENT = 64
@@ -54,7 +55,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Leg:
+class Leg(Memoising):
     """The ranks of a side differ only in the heads that they hold."""
 
     sources: tuple[Geometry, ...]
@@ -165,8 +166,8 @@ class Leg:
     def direct_is_cheaper(self) -> bool:
         if not self.can_be_direct:
             return False
-        sliced = [route for route in self.routes if not self._moves_whole_pages(route)]
-        return all(self._runs(route)[2].mean() >= RANGE_COST_BYTES for route in sliced)
+        lengths = [self._runs(r)[2] for r in self.routes if not self._moves_whole_pages(r)]
+        return not lengths or bool(np.concatenate(lengths).mean() >= RANGE_COST_BYTES)
 
     def _moves_whole_pages(self, route: Route) -> bool:
         source, destination = self._ends(route)
@@ -186,6 +187,10 @@ class Leg:
     def _runs(self, route: Route) -> tuple[NDArray[np.int64], ...]:
         """For the first stride of one layer: each run's two offsets, length, and 0 for K or 1."""
         halves, ends = [], self._ends(route)
+        if self.is_state:  # Its heads are one run, too long to find element by element.
+            head_bytes = ends[0].groups[0].key_dim * ends[0].dtype.element_bytes
+            heads = [route.first_head - side.groups[0].first_head for side in ends]
+            return tuple(np.array([count * head_bytes]) for count in (*heads, route.num_heads, 0))
         for half in range(len(self.block(route).stored_dims)):
             sides = []
             for side in ends:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from pdmesh.kv.geometry import CacheGroup, GroupKind, KvDtype
+from pdmesh.kv.memo import Memoising
 from pdmesh.models.config import DecoderConfig, RopeSpec, RoutedConfig
 
 
@@ -187,7 +188,7 @@ class HeadSpec:
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class ModelSpec(Memoising):
     config: DecoderConfig
     layers: tuple[LayerSpec, ...]
     head: HeadSpec | None = None

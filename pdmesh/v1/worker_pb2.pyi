@@ -579,7 +579,7 @@ class WorkerStatus(_message.Message):
     requests_retracted: _builtins.int
     """Times that it set a request aside for want of pages."""
     prompt_tokens_cached: _builtins.int
-    """Prompt tokens that it found in its own cache."""
+    """Prompt tokens that it was to compute, and found in its cache instead."""
     guesses_checked: _builtins.int
     """Guessed tokens that it checked."""
     guesses_accepted: _builtins.int

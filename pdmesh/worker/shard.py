@@ -11,7 +11,7 @@ import torch
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.config.values import in_turn
 from pdmesh.engine import build
-from pdmesh.engine.memory import Memory, host_memory
+from pdmesh.engine.memory import Memory, host_memory, return_freed_memory
 from pdmesh.engine.runner import Runner
 from pdmesh.engine.steps import Batch, Outcome
 from pdmesh.kv.geometry import Geometry
@@ -67,6 +67,7 @@ class Shard:
             drafts=isinstance(settings, DecodeSettings),
             progress=iter if self._index else lambda x: with_progress(x, log, "loading layers"),
         )
+        return_freed_memory()
         return self.kernels.weight_bytes
 
     def open(self, pool_pages: tuple[int, ...], wiring: Wiring) -> list[str]:

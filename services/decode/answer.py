@@ -9,7 +9,7 @@ from opentelemetry.trace import Span
 from pdmesh.engine.engine import Job, RetractedError
 from pdmesh.engine.sequence import ARRIVALS, Kind, Sampling, Sequence
 from pdmesh.errors import Code, RequestError
-from pdmesh.handoff.negotiation import is_fake
+from pdmesh.handoff.pairings import is_fake
 from pdmesh.handoff.receiver import Timeouts
 from pdmesh.handoff.states import HandoffError
 from pdmesh.telemetry import tracing

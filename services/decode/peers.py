@@ -6,7 +6,7 @@ import logging
 import grpc
 
 from pdmesh.handoff import negotiation, refusals
-from pdmesh.handoff.negotiation import describe_terms
+from pdmesh.handoff.pairings import are_peers, describe_terms, is_fake
 from pdmesh.rpc.membership import Members
 from pdmesh.rpc.options import CHANNEL_OPTIONS
 from pdmesh.transport.base import TransportError
@@ -63,7 +63,7 @@ class Peers:
 
     def _is_peer(self, record: WorkerRecord) -> bool:
         ours = self._worker.info
-        return negotiation.are_peers(ours, record.info) and not negotiation.is_fake(ours)
+        return are_peers(ours, record.info) and not is_fake(ours)
 
     @property
     def have_answered(self) -> bool:

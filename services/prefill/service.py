@@ -12,6 +12,7 @@ from pdmesh.engine.sequence import Kind, Sampling, Sequence
 from pdmesh.errors import Code, RefusedError, RequestError, invalid
 from pdmesh.handoff import negotiation, refusals
 from pdmesh.handoff.negotiation import MismatchError
+from pdmesh.handoff.pairings import are_peers
 from pdmesh.handoff.sender import Sender, wanted_from
 from pdmesh.handoff.states import HandoffError
 from pdmesh.kv.plan import Plan
@@ -60,7 +61,7 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
                 await changed.wait()
                 changed.clear()
                 records = members.records.values()
-                decodes = [r for r in records if negotiation.are_peers(self.info, r.info)]
+                decodes = [r for r in records if are_peers(self.info, r.info)]
                 self.status.established |= any(
                     pairing.transport and pairing.prefill_incarnation == self.info.incarnation
                     for decode in decodes

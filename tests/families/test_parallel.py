@@ -73,4 +73,5 @@ def test_a_quantised_model_drafts_on_replicas_that_share_their_experts(
     with Cluster(quantised) as cluster:
         start(cluster, pairs, speculative_algorithm="nextn")
         check(cluster, tiny.Reference(floats), pairs)
-        assert cluster.workers()["decode-dp2-tp2-ep2"]["guesses_accepted"] > 0
+        decode = cluster.workers()["decode-dp2-tp2-ep2"]
+        assert decode["guesses_accepted"] > 0.2 * decode["guesses_checked"]

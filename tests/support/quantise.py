@@ -25,7 +25,7 @@ def fp8(weight, block, key):
     for i, j in itertools.product(*map(range, scales.shape)):
         at = slice(i * block[0], (i + 1) * block[0]), slice(j * block[1], (j + 1) * block[1])
         scales[i, j] = (
-            weight[at].abs().max() / 448 * (1 + (i + 2 * j) % 5)
+            weight[at].abs().max().clamp(min=1e-6) / 448 * (1 + (i + 2 * j) % 5)
         )  # Unlike its neighbours'.
         codes[at] = (weight[at] / scales[i, j]).to(FP8)
         exact[at] = codes[at].float() * scales[i, j]

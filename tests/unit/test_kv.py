@@ -95,6 +95,25 @@ def test_remembered_pages_are_shared_then_cached_and_evicted_longest_unused_firs
     assert (allocator.free, allocator.cached, list(allocator.keys)) == (1, 0, [])
 
 
+def test_a_cache_takes_new_memory_only_once_it_has_missed_what_it_evicted():
+    allocator, used = PageAllocator(1000, allowance=4), set()
+
+    def ask(keys):
+        """Returns how many were found."""
+        missing = [key for key in keys if key not in allocator.keys]
+        for key in missing:
+            (page,) = allocator.allocate(1)
+            allocator.remember(page, key)
+            allocator.release([page])
+            used.add(page)
+        return len(keys) - len(missing)
+
+    ask([b"once %d" % n for n in range(500)])
+    assert len(used) == 5
+    again = [b"again %d" % n for n in range(50)]
+    assert [ask(again) for _ in range(3)] == [0, 5, 50]
+
+
 def test_a_key_stands_for_the_salt_and_every_earlier_token():
     def keys(tokens, salt=""):
         return extend_keys([], tokens, 2, 2, salt)

@@ -1,9 +1,12 @@
 import dataclasses
+import io
+import pickle
 
 import pytest
 
-from pdmesh.handoff import negotiation, refusals
+from pdmesh.handoff import negotiation, pairings, refusals
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
+from pdmesh.kv.leg import Leg
 from pdmesh.v1.worker_pb2 import WorkerInfo, WorkerRecord
 
 GEOMETRY = Geometry(16, Layout.NHD, KvDtype.BFLOAT16, (CacheGroup(2, 2, 64, 64),))
@@ -48,11 +51,23 @@ def mismatches(*geometry, ours=None, **decode):
     ],
 )
 def test_the_terms_go_by_cost_unless_a_side_demands_otherwise(decode, terms):
-    assert negotiation.describe_terms(agree(info(), info(**decode)).terms) == terms
+    assert pairings.describe_terms(agree(info(), info(**decode)).terms) == terms
 
 
 def test_large_enough_ranges_are_read_in_place_even_when_converting():
     assert not agree(info({"page_size": 1024}), info({"page_size": 2048})).terms.staged
+
+
+def test_a_plan_can_be_pickled_while_another_thread_first_uses_it():
+    leg = Leg(*[(dataclasses.replace(GEOMETRY),)] * 2)
+
+    class Interrupted(pickle.Pickler):
+        def persistent_id(self, value):
+            if value is leg.sources[0].groups:
+                assert leg.routes
+
+    Interrupted(io.BytesIO()).dump(leg)
+    assert pickle.loads(pickle.dumps(leg)).routes == leg.routes
 
 
 def test_a_staged_piece_takes_a_quarter_of_the_smaller_buffer():
@@ -67,6 +82,13 @@ def test_a_draft_group_moves_only_to_a_worker_that_drafts():
     assert not plans[1].terms.converted
     with pytest.raises(negotiation.MismatchError, match=r"dst_ranks\.groups"):
         agree(info(), drafting)
+
+
+@pytest.mark.parametrize(("layers", "staged"), [(1, True), (300, False)])
+def test_a_state_that_is_larger_than_the_staging_buffer_goes_directly(layers, staged):
+    state = CacheGroup(layers, 2, 1024, 0, kind=GroupKind.STATE, dtype=KvDtype.FLOAT32)
+    sides = (info({"groups": (*GEOMETRY.groups, state)}, ranks) for ranks in (2, 1))
+    assert agree(*sides).legs[1].staged == staged
 
 
 def test_a_state_of_another_type_is_converted_alone_or_refused_by_name():
@@ -126,8 +148,8 @@ def test_a_refusal_names_each_field_both_values_and_the_flag():
 
 
 def worker(name, established=False, **outcomes):
-    pairings = [{"prefill_incarnation": key, **outcome} for key, outcome in outcomes.items()]
-    status = {"established": established, "pairings": pairings}
+    outcomes = [{"prefill_incarnation": key, **outcome} for key, outcome in outcomes.items()]
+    status = {"established": established, "pairings": outcomes}
     return WorkerRecord(info={"id": name, "incarnation": name}, status=status)
 
 

@@ -29,12 +29,17 @@ def sizes(*groups, role=DecodeSettings, on_cpu=True, memory=MEMORY, **settings):
         ({"mem_fraction_static": 0.5}, 2**20),
         ({"mem_fraction_static": 0.5, "max_total_tokens": 100}, 96),
         ({"on_cpu": False}, int(2.4 * 2**20) // 16 * 16),
-        ({"memory": Memory(8 * GIB, 32 * MIB, 2)}, 16384),
+        ({"memory": Memory(8 * GIB, 32 * MIB, 2)}, 14336),
         ({"tensor_parallel_size": 4, "data_parallel_size": 4, "enable_dp_attention": True}, 16384),
     ],
 )
 def test_the_kv_pool_gets_what_the_weights_leave_of_a_ranks_share(settings, tokens):
     assert sizes(**settings).kv_tokens == tokens
+
+
+def test_the_cache_starts_small_only_on_a_cpu_with_no_memory_setting():
+    settings = [{}, {"on_cpu": False}, {"mem_fraction_static": 0.5}, {"max_total_tokens": 9999}]
+    assert [sizes(**own).limits.cache_allowance for own in settings] == [256, None, None, None]
 
 
 @pytest.mark.parametrize("role", [PrefillSettings, DecodeSettings])
