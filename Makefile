@@ -21,7 +21,7 @@ test: $(INSTALLED)
 	@scripts/install-grpcurl.sh
 	scripts/offline.sh $(BIN)/pytest $(ARGS)
 
-# The whole matrix of features, and each large family on several ranks.
+# The whole matrix of features, and the tests that start many ranks.
 test-slow: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
 

@@ -76,6 +76,11 @@ class _Sizer:
             track_interval=self._track_interval() if has_state else 0,
             max_guesses=settings.max_guesses,
         )
+        takes_none = self._base.slots_per_request == 1 or not self._base.prefix_cache
+        if has_state and settings.mamba_track_interval and takes_none:
+            log.warning(
+                "--mamba-track-interval does nothing without --prefix-cache and extra_buffer"
+            )
 
     def _track_interval(self) -> int:
         given, page_size = self._settings.mamba_track_interval, self._geometry.page_size

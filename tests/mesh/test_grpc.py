@@ -53,6 +53,7 @@ def test_grpcurl_generates(addresses, reference):
     chat = [{"role": "user", "content": "hello"}]
     prompt = reference.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     request = {"messages": chat, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    request["cache_salt"] = "unused before"
     replies = messages(grpcurl(addresses["gateway"], "pdmesh.v1.Inference/Generate", data=request))
     assert [reply["token"].get("id", 0) for reply in replies] == reference.greedy(prompt, 8)
     assert replies[-1]["finish_reason"] == "FINISH_REASON_LENGTH"

@@ -2,10 +2,11 @@
 
 import time
 
+import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.processes import Up, events, run_cli
+from tests.support.processes import Up, events, eventually, run_cli
 
 REPORT_S = 0.3  # Longer than a worker's cache takes to show at the gateway.
 
@@ -71,3 +72,13 @@ def test_an_image_is_refused(mesh):
     response = mesh.post("/v1/chat/completions", messages=[{"role": "user", "content": content}])
     assert response.status_code == 400
     assert "takes no images" in response.json()["error"]["message"]
+
+
+def test_a_worker_that_loses_a_rank_is_restarted_whole_and_serves_again(mesh):
+    expected, before = mesh.tokens([5, 6], 8), mesh.workers()["prefill-0"]
+    (rank,) = psutil.Process(before["pid"]).children()
+    rank.kill()
+    eventually(lambda: not mesh.is_ready())
+    eventually(mesh.is_ready)
+    assert mesh.workers()["prefill-0"]["incarnation"] != before["incarnation"]
+    assert mesh.tokens([5, 6], 8) == expected

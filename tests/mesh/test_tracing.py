@@ -32,6 +32,7 @@ def traced(mesh, collector, trace, count, **body):
 
 
 def test_one_trace_follows_a_request_through_every_process(mesh, collector):
+    mesh.post("/flush_cache")  # Its pages are then consecutive.
     request = {"prompt": tiny.prompt_of(600), "max_tokens": 5, "ignore_eos": True}
     spans = traced(mesh, collector, "1" * 32, 13, **request)
     names = {span.id: span.name for span in spans} | {CALLER: "caller"}

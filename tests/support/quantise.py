@@ -24,9 +24,8 @@ def fp8(weight, block, key):
     scales = torch.empty([-(-size // step) for size, step in zip(weight.shape, block, strict=True)])
     for i, j in itertools.product(*map(range, scales.shape)):
         at = slice(i * block[0], (i + 1) * block[0]), slice(j * block[1], (j + 1) * block[1])
-        scales[i, j] = (
-            weight[at].abs().max().clamp(min=1e-6) / 448 * (1 + (i + 2 * j) % 5)
-        )  # Unlike its neighbours'.
+        slack = 1 + (i + 2 * j) % 5  # Makes each scale unlike its neighbours'.
+        scales[i, j] = weight[at].abs().max().clamp(min=1e-6) / 448 * slack
         codes[at] = (weight[at] / scales[i, j]).to(FP8)
         exact[at] = codes[at].float() * scales[i, j]
     return {
@@ -37,7 +36,7 @@ def fp8(weight, block, key):
 
 def nvfp4(weight, by_modelopt):
     groups, overall = weight.view(len(weight), -1, 16), weight.abs().max() / 6 / 448
-    scales = (groups.abs().amax(2) / 6 / overall).to(FP8)
+    scales = (groups.abs().amax(2) / 6 / overall).clamp(min=2**-6).to(FP8)
     values = torch.tensor([e2m1(code) for code in range(16)])
     steps = scales.float()[:, :, None] * overall
     codes = ((groups / steps)[..., None] - values).abs().argmin(3)

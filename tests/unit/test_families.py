@@ -14,7 +14,7 @@ from pdmesh.errors import StartupError
 from pdmesh.kernels.native import instruction_sets
 from pdmesh.kv.spans import Span
 from pdmesh.models.families import fetch
-from tests.support import families, tiny
+from tests.support import families, quantise, tiny
 from tests.support.families import FAMILIES
 from tests.support.loaded import Loaded, edit_config
 from tests.support.needs import need
@@ -52,6 +52,21 @@ def test_each_family_matches_transformers(checkpoint, name, layout):
 )
 def test_so_do_their_variants(tmp_path, name, changes):
     check(families.save(tmp_path, name, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "no_experts"),  # Choosing experts needs values, which this device lacks.
+    [
+        ("qwen3_5", {}),
+        ("mimo", {"mlp_layer_types": ["dense"] * 3}),
+        ("deepseek", {"first_k_dense_replace": 3}),
+    ],
+)
+def test_the_reference_kernels_keep_every_tensor_on_their_device(tmp_path, name, no_experts):
+    folder, _ = quantise.save(
+        families.save(tmp_path / "a", name, **no_experts), tmp_path, "nvfp4-modelopt"
+    )
+    assert Loaded(folder, device="meta").logits([TOKENS], [70, 71]).device.type == "meta"
 
 
 def test_the_published_mimo_keys_mean_what_those_of_transformers_do(tmp_path):

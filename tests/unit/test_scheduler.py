@@ -151,6 +151,29 @@ def test_a_hybrid_skips_to_a_checkpoint_and_takes_one_where_prompts_part():
     assert found == [0, 0, 16]
 
 
+def test_a_request_that_waits_for_a_place_gives_its_pages_to_the_one_that_has_it():
+    scheduler = scheduler_with(max_running=1, extra_slots=1)
+    older, younger = submit(scheduler, 20, 2, kind=Kind.RECEIVED), submit(scheduler, 4, 60)
+    step(scheduler)
+    arrive(scheduler, older)
+    while step(scheduler):
+        pass
+    assert (scheduler.retracted, len(younger.tokens)) == ([older], 64)
+
+
+@pytest.mark.parametrize(("drawn", "checkpoints"), [([1], 0), ([7, 7, 1], 1)])
+def test_a_checkpoint_among_guesses_is_kept_only_if_they_were_right(drawn, checkpoints):
+    limits = {"prefix_cache": True, "slots_per_request": 3, "track_interval": 8, "max_guesses": 3}
+    scheduler = scheduler_with((FULL, STATE), (16, 3), **limits)
+    sequence = submit(scheduler, 5, 20)
+    step(scheduler)
+    sequence.guesses = [7, 7, 7]
+    (work,) = scheduler.schedule().works
+    scheduler.finish(work, drawn)
+    assert [checkpoint.position for checkpoint in work.span.checkpoints] == [8]
+    assert scheduler.allocators[1].cached == checkpoints
+
+
 def test_a_handoff_is_asked_only_for_what_each_pool_lacks():
     scheduler = scheduler_with(
         (FULL, WINDOW, STATE), (16, 16, 2), prefix_cache=True, track_interval=8
