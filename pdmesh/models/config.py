@@ -1,6 +1,6 @@
 """The keys of config.json that the families share, under their published names."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -36,6 +36,8 @@ def gather_rope(config: dict[str, Any], own: object) -> dict[str, Any]:
 
 
 class DecoderConfig(BaseModel, frozen=True):
+    has_partial_rope: ClassVar[bool] = False
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -65,6 +67,8 @@ class DecoderConfig(BaseModel, frozen=True):
     def _check_counts(self) -> Self:
         if self.num_attention_heads % (self.num_key_value_heads or 1):
             raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if self.rope_parameters.partial_rotary_factor < 1 and not self.has_partial_rope:
+            raise ValueError("partial_rotary_factor must be 1 in this family")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
         return self

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from pdmesh.checkpoint.files import locate, read_json
 from pdmesh.checkpoint.tensors import tensor_sizes
@@ -29,7 +29,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], ModelSpec]] = {
 # Each method, with those of its formats whose tensors mean what weights.py takes them to.
 QUANTISATIONS: dict[str, set[str | None]] = {
     "fp8": {None},
-    "modelopt": {None, "FP8", "NVFP4"},
+    "modelopt": {None, "FP8", "NVFP4", "MIXED_PRECISION"},
     "compressed-tensors": {"float-quantized", "nvfp4-pack-quantized"},
 }
 
@@ -38,6 +38,8 @@ class Quantisation(BaseModel):
     quant_method: str = "modelopt"
     quant_algo: str | None = None
     format: str | None = None
+    transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+    """Rotations that would have to be applied to activations."""
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 

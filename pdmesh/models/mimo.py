@@ -15,6 +15,8 @@ THETAS = {"full_attention": ("rope_theta", 5e6), "sliding_attention": ("swa_rope
 
 
 class Config(RoutedConfig, frozen=True):
+    has_partial_rope = True
+
     head_dim: PositiveInt = 192
     v_head_dim: PositiveInt = 128
     rms_norm_eps: PositiveFloat = 1e-5

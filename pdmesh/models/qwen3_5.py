@@ -19,6 +19,8 @@ from pdmesh.models.spec import (
 
 
 class Config(DecoderConfig, frozen=True):
+    has_partial_rope = True
+
     linear_num_key_heads: PositiveInt
     linear_num_value_heads: PositiveInt
     linear_key_head_dim: PositiveInt

@@ -95,6 +95,10 @@ class Weights:
         """Some rows and columns of a linear layer. `row_scales` stand in for its FP8 blocks'."""
         rows = range(outputs) if rows is None else rows
         columns = range(inputs) if columns is None else columns
+        if f"{name}.pre_quant_scale" in self:
+            raise StartupError(
+                f"{name} in {self._folder} has a pre_quant_scale, which pdmesh can't apply"
+            )
         is_packed = f"{name}.weight_packed" in self
         key = f"{name}.weight_packed" if is_packed else f"{name}.weight"
         dtype, overall = self._read(key).dtype, 1.0

@@ -124,6 +124,8 @@ def test_the_reference_kernels_keep_every_tensor_on_their_device(model):
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, and pdmesh supports Llama"),
         ({"quantization_config": {"quant_method": "awq"}}, "it is quantised by awq"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"quantization_config": {"transform_config": {"r": 1}}}, "transform_config is"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"intermediate_size": 100}, r"gate_proj.weight .* \(104, 64\), .* calls for \(100, 64\)"),

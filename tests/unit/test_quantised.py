@@ -108,6 +108,7 @@ def test_blocks_may_run_from_a_heads_keys_on_into_its_values(tmp_path):
             "weight_scale_2",
         ),
         ({"weight": torch.ones(4, 32).char()}, "is torch.int8"),
+        ({"weight": torch.ones(4, 32), "pre_quant_scale": torch.ones(32)}, "has a pre_quant_scale"),
     ],
 )
 def test_a_layer_in_any_other_form_is_refused(tmp_path, parts, message):
