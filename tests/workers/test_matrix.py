@@ -37,12 +37,16 @@ def cases():
 
 
 async def conversation(mesh):
-    """Cold, then cached and sampled, then as next turns that quote the first."""
+    """Cold, then cached and sampled, then as next turns that quote the first.
+
+    Last come two answers that each need the whole of a small pool.
+    """
     first = await mesh.answers(PROMPTS, COUNT)
     sampled = await mesh.answers(PROMPTS, COUNT, SEEDED)
     pairs = zip(PROMPTS[1::2], first[1::2], strict=True)
     turns = [prompt + [token.id for token in answer] + prompt[-3:] for prompt, answer in pairs]
-    return first, sampled, await mesh.answers(turns, COUNT)
+    later = await mesh.answers(turns, COUNT)
+    return first, sampled, later, await mesh.answers([TEXT[5:8], TEXT[9:12]], 125, SEEDED)
 
 
 async def expected(pair, guessable, kind):
