@@ -10,7 +10,7 @@ from torch import Tensor
 from pdmesh.kernels.matrix import Matrix
 from pdmesh.kv.pool import LayerCache
 from pdmesh.kv.spans import Segment, Span
-from pdmesh.kv.views import Slab, convert
+from pdmesh.kv.views import Copy, convert
 
 
 class Linear(Protocol):
@@ -105,6 +105,7 @@ class Kernels(ABC):
     @abstractmethod
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence: ...
 
-    def copy_tokens(self, source: Slab, destination: Slab, scales: Tensor) -> None:
-        """Copies between any two geometries. `scales`, by layer, are those of fp8."""
-        destination.write(convert(source.read(), destination.view.dtype, scales))
+    def copy_tokens(self, copies: Sequence[Copy]) -> None:
+        """Copies between any geometries. All have the same types, layers and number of tokens."""
+        for source, destination, scales in copies:
+            destination.write(convert(source.read(), destination.view.dtype, scales))

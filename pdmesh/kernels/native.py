@@ -15,7 +15,7 @@ from pdmesh.kernels.native_args import CacheView, SlabArguments, address, rows_a
 from pdmesh.kernels.native_linear import NativeLinear
 from pdmesh.kv.pool import LayerCache, allocate_bytes
 from pdmesh.kv.spans import Segment, Span
-from pdmesh.kv.views import FP8, Slab, convert
+from pdmesh.kv.views import FP8, Copy, convert
 
 ARENA_BYTES = 256 << 20
 CACHE_LINE = 64
@@ -228,11 +228,15 @@ class NativeKernels(Kernels):
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
         return _Recurrence(self, segments)
 
-    def copy_tokens(self, source: Slab, destination: Slab, scales: Tensor) -> None:
-        if source.view.dtype is not destination.view.dtype:
-            return super().copy_tokens(source, destination, scales)
-        ends = SlabArguments(source), SlabArguments(destination)
-        if ends[0].shape != ends[1].shape:
-            raise ValueError(f"can't copy {ends[0].shape} to {ends[1].shape}")
-        self.module.copy_tokens(*ends[0].fields, *ends[1].fields, *ends[0].shape[:2])
+    def copy_tokens(self, copies: Sequence[Copy]) -> None:
+        slabs = [slab for copy in copies for slab in (copy.source, copy.destination)]
+        if len({slab.view.dtype for slab in slabs}) != 1:
+            return super().copy_tokens(copies)
+        ends = list(map(SlabArguments, slabs))
+        extent = ends[0].shape[:2]
+        for source, destination in zip(ends[::2], ends[1::2], strict=True):
+            if source.shape != destination.shape or source.shape[:2] != extent:
+                raise ValueError(f"can't copy {source.shape} to {destination.shape} in {extent}")
+        fields = array("q", (field for end in ends for field in end.fields))
+        self.module.copy_tokens(fields.buffer_info()[0], len(copies), *extent)
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,3 +85,10 @@ class Slab:
         pages, offsets = torch.tensor(self.pages)[at // page_size], at % page_size
         blocked = torch.unflatten(_indexable(values), 3, view.shape[5:]).transpose(0, 1)
         view[pages, :, offsets // block_tokens, offsets % block_tokens] = blocked
+
+
+class Copy(NamedTuple):
+    source: Slab
+    destination: Slab
+    scales: Tensor
+    """By layer, those of fp8."""

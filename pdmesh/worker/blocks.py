@@ -1,6 +1,8 @@
 """One rank's work on the bytes of a piece: packing, scattering and checksums."""
 
 import zlib
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch import Tensor
 from pdmesh.kernels.base import Kernels
 from pdmesh.kv.leg import Leg, Piece, Route
 from pdmesh.kv.pool import KvPool
-from pdmesh.kv.views import TORCH_DTYPES, Slab, convert, group_views
+from pdmesh.kv.views import TORCH_DTYPES, Copy, Slab, convert, group_views
 
 
 class Blocks:
@@ -17,15 +19,22 @@ class Blocks:
         self._pool = pool
         self._staging = staging
 
-    def pack(self, leg: Leg, route: Route, piece: Piece) -> None:
-        start = piece.source_staging + leg.packing.offsets[route] * leg.num_pages(piece)
-        pooled = self._in_pool(route, piece, is_source=True)
-        self._copy(route, pooled, self._in_staging(leg, route, piece, start))
+    def pack(self, leg: Leg, routes: Iterable[Route], piece: Piece) -> None:
+        """In one pass over each group's pages, however many routes share them."""
+        by_group: dict[int, list[Copy]] = defaultdict(list)
+        for route in routes:
+            start = piece.source_staging + leg.packing.offsets[route] * leg.num_pages(piece)
+            pooled = self._in_pool(route, piece, is_source=True)
+            staged = self._in_staging(leg, route, piece, start)
+            by_group[route.group] += self._copies(route, pooled, staged)
+        for copies in by_group.values():
+            self._kernels.copy_tokens(copies)
 
     def scatter(self, leg: Leg, route: Route, piece: Piece) -> None:
         start = piece.destination_staging + leg.landing.offsets[route] * leg.num_pages(piece)
         pooled = self._in_pool(route, piece, is_source=False)
-        self._copy(route, self._in_staging(leg, route, piece, start), pooled)
+        staged = self._in_staging(leg, route, piece, start)
+        self._kernels.copy_tokens(self._copies(route, staged, pooled))
 
     def checksum(self, leg: Leg, route: Route, piece: Piece, is_source: bool) -> int:
         """Of what the pool holds, by other code than packs it, so it covers the conversion too."""
@@ -36,9 +45,9 @@ class Blocks:
             checksum = zlib.crc32(values.flatten().view(torch.uint8).cpu().numpy().data, checksum)
         return checksum
 
-    def _copy(self, route: Route, sources: list[Slab], destinations: list[Slab]) -> None:
-        for ends in zip(sources, destinations, self._pool.scales[route.group], strict=True):
-            self._kernels.copy_tokens(*ends)
+    def _copies(self, route: Route, sources: list[Slab], destinations: list[Slab]) -> list[Copy]:
+        halves = zip(sources, destinations, self._pool.scales[route.group], strict=True)
+        return [Copy(*half) for half in halves]
 
     def _in_pool(self, route: Route, piece: Piece, is_source: bool) -> list[Slab]:
         group = self._pool.geometry.groups[route.group]

@@ -59,8 +59,7 @@ class Mover:
         """Packs this rank's blocks, and returns its routes' checksums, as the plan asks."""
         routes = [route for route in leg.routes if route.source == self._rank]
         if leg.staged:
-            for route in {leg.packing.offsets[route]: route for route in routes}.values():
-                self._blocks.pack(leg, route, piece)
+            self._blocks.pack(leg, {leg.packing.offsets[r]: r for r in routes}.values(), piece)
             self._pool.settle()
         summed = routes if leg.checksums else []
         return {route: self._blocks.checksum(leg, route, piece, True) for route in summed}

@@ -13,10 +13,16 @@ struct Slab {
   int64_t layer_stride, first_token;
 };
 
-struct CopyTokensArgs {
+struct Copy {
   Slab from, to;
-  int64_t layers, tokens;
 };
+
+struct CopyTokensArgs {
+  const Copy* copies;
+  int64_t count, layers, tokens;
+};
+
+constexpr int64_t kStepTokens = 16;
 
 inline std::vector<int64_t> token_offsets(const Slab& slab, int64_t count) {
   std::vector<int64_t> offsets(count);
@@ -53,35 +59,37 @@ ALWAYS_INLINE void transpose_square(From from, To to) {
 template <class T>
 class TokenCopier {
  public:
-  explicit TokenCopier(const CopyTokensArgs& a)
-      : a_(a), from_(*a.from.view), to_(*a.to.view), width_(from_.width()),
-        from_at_(token_offsets(a.from, a.tokens)), to_at_(token_offsets(a.to, a.tokens)), from_dims_(width_) {
+  TokenCopier(const Copy& copy, int64_t layers, int64_t tokens)
+      : copy_(copy), from_(*copy.from.view), to_(*copy.to.view), layers_(layers), width_(from_.width()),
+        from_at_(token_offsets(copy.from, tokens)), to_at_(token_offsets(copy.to, tokens)), from_dims_(width_) {
     from_.for_dims([&](int64_t d, int64_t offset) { from_dims_[d] = offset; });
   }
 
-  // A few tokens of one layer at a time, which stay in the cache whichever way the layouts run.
-  void run() const {
-    for (int64_t first = 0; first < a_.tokens; first += kTokens) {
-      const int64_t end = std::min(a_.tokens, first + kTokens);
-      for (int64_t layer = 0; layer < a_.layers; ++layer) {
-        const T* from = static_cast<const T*>(from_.data) + layer * a_.from.layer_stride;
-        T* to = static_cast<T*>(to_.data) + layer * a_.to.layer_stride;
-        if (is_one_run(from_, from_at_, first, end) && is_one_run(to_, to_at_, first, end)) {
-          const int64_t bytes = sizeof(T) * (end - first) * from_.heads * width_;
-          prefetch(from + from_at_[first] + a_.from.layer_stride, std::min<int64_t>(bytes, 2048));
-          copy_bytes(to + to_at_[first], from + from_at_[first], bytes);
-          continue;
-        }
-        for (int64_t i = first; i < end;) {
-          if (i + kVector <= end && copy_square(from, to, i)) i += kVector;
-          else copy_token(from, to, i++);
-        }
-      }
+  // A few tokens of one layer, which stay in the cache whichever way the layouts run.
+  void step(int64_t first, int64_t end, int64_t layer) {
+    const T* from = static_cast<const T*>(from_.data) + layer * copy_.from.layer_stride;
+    T* to = static_cast<T*>(to_.data) + layer * copy_.to.layer_stride;
+    from_ahead_ = to_next_step(copy_.from, from_at_, first, end, layer);
+    to_ahead_ = to_next_step(copy_.to, to_at_, first, end, layer);
+    if (is_one_run(from_, from_at_, first, end) && is_one_run(to_, to_at_, first, end)) {
+      const int64_t bytes = sizeof(T) * (end - first) * from_.heads * width_;
+      prefetch(from + from_at_[first] + from_ahead_, std::min<int64_t>(bytes, 2048));
+      return copy_bytes(to + to_at_[first], from + from_at_[first], bytes);
+    }
+    for (int64_t i = first; i < end;) {
+      if (i + kVector <= end && copy_square(from, to, i)) i += kVector;
+      else copy_token(from, to, i++);
     }
   }
 
  private:
-  static constexpr int64_t kTokens = 16, kVector = 16 / sizeof(T);
+  static constexpr int64_t kVector = 16 / sizeof(T);
+
+  ALWAYS_INLINE int64_t to_next_step(const Slab& slab, const std::vector<int64_t>& at, int64_t first, int64_t end,
+                                     int64_t layer) const {
+    if (layer + 1 < layers_) return slab.layer_stride;
+    return end < static_cast<int64_t>(at.size()) ? at[end] - at[first] - layer * slab.layer_stride : 0;
+  }
 
   // Whether these tokens lie one after another, as [token, head, dim].
   ALWAYS_INLINE bool is_one_run(const CacheView& v, const std::vector<int64_t>& at, int64_t first, int64_t end) const {
@@ -113,7 +121,8 @@ class TokenCopier {
     for (int64_t head = 0; head < from_.heads; ++head, from += from_.head_stride, to += to_.head_stride) {
       UNROLL for (int j = 0; j < kVector; ++j) {
         xs[j] = from + from_at_[i + j], ys[j] = to + to_at_[i + j];
-        prefetch((in ? xs[0] + j * width_ : xs[j]) + a_.from.layer_stride, sizeof(T) * width_);
+        prefetch((in ? xs[0] + j * width_ : xs[j]) + from_ahead_, sizeof(T) * width_);
+        if (in != out) prefetch((out ? ys[0] + j * width_ : ys[j]) + to_ahead_, sizeof(T) * width_);
       }
       if (in && out) copy_bytes(ys[0], xs[0], 16 * width_);
       for (int64_t d = 0; in != out && d < width_; d += kVector) {
@@ -138,27 +147,39 @@ class TokenCopier {
     for (int64_t head = 0; head < from_.heads; head += joined) {
       const T* x = from + from_at_[i] + head * from_.head_stride;
       T* y = to + to_at_[i] + head * to_.head_stride;
-      prefetch(x + a_.from.layer_stride, bytes);
+      prefetch(x + from_ahead_, bytes);
       if (rows) {
         copy_bytes(y, x, bytes);
       } else if (from_step && to_step) {
-        for (int64_t v = 0; v < width_ / kVector; ++v) std::memcpy(y + v * to_step, x + v * from_step, 16);
+        for (int64_t v = 0; v < width_ / kVector; ++v) {
+          if ((i + v) % 4 == 0) prefetch(y + v * to_step + to_ahead_, 16);  // A line holds four.
+          std::memcpy(y + v * to_step, x + v * from_step, 16);
+        }
       } else {
         to_.for_dims([&](int64_t d, int64_t offset) { y[offset] = x[from_dims_[d]]; });
       }
     }
   }
 
-  const CopyTokensArgs a_;
+  const Copy copy_;
   const CacheView from_, to_;
-  const int64_t width_;
+  const int64_t layers_, width_;
+  int64_t from_ahead_ = 0, to_ahead_ = 0;
   const std::vector<int64_t> from_at_, to_at_;
   std::vector<int64_t> from_dims_;
 };
 
+// The copies advance together, so those that share a page pass over its memory once.
 inline void copy_tokens(const CopyTokensArgs& a) {
-  with_dtype<true>(a.from.view->dtype, [&](auto* element) {
-    TokenCopier<std::remove_pointer_t<decltype(element)>>(a).run();
+  with_dtype<true>(a.copies->from.view->dtype, [&](auto* element) {
+    std::vector<TokenCopier<std::remove_pointer_t<decltype(element)>>> copiers;
+    copiers.reserve(a.count);
+    for (int64_t i = 0; i < a.count; ++i) copiers.emplace_back(a.copies[i], a.layers, a.tokens);
+    for (int64_t first = 0; first < a.tokens; first += kStepTokens) {
+      for (int64_t layer = 0; layer < a.layers; ++layer) {
+        for (auto& copier : copiers) copier.step(first, std::min(a.tokens, first + kStepTokens), layer);
+      }
+    }
   });
 #if defined(__AVX2__)
   _mm_sfence();  // Orders the streamed stores before whatever tells a peer of them.
