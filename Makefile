@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt scripts/install.sh $(wildc
 	@touch $@
 
 run: $(INSTALLED)
-	@$(BIN)/pdmesh up --sample "In two sentences, why is the sky blue?" $(ARGS)
+	@exec $(BIN)/pdmesh up --sample "In two sentences, why is the sky blue?" $(ARGS)
 
 test: $(INSTALLED)
 	@scripts/install-grpcurl.sh
