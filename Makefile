@@ -19,7 +19,7 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	@scripts/install-grpcurl.sh
-	scripts/offline.sh $(BIN)/pytest $(ARGS)
+	scripts/offline.sh $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The whole matrix of features, and the tests that start many ranks.
 test-slow: $(INSTALLED)

@@ -1,33 +1,26 @@
 """A request's way through the gateway, whichever API it came by."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 
-import grpc
 from opentelemetry.trace import Span
 
+from pdmesh.config.settings import GatewaySettings
 from pdmesh.engine.sequence import Sampling
 from pdmesh.errors import Code, RequestError, invalid
-from pdmesh.rpc.status import refusal
-from pdmesh.telemetry import tracing
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
-from pdmesh.v1.decode_pb2_grpc import DecodeStub
 from pdmesh.v1.inference_pb2 import GenerateResponse, Usage
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_STOP
 
-from .members import Prompt
-from .router import Route, Router
+from .admission import Admission
+from .limits import MAX_SALT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
+from .relay import NoFitError, Relay
+from .router import Router
 from .text import TextStream
 from .tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
-
-MAX_STOP_STRINGS = 16
-MAX_STOP_CHARACTERS = 256
-MAX_SALT_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
@@ -55,18 +48,28 @@ def seed_or_random(seed: int | None) -> int:
     return secrets.randbits(64) if seed is None else seed % 2**64
 
 
+def _num_characters(prompt: str | Chat) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    return sum(len(message["content"]) for message in prompt.messages)
+
+
 class Generator:
     def __init__(
-        self, model_name: str, vocab_size: int, tokenizer: Tokenizer, router: Router
+        self, settings: GatewaySettings, vocab_size: int, tokenizer: Tokenizer, router: Router
     ) -> None:
-        self.model_name = model_name
+        self.settings = settings
+        self.model_name = settings.model_name
+        self.admission = Admission(router, settings.max_queued_requests)
         self.tokenizer = tokenizer
         self.router = router
         self._vocab_size = vocab_size
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
-            message = f"model: {name!r} is not served here; this gateway serves {self.model_name!r}"
+            message = (
+                f"model: {name[:100]!r} is not served here; this gateway serves {self.model_name!r}"
+            )
             raise RequestError(Code.NOT_FOUND, message, "model")
 
     async def generate(self, request: Request, span: Span) -> AsyncGenerator[GenerateResponse]:
@@ -75,40 +78,32 @@ class Generator:
             {"pdmesh.request_id": request.id, "gen_ai.request.model": self.model_name}
         )
         self._check(request)
-        prompt = await self._tokenize(request)
-        span.set_attribute("gen_ai.usage.input_tokens", len(prompt))
-        with self.router.route(
-            Prompt(prompt, request.cache_salt), request.max_tokens or 1
-        ) as route:
-            if route is None:
-                raise self._too_long(request, len(prompt))
-            worker = route.decode.member.record.info.id
-            span.set_attribute("pdmesh.decode_worker", worker)
-            call = DecodeStub(route.decode.member.channel).Generate(
-                self._to_decode(request, prompt, route), metadata=tracing.to_metadata(span)
-            )
+        with self.admission.admitted(1):
+            prompt = await self._tokenize(request)
+            span.set_attribute("gen_ai.usage.input_tokens", len(prompt))
+            message = self._to_decode(request, prompt)
+            relay = Relay(self.router, self.settings, message, self._vocab_size, span)
             text, count = TextStream(self.tokenizer.decode, prompt, request.stop), 0
             try:
-                async for reply in call:
-                    route.prompt_done()
-                    count += 1
-                    reason = reply.finish_reason
-                    shown = None if reason == FINISH_REASON_STOP else reply.token.id
-                    piece = GenerateResponse(text=text.push(shown, bool(reason)), token=reply.token)
-                    piece.fake = reply.fake
-                    piece.finish_reason = FINISH_REASON_STOP if text.stopped else reason
-                    if piece.finish_reason:
-                        break
-                    yield piece
-                else:
-                    raise RequestError(Code.INTERNAL, "the decode worker ended the answer early")
-            except grpc.aio.AioRpcError as error:
-                if refused := refusal(error):
-                    raise refused from None
-                log.warning("%s failed on %s: %s", request.id, worker, error.details())
-                raise RequestError(Code.UNAVAILABLE, "the decode worker was lost") from None
+                with self.admission.holding(relay):
+                    async with aclosing(relay.tokens()) as replies:
+                        async for reply in replies:
+                            count += 1
+                            reason = reply.finish_reason
+                            shown = None if reason == FINISH_REASON_STOP else reply.token.id
+                            piece = GenerateResponse(
+                                text=text.push(shown, bool(reason)), token=reply.token
+                            )
+                            piece.fake = reply.fake
+                            piece.finish_reason = FINISH_REASON_STOP if text.stopped else reason
+                            if piece.finish_reason:
+                                break
+                            yield piece
+            except NoFitError:
+                if count:
+                    raise
+                raise self._too_long(request, len(prompt)) from None
             finally:
-                call.cancel()
                 span.set_attribute("gen_ai.usage.output_tokens", count)
         piece.usage.CopyFrom(
             Usage(
@@ -129,6 +124,8 @@ class Generator:
             raise invalid("stop", f"each string must have 1 to {MAX_STOP_CHARACTERS} characters")
         if len(request.cache_salt) > MAX_SALT_CHARACTERS:
             raise invalid("cache_salt", f"may have at most {MAX_SALT_CHARACTERS} characters")
+        if len(request.stop_token_ids) > MAX_STOP_TOKENS:
+            raise invalid("stop_token_ids", f"at most {MAX_STOP_TOKENS} are allowed")
         self._check_ids("stop_token_ids", request.stop_token_ids)
 
     def _check_ids(self, field: str, ids: Sequence[int]) -> None:
@@ -137,7 +134,13 @@ class Generator:
                 raise invalid(field, f"token {id_} is outside the vocabulary of {self._vocab_size}")
 
     async def _tokenize(self, request: Request) -> Sequence[int]:
-        prompt = request.prompt
+        prompt, context = request.prompt, self.router.context_length()
+        if not isinstance(prompt, str | Chat):
+            if 0 < context <= len(prompt):
+                raise self._too_long(request, len(prompt))
+        elif 0 < context * self.tokenizer.longest_token < (size := _num_characters(prompt)):
+            reason = f"its {size} characters can't fit in the context of {context} tokens"
+            raise invalid(request.prompt_field, reason)
         if isinstance(prompt, Chat):
             prompt = await asyncio.to_thread(self.tokenizer.encode_chat, prompt.messages)
         elif isinstance(prompt, str):
@@ -161,20 +164,13 @@ class Generator:
             reason = f"its {prompt_tokens} tokens exceed the context of every prefill worker"
         return invalid(request.prompt_field, reason)
 
-    def _to_decode(
-        self, request: Request, prompt: Sequence[int], route: Route
-    ) -> DecodeGenerateRequest:
-        decode = route.decode.member.record.info
+    def _to_decode(self, request: Request, prompt: Sequence[int]) -> DecodeGenerateRequest:
         eos_ids = set() if request.ignore_eos else self.tokenizer.eos_ids
         return DecodeGenerateRequest(
             request_id=request.id,
-            decode_incarnation=decode.incarnation,
             token_ids=prompt,
             sampling=request.sampling.to_proto(),
-            max_tokens=request.max_tokens or decode.context_length - len(prompt),
+            max_tokens=min(request.max_tokens or 0, 2**32 - 1),
             stop_token_ids=eos_ids.union(request.stop_token_ids),
-            prefills=route.choices,
-            local_prefill=self.router.local_prefill,
             cache_salt=request.cache_salt,
-            replica=route.decode.replica,
         )

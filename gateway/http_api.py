@@ -14,15 +14,17 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from pdmesh.errors import RequestError
+from pdmesh.errors import Code, RequestError
+from pdmesh.rpc.status import RETRY_AFTER_S
 from pdmesh.telemetry import tracing
 
+from .doors import Doors
 from .generation import Generator
+from .limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
 from .mesh_view import describe_workers, flush_caches
 from .openai_replies import ChatReply, CompletionReply, Json, Reply, describe_error, error_body
 from .openai_requests import Body, ChatBody, CompletionBody
 
-MAX_BODY_BYTES = 8 << 20
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -30,24 +32,69 @@ def _json(body: Json, status: int = 200) -> Response:
     return Response(orjson.dumps(body), status, media_type="application/json")
 
 
+def _failure(error: RequestError) -> Response:
+    status, problem = describe_error(error)
+    response = _json(problem, status)
+    if status in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
 def _event(body: Json) -> bytes:
     return b"data: " + orjson.dumps(body) + b"\n\n"
+
+
+class Bodies:
+    """Reads request bodies, within a limit on each and on all that are arriving."""
+
+    def __init__(self) -> None:
+        self._buffered = 0
+
+    async def read(self, http: HttpRequest) -> bytes:
+        too_large = HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
+        if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        data = bytearray()
+        try:
+            async for part in http.stream():
+                data += part
+                self._buffered += len(part)
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+                if self._buffered > MAX_BUFFERED_BYTES and len(data) > len(part) > 0:
+                    raise RequestError(Code.OVERLOADED, "too many large requests are arriving")
+            return bytes(data)
+        finally:
+            self._buffered -= len(data)
 
 
 class Completions:
     """An ASGI endpoint, which works on a request only for as long as its client stays."""
 
-    def __init__(self, generator: Generator, body: type[Body], reply: type[Reply]) -> None:
+    def __init__(
+        self,
+        generator: Generator,
+        doors: Doors,
+        bodies: Bodies,
+        body: type[Body],
+        reply: type[Reply],
+    ) -> None:
         self._generator = generator
+        self._doors = doors
+        self._bodies = bodies
         self._body = body
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
+        self._doors.check_client(http.headers.get("authorization"))
+        self._generator.admission.check()
         parent = tracing.from_metadata(http.headers.items())
         with tracing.span(f"POST {scope['path']}", parent, kind=SpanKind.SERVER) as span:
             try:
-                data = await _read_body(http)
+                data = await self._bodies.read(http)
             except ClientDisconnect:
                 return
             answer = asyncio.ensure_future(self._answer(data, http, send, span))
@@ -86,54 +133,44 @@ class Completions:
                 response = _json(reply.whole([piece async for piece in pieces]))
         except RequestError as error:
             tracing.mark_failed(span, error)
-            status, problem = describe_error(error)
             if streaming:
-                return await stream(_event(problem), more=False)
-            response = _json(problem, status)
+                return await stream(_event(describe_error(error)[1]), more=False)
+            response = _failure(error)
         return await response(http.scope, http.receive, send)
 
 
-async def _read_body(http: HttpRequest) -> bytes:
-    data = bytearray()
-    async for part in http.stream():
-        data += part
-        if len(data) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(data)
-
-
-def create_app(generator: Generator, bootstrap: str, grpc_address: str) -> Starlette:
+def create_app(generator: Generator, doors: Doors, grpc_address: str) -> Starlette:
     router, started = generator.router, int(time.time())
 
     def model_card() -> Json:
         card = {"id": generator.model_name, "object": "model", "created": started}
         return card | {"owned_by": "pdmesh", "max_model_len": router.context_length() or None}
 
-    async def models(_: HttpRequest) -> Response:
+    async def models(http: HttpRequest) -> Response:
+        doors.check_client(http.headers.get("authorization"))
         return _json({"object": "list", "data": [model_card()]})
 
     async def model(http: HttpRequest) -> Response:
-        try:
-            generator.check_model(http.path_params["name"])
-        except RequestError as error:
-            status, problem = describe_error(error)
-            return _json(problem, status)
+        doors.check_client(http.headers.get("authorization"))
+        generator.check_model(http.path_params["name"])
         return _json(model_card())
 
     async def health(_: HttpRequest) -> Response:
         return _json({"status": "ok"})
 
     async def ready(_: HttpRequest) -> Response:
-        if reason := router.why_not_ready():
+        if reason := generator.admission.why_not_ready():
             return _json({"status": "not ready", "reason": reason}, 503)
         return _json({"status": "ready"})
 
-    async def mesh(_: HttpRequest) -> Response:
+    async def mesh(http: HttpRequest) -> Response:
+        doors.check_admin(http.headers.get("authorization"))
         workers = await describe_workers(list(router.members.values()))
-        addresses = {"bootstrap": bootstrap, "grpc": grpc_address}
+        addresses = {"bootstrap": generator.settings.bootstrap, "grpc": grpc_address}
         return _json({"model": generator.model_name, **addresses, "workers": workers})
 
-    async def flush_cache(_: HttpRequest) -> Response:
+    async def flush_cache(http: HttpRequest) -> Response:
+        doors.check_admin(http.headers.get("authorization"))
         freed = await flush_caches(router.members.values())
         if silent := [name for name, count in freed.items() if count is None]:
             return _json(
@@ -142,6 +179,8 @@ def create_app(generator: Generator, bootstrap: str, grpc_address: str) -> Starl
         return _json({"pages_freed": freed})
 
     async def on_error(http: HttpRequest, error: Exception) -> Response:
+        if isinstance(error, RequestError):
+            return _failure(error)
         if not isinstance(error, HTTPException):
             return _json(error_body(500, "the gateway failed; its log has the cause"), 500)
         message = f"{http.method} {http.url.path}: {error.detail}"
@@ -149,12 +188,12 @@ def create_app(generator: Generator, bootstrap: str, grpc_address: str) -> Starl
         response.headers.update(error.headers or {})
         return response
 
-    completions = Completions(generator, CompletionBody, CompletionReply)
+    bodies = Bodies()
+    completions = Completions(generator, doors, bodies, CompletionBody, CompletionReply)
+    chat = Completions(generator, doors, bodies, ChatBody, ChatReply)
     routes = [
         Route("/v1/completions", completions, methods=["POST"]),
-        Route(
-            "/v1/chat/completions", Completions(generator, ChatBody, ChatReply), methods=["POST"]
-        ),
+        Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -162,4 +201,7 @@ def create_app(generator: Generator, bootstrap: str, grpc_address: str) -> Starl
         Route("/mesh", mesh),
         Route("/flush_cache", flush_cache, methods=["POST"]),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: on_error, 500: on_error})
+    return Starlette(
+        routes=routes,
+        exception_handlers=dict.fromkeys([RequestError, HTTPException, 500], on_error),
+    )

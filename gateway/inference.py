@@ -1,5 +1,6 @@
 """The gRPC Inference service."""
 
+import asyncio
 import uuid
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -7,7 +8,7 @@ from contextlib import aclosing
 from opentelemetry.trace import SpanKind
 
 from pdmesh.engine.sequence import Sampling
-from pdmesh.errors import RequestError, invalid
+from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.rpc.status import Context, abort
 from pdmesh.telemetry import tracing
 from pdmesh.v1 import inference_pb2 as pb
@@ -26,7 +27,11 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             with tracing.span("pdmesh.v1.Inference/Generate", parent, kind=SpanKind.SERVER) as span:
                 async with aclosing(self._generator.generate(_read(request), span)) as pieces:
                     async for piece in pieces:
-                        await context.write(piece)
+                        async with asyncio.timeout(self._generator.settings.client_timeout_s):
+                            await context.write(piece)
+        except TimeoutError:
+            stalled = "the client stopped reading (client_timeout_s)"
+            await abort(context, RequestError(Code.ABORTED, stalled))
         except RequestError as error:
             await abort(context, error)
 

@@ -6,16 +6,23 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import grpc
 
 from pdmesh.kv.prefix import extend_keys
-from pdmesh.rpc.options import CHANNEL_OPTIONS
-from pdmesh.v1.worker_pb2 import ROLE_DECODE, WORKER_STATE_READY, WatchCacheRequest, WorkerRecord
+from pdmesh.rpc.breaker import Breaker
+from pdmesh.rpc.roster import Contact
+from pdmesh.v1.worker_pb2 import (
+    ROLE_DECODE,
+    WORKER_STATE_READY,
+    WatchCacheRequest,
+    WatchCacheResponse,
+    WorkerRecord,
+)
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
 RETRY_S = 1.0
+MAX_CACHE_KEYS = 1 << 24
 _TURNS = itertools.count(1)
 
 
@@ -23,7 +30,7 @@ _TURNS = itertools.count(1)
 class Member:
     """One incarnation of a worker."""
 
-    record: WorkerRecord
+    contact: Contact
     obstacle: str = ""
     """Why this gateway can't use it, ready or not."""
     sent: Counter[int] = field(default_factory=Counter)
@@ -31,10 +38,18 @@ class Member:
     last_turns: Counter[int] = field(default_factory=Counter)
     cached: dict[int, set[bytes]] = field(default_factory=lambda: defaultdict(set))
     watch: asyncio.Task[None] | None = None
+    breaker: Breaker = field(default_factory=Breaker)
+    """While it is open the worker is the last choice. So bad requests can't close the mesh."""
+    draining_since: float | None = None
 
-    @cached_property
-    def channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.record.info.address, CHANNEL_OPTIONS)
+    @property
+    def record(self) -> WorkerRecord:
+        return self.contact.record
+
+    @property
+    def places_per_replica(self) -> int:
+        info = self.record.info
+        return info.max_running_requests // max(1, info.num_replicas)
 
     @property
     def is_decode(self) -> bool:
@@ -42,16 +57,29 @@ class Member:
 
     @property
     def is_usable(self) -> bool:
-        return self.record.status.state == WORKER_STATE_READY and not self.obstacle
+        """Only decode workers need to reach a prefill worker, and they report on that."""
+        is_ready = self.record.status.state == WORKER_STATE_READY and not self.obstacle
+        return is_ready and (self.contact.is_reachable or not self.is_decode)
 
     async def watch_cache(self) -> None:
         while True:
             with contextlib.suppress(grpc.RpcError):
-                async for changes in WorkerStub(self.channel).WatchCache(WatchCacheRequest()):
-                    self.cached[changes.replica].update(changes.added)
-                    self.cached[changes.replica].difference_update(changes.removed)
+                call = WorkerStub(self.contact.channel).WatchCache(WatchCacheRequest())
+                async for changes in call:
+                    if not self._apply(changes):
+                        call.cancel()
+                        break
             self.cached.clear()
             await asyncio.sleep(RETRY_S)
+
+    def _apply(self, changes: WatchCacheResponse) -> bool:
+        """False if the worker claims more than it can hold."""
+        if changes.replica >= max(1, self.record.info.num_replicas):
+            return False
+        keys = self.cached[changes.replica]
+        keys.update(changes.added)
+        keys.difference_update(changes.removed)
+        return len(keys) <= min(MAX_CACHE_KEYS, 2 * self.record.status.pages_total)
 
 
 class Prompt:

@@ -63,9 +63,9 @@ async def flush_caches(members: Iterable[Member]) -> dict[str, int | None]:
 
     async def flush(member: Member) -> tuple[str, int | None]:
         try:
-            reply = await WorkerStub(member.channel).FlushCache(
-                FlushCacheRequest(), timeout=FLUSH_TIMEOUT_S
-            )
+            with member.contact.in_use() as channel:
+                request = FlushCacheRequest()
+                reply = await WorkerStub(channel).FlushCache(request, timeout=FLUSH_TIMEOUT_S)
         except grpc.RpcError:
             return member.record.info.id, None
         return member.record.info.id, reply.pages_freed
@@ -79,8 +79,9 @@ async def _describe(member: Member) -> dict[str, Any]:
     record, reached = member.record, True
     if record.status.state in STATES:
         try:
-            stub = WorkerStub(member.channel)
-            record = (await stub.Describe(DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)).worker
+            with member.contact.in_use() as channel:
+                call = WorkerStub(channel).Describe(DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)
+                record = (await call).worker
         except grpc.RpcError:
             reached = False
     info, status = record.info, record.status
@@ -113,7 +114,9 @@ def _geometry(record: WorkerRecord) -> dict[str, Any]:
 
 
 def _pairing(pairing: Pairing) -> dict[str, Any]:
-    state = "agreed" if pairing.transport else "refused" if pairing.mismatches else "pending"
+    state = "refused" if pairing.mismatches else "pending"
+    if pairing.transport:
+        state = "suspended" if pairing.error else "agreed"
     reasons = [
         f"{m.field}: {m.prefill_value} on prefill, {m.decode_value} on decode"
         for m in pairing.mismatches

@@ -17,11 +17,15 @@ Json = dict[str, Any]
 FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 STATUSES = {
     Code.INVALID: 400,
+    Code.UNAUTHENTICATED: 401,
+    Code.FORBIDDEN: 403,
     Code.NOT_FOUND: 404,
     Code.OVERLOADED: 429,
     Code.INTERNAL: 500,
     Code.UNAVAILABLE: 503,
+    Code.ABORTED: 503,
 }
+CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
@@ -35,7 +39,7 @@ def error_body(
 
 def describe_error(error: RequestError) -> tuple[int, Json]:
     status = STATUSES[error.code]
-    code = "model_not_found" if error.code is Code.NOT_FOUND else error.code.name.lower()
+    code = CODES.get(error.code, error.code.name.lower())
     return status, error_body(status, str(error), error.field, code)
 
 

@@ -10,6 +10,7 @@ from pdmesh.engine.sequence import MAX_LOGPROBS, Sampling
 from pdmesh.errors import Code, RequestError, invalid
 
 from .generation import Chat, Request, seed_or_random
+from .limits import check_shape
 
 NO_EFFECT_ON_THE_ANSWER = {
     "user",
@@ -78,6 +79,7 @@ class Body(BaseModel):
             raise RequestError(Code.INVALID, f"the body is not JSON: {error}") from None
         if not isinstance(body, dict):
             raise RequestError(Code.INVALID, "the body must be a JSON object")
+        check_shape(body)
         # In OpenAI's API, null means the default.
         body = {k: v for k, v in body.items() if v is not None and k not in NO_EFFECT_ON_THE_ANSWER}
         for name in NEUTRAL.keys() & body.keys():

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
+from typing import Self
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
 from pdmesh.handoff.pairings import is_fake
+from pdmesh.rpc.roster import Contact
 from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
-from pdmesh.v1.worker_pb2 import WorkerRecord
+from pdmesh.v1.worker_pb2 import WORKER_STATE_DRAINING, ModelFingerprint, WorkerRecord
 
 from .members import Member, Prompt, Target
 from .policies import POLICIES
@@ -21,7 +22,20 @@ MAX_PREFILL_CHOICES = 3
 
 
 @dataclass
+class History:
+    """What has happened to a request, as far as routing it again depends on that."""
+
+    answer: list[int] = field(default_factory=list)
+    fingerprint: ModelFingerprint | None = None
+    """Of the model that began the answer. No other may continue it."""
+    tried: set[str] = field(default_factory=set)
+    """Incarnations that it would rather not meet again."""
+
+
+@dataclass
 class Route:
+    """The chosen replicas, which are charged with the request within a `with` block."""
+
     decode: Target
     prefills: list[Target]
     """Best first."""
@@ -39,6 +53,19 @@ class Route:
             for target in self.prefills
         ]
 
+    def __enter__(self) -> Self:
+        self.decode.charge(1)
+        self.decode.take_turn()
+        for prefill in self.prefills[:1]:
+            self.prompt_tokens = prefill.uncached_tokens
+            prefill.charge(self.prompt_tokens)
+            prefill.take_turn()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.prompt_done()
+        self.decode.charge(-1)
+
     def prompt_done(self) -> None:
         if self.prompt_tokens:
             self.prefills[0].charge(-self.prompt_tokens)
@@ -50,7 +77,8 @@ class Router:
         self._settings = settings
         self._tokenizer_digest = tokenizer_digest
         self._all_joined = False
-        self._closing: set[asyncio.Task[None]] = set()
+        self._draining: set[str] = set()
+        self.has_draining = asyncio.Event()
         mode = (
             "UNSPECIFIED" if settings.local_prefill == "never" else settings.local_prefill.upper()
         )
@@ -58,23 +86,23 @@ class Router:
         self.members: dict[str, Member] = {}
         self.changed = asyncio.Event()
 
-    def on_member(self, incarnation: str, record: WorkerRecord | None) -> None:
-        if record is None:
-            departed = self.members.pop(incarnation)
-            if departed.watch:
-                departed.watch.cancel()
-            if "channel" in vars(departed):
-                # Its streams may still finish: it could have lost only the bootstrap.
-                task = asyncio.create_task(_close_when_idle(departed))
-                self._closing.add(task)
-                task.add_done_callback(self._closing.discard)
+    def on_member(self, incarnation: str, contact: Contact | None) -> None:
+        if contact is None:
+            if watch := self.members.pop(incarnation).watch:
+                watch.cancel()
+            self._draining.discard(incarnation)
         else:
-            member = self.members.setdefault(incarnation, Member(record))
-            member.record = record
+            record = contact.record
+            if (member := self.members.get(incarnation)) is None:
+                member = self.members[incarnation] = Member(contact)
+            if record.status.state == WORKER_STATE_DRAINING and member.draining_since is None:
+                member.draining_since = time.monotonic()
+                self._draining.add(incarnation)
             if not member.obstacle and (obstacle := self._obstacle(record)):
                 member.obstacle = f"{record.info.id} {obstacle}"
                 log.warning("not routing to %s", f"{record.info.id}: it {obstacle}")
             self._all_joined = self._all_joined or not self._yet_to_join()
+        (self.has_draining.set if self._draining else self.has_draining.clear)()
         self.changed.set()
 
     def watch_caches(self) -> None:
@@ -106,7 +134,11 @@ class Router:
         return bool(self.local_prefill) or is_fake(decode.record.info)
 
     def _partners(self, decode: Member) -> list[Member]:
-        agreed = (p.prefill_incarnation for p in decode.record.status.pairings if p.transport)
+        agreed = (
+            p.prefill_incarnation
+            for p in decode.record.status.pairings
+            if p.transport and not p.error
+        )
         return [m for key in agreed if (m := self.members.get(key)) is not None and m.is_usable]
 
     def _yet_to_join(self) -> str:
@@ -142,47 +174,58 @@ class Router:
             return str(error)
         return None
 
+    def may_recover(self, history: History) -> bool:
+        """Whether workers that could serve it are still there, if only starting or silent."""
+
+        def could_serve(member: Member) -> bool:
+            model = member.record.info.fingerprint
+            is_same = history.fingerprint in (None, model) or not model.weights
+            return is_same and not member.obstacle and member.draining_since is None
+
+        hopes = list(filter(could_serve, self.members.values()))
+        has_prefill = not all(member.is_decode for member in hopes)
+        return any(m.is_decode and (has_prefill or self._needs_no_prefill(m)) for m in hopes)
+
+    def places(self) -> int:
+        """Requests that the decode workers can run at once."""
+        return sum(decode.record.info.max_running_requests for decode in self._decodes())
+
     def context_length(self) -> int:
         return max((decode.record.info.context_length for decode in self._decodes()), default=0)
 
-    @contextmanager
-    def route(self, prompt: Prompt, answer_tokens: int) -> Iterator[Route | None]:
-        """Chooses replicas, and charges them within the block. None if it fits no worker."""
+    def route(
+        self, prompt: Prompt, answer_tokens: int, history: History | None = None
+    ) -> Route | None:
+        """None if it fits no worker. `prompt` includes the answer so far."""
+        history, now = history or History(), time.monotonic()
         length, cost = len(prompt.token_ids), POLICIES[self._settings.routing_policy]
 
         def rank(target: Target) -> tuple[float, int]:
             return cost(target, prompt), target.last_turn
 
+        def doubts(target: Target) -> tuple[bool, bool]:
+            member = target.member
+            was_tried = member.record.info.incarnation in history.tried
+            return was_tried, bool(member.breaker.pause_left_s(now))
+
         def best_replica(member: Member) -> Target:
             return min(Target.each_of(member, prompt), key=rank)
 
-        options = []
-        for member, partners in self._serving():
-            fitting = [p for p in partners if p.record.info.context_length >= length]
+        serving, options = self._serving(), []
+        serving = [
+            x for x in serving if history.fingerprint in (None, x[0].record.info.fingerprint)
+        ]
+        if not serving:
+            raise RequestError(Code.UNAVAILABLE, "no decode worker with the same weights is left")
+        for member, partners in serving:
+            # If only its answer makes it too long for them, the decode worker computes it.
+            asked = length - len(history.answer)
+            fitting = [p for p in partners if p.record.info.context_length >= asked]
             fits = member.record.info.context_length >= length + answer_tokens
             if fits and (fitting or self._needs_no_prefill(member)):
                 options.append((best_replica(member), fitting))
         if not options:
-            yield None
-            return
-        decode, fitting = min(options, key=lambda option: (not option[1], rank(option[0])))
-        route = Route(decode, sorted(map(best_replica, fitting), key=rank)[:MAX_PREFILL_CHOICES])
-        decode.charge(1)
-        decode.take_turn()
-        for prefill in route.prefills[:1]:
-            route.prompt_tokens = prefill.uncached_tokens
-            prefill.charge(route.prompt_tokens)
-            prefill.take_turn()
-        try:
-            yield route
-        finally:
-            route.prompt_done()
-            decode.charge(-1)
-
-
-async def _close_when_idle(member: Member) -> None:
-    while True:
-        await asyncio.sleep(5)
-        if not member.sent.total():
-            await member.channel.close()
-            return
+            return None
+        decode, fitting = min(options, key=lambda x: (doubts(x[0]), not x[1], rank(x[0])))
+        prefills = sorted(map(best_replica, fitting), key=lambda x: (doubts(x), rank(x)))
+        return Route(decode, prefills[:MAX_PREFILL_CHOICES])

@@ -33,6 +33,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self.digest = tokenizer_digest(folder)
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        """Characters that one token stands for, at most."""
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         config = read_json(folder / "special_tokens_map.json")
         config |= read_json(folder / "tokenizer_config.json")
@@ -67,7 +69,7 @@ class Tokenizer:
             text = self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, **self._special_tokens
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
             raise invalid("messages", f"the chat template refused them: {error}") from None
         return self.encode(text, add_special_tokens=False)  # The template writes its own.
 

@@ -32,6 +32,10 @@ class Code(enum.Enum):
     NOT_FOUND = "NOT_FOUND"
     OVERLOADED = "RESOURCE_EXHAUSTED"
     UNAVAILABLE = "UNAVAILABLE"
+    ABORTED = "ABORTED"
+    """Work that had begun was given up."""
+    UNAUTHENTICATED = "UNAUTHENTICATED"
+    FORBIDDEN = "PERMISSION_DENIED"
     INTERNAL = "INTERNAL"
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from pdmesh.client.gateway import Gateway, GatewayError
-from pdmesh.launch.process import together
+from pdmesh.tasks import together
 
 Figures = dict[str, float]
 

@@ -18,7 +18,7 @@ from pdmesh.handoff.receiver import Receiver, Timeouts
 from pdmesh.handoff.sender import Sender
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.plan import Plan
-from pdmesh.launch.process import together
+from pdmesh.tasks import together
 from pdmesh.transport.base import Wiring
 from pdmesh.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from pdmesh.v1.sampling_pb2 import Token

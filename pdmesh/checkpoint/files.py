@@ -44,6 +44,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     shards = read_json(folder / WEIGHTS_INDEX).get("weight_map", {})
+    for name in shards.values():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise StartupError(
+                f"{folder / WEIGHTS_INDEX} names {name}, which is outside its folder"
+            )
     return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
 
 

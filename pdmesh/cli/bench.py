@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from pdmesh.bench.load import Figures, Load
-from pdmesh.cli.options import AsJson, Url
+from pdmesh.cli.options import ApiKey, AsJson, Url
 from pdmesh.client.gateway import DEFAULT_URL, Gateway
 from pdmesh.config.settings import PrefillSettings
 from pdmesh.config.sources import resolve
@@ -34,6 +34,7 @@ def _count(help: str, default: int) -> object:
 @app.command()
 def serve(
     url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
     workload: Annotated[
         Workload,
         typer.Option(help="chat measures throughput; interference, stalls by long prompts."),
@@ -58,7 +59,7 @@ def serve(
         raise StartupError(f"--{next(iter(given)).replace('_', '-')} is for --workload chat only")
 
     async def measure() -> Figures:
-        async with Gateway(url) as gateway:
+        async with Gateway(url, api_key) as gateway:
             load = Load(gateway, await gateway.model_name(), vocab_size, seed)
             await load.request(16, 4)  # Warms up.
             return await (load.chat(**given) if workload is Workload.CHAT else load.interference())

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdmesh.cli.options import Url
+from pdmesh.cli.options import ApiKey, Url
 from pdmesh.client.gateway import DEFAULT_URL, Gateway, GatewayError
 
 
@@ -31,6 +31,7 @@ def chat(
         str | None, typer.Argument(help="One question. Without it, a conversation begins.")
     ] = None,
     url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.6,
@@ -40,7 +41,7 @@ def chat(
 
     async def ask(text: str) -> None:
         question = {"role": "user", "content": text}
-        async with Gateway(url) as gateway:
+        async with Gateway(url, api_key) as gateway:
             answer = await print_answer(
                 gateway, [*history, question], max_tokens=max_tokens, temperature=temperature
             )
@@ -51,7 +52,7 @@ def chat(
         return
 
     async def greet() -> None:
-        async with Gateway(url) as gateway:
+        async with Gateway(url, api_key) as gateway:
             print(f"{await gateway.model_name()}. Ctrl-C stops an answer; Ctrl-D leaves.")
 
     asyncio.run(greet())

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import resource
 import subprocess
 import sys
@@ -12,12 +13,14 @@ from typing import Annotated, Literal
 import grpc
 import typer
 
+from pdmesh.config.settings import ClusterSettings
+from pdmesh.config.sources import resolve
 from pdmesh.config.values import split_address
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.handoff.pairings import describe_terms
 from pdmesh.handoff.refusals import explain
 from pdmesh.launch.cores import this_machine
-from pdmesh.rpc.options import CHANNEL_OPTIONS
+from pdmesh.rpc.access import Access
 from pdmesh.transport.available import is_installed, rdma_ports
 from pdmesh.v1.bootstrap_pb2 import ListWorkersRequest
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
@@ -87,16 +90,16 @@ def _machine() -> Iterator[Finding]:
         yield Finding("FAIL" if ports else "note", "locked memory", f"{limit >> 20} MiB; {remedy}")
 
 
-async def _pair(decode: WorkerInfo, pairing: Pairing) -> Finding:
+async def _pair(access: Access, decode: WorkerInfo, pairing: Pairing) -> Finding:
     name = f"{pairing.prefill_id} -> {decode.id}"
     if pairing.mismatches:
         return Finding("FAIL", "pair", explain(pairing.prefill_id, decode.id, pairing.mismatches))
-    if not pairing.transport:
+    if pairing.error or not pairing.transport:
         return Finding("FAIL", "pair", f"{name}: {pairing.error or 'handshake under way'}")
     agreed = f"{name}: {pairing.transport}, {describe_terms(pairing.terms)}"
     request = MeasureLinkRequest(prefill_incarnation=pairing.prefill_incarnation)
     try:
-        async with grpc.aio.insecure_channel(decode.address, CHANNEL_OPTIONS) as channel:
+        async with access.channel(decode.address) as channel:
             moved = await DecodeStub(channel).MeasureLink(request, timeout=TIMEOUT_S)
     except grpc.aio.AioRpcError as error:
         return Finding("FAIL", "pair", f"{agreed}; measuring it failed: {error.details()}")
@@ -104,15 +107,18 @@ async def _pair(decode: WorkerInfo, pairing: Pairing) -> Finding:
 
 
 async def _mesh(bootstrap: str) -> list[Finding]:
+    access = Access.of(resolve(ClusterSettings, {}, os.environ), bootstrap)
     try:
-        async with grpc.aio.insecure_channel(bootstrap, CHANNEL_OPTIONS) as channel:
+        async with access.channel(bootstrap) as channel:
             listing = await BootstrapStub(channel).ListWorkers(ListWorkersRequest(), timeout=10)
-    except grpc.aio.AioRpcError:
+    except grpc.aio.AioRpcError as error:
+        if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+            raise ExitError(f"the bootstrap at {bootstrap} says: {error.details()}") from None
         raise ExitError(f"no bootstrap answers at {bootstrap}; `pdmesh status` shows it") from None
     decodes = sorted(
         (w for w in listing.workers if w.info.role == ROLE_DECODE), key=lambda w: w.info.id
     )
-    pairs = [await _pair(d.info, pairing) for d in decodes for pairing in d.status.pairings]
+    pairs = [await _pair(access, d.info, pairing) for d in decodes for pairing in d.status.pairings]
     return pairs or [Finding("note", "pair", f"none among {len(listing.workers)} workers")]
 
 

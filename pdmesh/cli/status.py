@@ -8,17 +8,17 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from pdmesh.cli.options import AsJson, Url
+from pdmesh.cli.options import AdminKey, AsJson, Url
 from pdmesh.client.gateway import DEFAULT_URL, Gateway, Json
 
 COLUMNS = ["worker", "state", "address", "active", "pages", "cached", "prefilled", "KV read"]
 
 
-def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
+def status(url: Url = DEFAULT_URL, admin_api_key: AdminKey = None, as_json: AsJson = False) -> None:
     """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""
 
     async def ask() -> tuple[Json, str | None]:
-        async with Gateway(url) as gateway:
+        async with Gateway(url, admin_api_key) as gateway:
             return await gateway.get("/mesh"), await gateway.why_not_ready()
 
     mesh, obstacle = asyncio.run(ask())
@@ -47,7 +47,7 @@ def _print(mesh: Json, obstacle: str | None) -> None:
         )
         for pair in worker["pairings"]:
             agreed = pair["transport"] and f"{pair['transport']}, {pair['terms']}"
-            detail = agreed or pair["reason"] or "handshake under way"
+            detail = pair["reason"] or agreed or "handshake under way"
             notes.append(f"{pair['prefill']} -> {name}: {pair['state']}, {detail}")
         notes += [f"{name} fell back: {kind} x{n}" for kind, n in worker["fallbacks"].items()]
         if checked := worker["guesses_checked"]:

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from pdmesh.cli.chat import print_answer
-from pdmesh.client.gateway import Gateway, GatewayError
+from pdmesh.client.gateway import GatewayError
 from pdmesh.config.settings import DEFAULT_HTTP_PORT, DEFAULT_MODEL
 from pdmesh.errors import StartupError
 from pdmesh.launch.cores import this_machine
 from pdmesh.launch.plan import Plan, Wishes, make_plan
 from pdmesh.launch.process import until_signal
-from pdmesh.launch.supervisor import Supervisor
+from pdmesh.launch.supervisor import Running, Supervisor
 from pdmesh.rpc.options import listen
 from pdmesh.telemetry.logs import configure_logs
 
@@ -57,17 +57,17 @@ def up(
     plan = make_plan(wishes, this_machine(), os.environ)
     _prepare(plan)
 
-    async def on_ready(gateway: Gateway) -> None:
+    async def on_ready(mesh: Running) -> None:
+        gateway, elapsed_s = mesh.gateway, time.monotonic() - started
+        print(
+            f"pdmesh is ready after {elapsed_s:.1f} s, serving {plan.gateway.model_name}\n"
+            f"  OpenAI API  {gateway.url}/v1\n"
+            f"  gRPC        {mesh.grpc_address}\n"
+            f"  bootstrap   {mesh.bootstrap_address}"
+            + (f", with the token in {mesh.token_path}" if mesh.token_path else ""),
+            flush=True,
+        )
         try:
-            mesh = await gateway.get("/mesh")
-            elapsed_s = time.monotonic() - started
-            print(
-                f"pdmesh is ready after {elapsed_s:.1f} s, serving {mesh['model']}\n"
-                f"  OpenAI API  {gateway.url}/v1\n"
-                f"  gRPC        {mesh['grpc']}\n"
-                f"  bootstrap   {mesh['bootstrap']}",
-                flush=True,
-            )
             if sample:
                 print(f"\n> {sample}", flush=True)
                 question = {"role": "user", "content": sample}
@@ -76,7 +76,8 @@ def up(
         except GatewayError as error:
             log.warning("%s", error)
 
-    asyncio.run(until_signal(Supervisor(plan, on_ready).run()))
+    drain = asyncio.Event()
+    asyncio.run(until_signal(Supervisor(plan, on_ready).run(drain), drain))
 
 
 def _prepare(plan: Plan) -> None:

@@ -1,7 +1,10 @@
 """A small client for a gateway, or for any server with OpenAI's API."""
 
+import hashlib
+import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
@@ -18,14 +21,20 @@ class GatewayError(ExitError):
 
 
 class Gateway:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None, certificate: str | None = None) -> None:
+        """With the file of the server's own `certificate`, that one is trusted and no other."""
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._certificate = certificate
         url = url if "://" in url else f"http://{url}"
         self.url = url.rstrip("/").removesuffix("/v1")
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
             # Some servers drop a connection after a stream without saying that they will.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True, ssl=_trust(self._certificate)
+            ),
+            headers=self._headers,
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=1200),
         )
         return self
@@ -37,10 +46,14 @@ class Gateway:
     def _translated(self) -> Iterator[None]:
         try:
             yield
+        except aiohttp.ClientSSLError as error:
+            remedy = "SSL_CERT_FILE names the authority to trust"
+            raise GatewayError(f"TLS with {self.url} failed: {error}; {remedy}") from None
         except aiohttp.ClientConnectorError:
             raise GatewayError(f"nothing answers at {self.url}; is `pdmesh up` running?") from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise GatewayError(f"the request to {self.url} failed: {error!r}") from None
+            reason = f"{type(error).__name__} {error}"  # Its repr would show the key.
+            raise GatewayError(f"the request to {self.url} failed: {reason}") from None
 
     async def get(self, path: str) -> Json:
         with self._translated():
@@ -82,6 +95,14 @@ class Gateway:
         async for event in self.stream("/v1/chat/completions", {"messages": messages, **options}):
             for choice in event["choices"]:
                 yield choice["delta"].get("content") or ""
+
+
+def _trust(certificate: str | None) -> aiohttp.Fingerprint | bool:
+    if certificate is None:
+        return True
+    chain = Path(certificate).read_text()
+    first = chain[chain.index(ssl.PEM_HEADER) : chain.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
+    return aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(first)).digest())
 
 
 async def _raise_for_status(response: aiohttp.ClientResponse) -> None:

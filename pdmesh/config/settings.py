@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from pdmesh.config.values import Address, CpuList, NameList, NumberList, PortRange
+from pdmesh.config.values import Address, CpuList, NameList, NumberList, PortRange, Secret
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -19,7 +19,10 @@ ALIASES = {
     "dp_size": "data_parallel_size",
     "ep_size": "expert_parallel_size",
     "disaggregation_decode_extra_slots": "decode_extra_slots",
+    "watchdog_timeout": "watchdog_timeout_s",
 }
+SECRETS = ("cluster_token", "api_key", "admin_api_key")
+"""Never printed, and never put on a command line."""
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
@@ -31,10 +34,25 @@ Backend = Literal["auto", "torch", "native"]
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
-class Settings(BaseModel):
-    """What every process has."""
+class ClusterSettings(BaseModel):
+    """What admits a process to the mesh."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    cluster_token: Secret | None = None
+    """A secret that every call between the mesh's processes must carry. `up` makes one."""
+    cluster_tls_cert: Text | None = None
+    """PEM file with this process's certificate, for mutual TLS between the mesh's processes."""
+    cluster_tls_key: Text | None = None
+    """PEM file with that certificate's key."""
+    cluster_tls_ca: Text | None = None
+    """PEM file with the authority that signs the mesh's certificates, and no others."""
+    cluster_tls_name: Text = "pdmesh"
+    """The DNS name in every such certificate, in place of its host's."""
+
+
+class Settings(ClusterSettings):
+    """What every process has."""
 
     host: Text = "127.0.0.1"
     """Address to listen on."""
@@ -65,6 +83,10 @@ class MemberSettings(Settings):
     advertise_host: Text | None = None
     """Address that others should dial. By default `host`, or with a wildcard there, the address
     that faces the bootstrap service."""
+    heartbeat_s: Seconds = 0.75
+    """Most time between the pings that a gateway or a decode worker sends to a worker."""
+    heartbeat_timeout_s: Seconds = 1.0
+    """A worker that leaves a ping unanswered for this long is not used until it answers."""
 
     @property
     def model_name(self) -> str:
@@ -87,6 +109,26 @@ class GatewaySettings(MemberSettings):
     """`/ready` waits until this many prefill workers have joined once."""
     expect_decode: Annotated[int, Field(ge=0)] = 0
     """`/ready` waits until this many decode workers have joined once."""
+    max_queued_requests: Count = 1024
+    """Most requests that it takes beyond those that the decode workers can run at once."""
+    max_retries: Annotated[int, Field(ge=0, le=100)] = 3
+    """Failures of workers and handoffs that one request may outlive."""
+    resume_timeout_s: Seconds = 10.0
+    """How long an interrupted request waits for a worker that is starting, silent or full."""
+    handover_delay_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 5.0
+    """How long a draining worker's requests may finish there, before they move to another."""
+    drain_timeout_s: Seconds = 30.0
+    """After SIGTERM, how long requests may take to finish. Under `up`, by default 5."""
+    client_timeout_s: Seconds = 60.0
+    """A client is cut off if it takes this long to send its request, or reads nothing."""
+    api_key: Secret | None = None
+    """Keys, separated by commas, of which clients must send one. By default none is needed."""
+    admin_api_key: Secret | None = None
+    """Keys for the admin routes, which are closed if only `api_key` is set."""
+    tls_cert: Text | None = None
+    """PEM file with the certificate chain for clients, on HTTP and gRPC."""
+    tls_key: Text | None = None
+    """PEM file with that certificate's key."""
 
 
 class WorkerSettings(MemberSettings):
@@ -167,6 +209,10 @@ class WorkerSettings(MemberSettings):
     """Most requests that wait. Others are refused."""
     queue_timeout_s: Seconds = 600.0
     """A request that has waited this long for pages is refused."""
+    watchdog_timeout_s: Seconds = 300.0
+    """A worker exits if one model step, or its event loop, is stuck for this long."""
+    drain_timeout_s: Seconds = 600.0
+    """After SIGTERM, how long requests that can't move to another worker may take to finish."""
     transport: TransportName = "auto"
     """How KV pages move. `auto` prefers RDMA, then NIXL, then Mooncake over TCP, then gRPC.
     With `fake`, a decode worker skips prompts and answers nonsense, for benchmarks."""

@@ -9,10 +9,18 @@ from typing import Literal, NoReturn, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from pdmesh.config.settings import ALIASES, ROLES, Settings, flag, variable
+from pdmesh.config.settings import (
+    ALIASES,
+    ROLES,
+    SECRETS,
+    ClusterSettings,
+    Settings,
+    flag,
+    variable,
+)
 from pdmesh.errors import StartupError
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=ClusterSettings)
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
@@ -47,9 +55,9 @@ def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, st
         for problem in error.errors():
             name = str(problem["loc"][0])
             reason = problem["msg"].removeprefix("Value error, ")
+            value = "not valid" if name in SECRETS else repr(problem["input"])
             problems.append(
-                f"{origins.get(name, flag(name))} is {problem['input']!r}: "
-                f"{reason[0].lower()}{reason[1:]}"
+                f"{origins.get(name, flag(name))} is {value}: {reason[0].lower()}{reason[1:]}"
             )
         raise StartupError("; ".join(problems)) from None
 
@@ -85,9 +93,14 @@ def from_flags(kind: type[S], role: str, argv: Sequence[str], environ: Mapping[s
 
 
 def to_flags(settings: Settings) -> list[str]:
-    return [
-        f"{flag(name)}={value}" for name, value in settings.model_dump(exclude_unset=True).items()
-    ]
+    values = settings.model_dump(exclude_unset=True, exclude=set(SECRETS))
+    return [f"{flag(name)}={value}" for name, value in values.items()]
+
+
+def secret_variables(settings: Settings) -> dict[str, str]:
+    """What `to_flags` leaves out, since any user can read a command line."""
+    values = {name: value for name, value in settings if name in SECRETS and value}
+    return {variable(name): value.get_secret_value() for name, value in values.items()}
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -98,15 +111,15 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, dict[str, str]]:
         path, equals, value = override.partition("=")
         target, dot, key = path.partition(".")
         if not (equals and dot):
-            raise StartupError(f"--set {override}: expected ROLE.KEY=VALUE")
+            raise StartupError(f"--set {path}: expected ROLE.KEY=VALUE")
         if target not in targets:
-            raise StartupError(f"--set {override}: ROLE must be one of {', '.join(targets)}")
+            raise StartupError(f"--set {path}: ROLE must be one of {', '.join(targets)}")
         key = key.replace("-", "_")
         key = ALIASES.get(key, key)
         owners = [role for role in targets[target] if key in ROLES[role].model_fields]
         if not owners:
             known = [name for role in targets[target] for name in ROLES[role].model_fields]
-            raise StartupError(f"--set {override}: {target} has no {key}{_suggest(key, known)}")
+            raise StartupError(f"--set {path}: {target} has no {key}{_suggest(key, known)}")
         for role in owners:
             values[role][key] = value
     return values

@@ -3,12 +3,13 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, SecretStr
 
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+    is_host = re.fullmatch(r"[\w.-]+|\[[0-9A-Fa-f:.]+(%[\w.-]+)?\]", host, re.ASCII)
+    if not (is_host and re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536):
         raise ValueError("expected HOST:PORT")
     return host.strip("[]"), int(port)
 
@@ -34,6 +35,17 @@ def parse_cpus(text: str) -> set[int]:
     return cpus
 
 
+def _check_secret(secret: SecretStr) -> SecretStr:
+    if not all(re.fullmatch(r"[!-~]+", key) for key in secret.get_secret_value().split(",")):
+        raise ValueError("expected printable ASCII, with no spaces and no empty entry")
+    return secret
+
+
+def split_keys(keys: SecretStr | None) -> tuple[str, ...]:
+    return tuple(keys.get_secret_value().split(",")) if keys else ()
+
+
+Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
 Address = Annotated[str, AfterValidator(lambda text: split_address(text) and text)]
 PortRange = Annotated[str, AfterValidator(lambda text: parse_ports(text) and text)]
 CpuList = Annotated[str, AfterValidator(lambda text: parse_cpus(text) and text)]

@@ -61,6 +61,8 @@ class Engine:
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
     counts: Counter[str] = field(default_factory=Counter)
     """Under their names in WorkerStatus."""
+    step: Step | None = None
+    """The one under way."""
     _costs: StepCosts = field(default_factory=StepCosts)
     _jobs: dict[Sequence, Job] = field(default_factory=dict)
 
@@ -92,6 +94,7 @@ class Engine:
 
     def end(self, step: Step, outcomes: list[Outcome], started_ns: int, seconds: float) -> None:
         ended_ns, pages_moved, rows, prompt_tokens = time.time_ns(), False, 0, 0
+        self.step = None
         for work, outcome in zip(step.works, outcomes, strict=True):
             sequence, ids = work.sequence, [token.id for token in outcome.tokens]
             tokens = outcome.tokens[: self.scheduler.finish(work, ids)]
@@ -171,6 +174,8 @@ async def run_together(
             has_work.clear()
             await has_work.wait()
             continue
+        for engine, step in zip(engines, steps, strict=True):
+            engine.step = step
         started_ns, started = time.time_ns(), time.monotonic()
         outcomes = await run_steps(steps)
         seconds = time.monotonic() - started

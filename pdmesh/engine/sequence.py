@@ -10,7 +10,12 @@ from pdmesh.errors import invalid
 from pdmesh.v1 import sampling_pb2
 
 MAX_LOGPROBS = 20
-ARRIVALS = itertools.count()
+_ARRIVALS = itertools.count()
+
+
+def next_arrival(is_resumed: bool = False) -> int:
+    """A place in the queue. A request that a client is already reading goes before new ones."""
+    return next(_ARRIVALS) - (is_resumed << 62)
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,10 @@ class Sequence:
     peer: str = ""
     """For a SENT sequence, whose quota its pages count against."""
     salt: str = ""
-    arrival: int = field(default_factory=ARRIVALS.__next__)
+    arrival: int = field(default_factory=next_arrival)
     """The older goes first. A request that comes back keeps its number."""
     is_resumed: bool = False
+    """Whether it was admitted before, and so is never refused for a full queue."""
     is_paced: bool = False
     """Whether its prompt is cut into slices that don't stall the answers under way."""
     from_tokens: list[int] = field(default_factory=list)

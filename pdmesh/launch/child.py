@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
 import sys
 
 from pdmesh.config.settings import Settings, WorkerSettings
-from pdmesh.config.sources import to_flags
+from pdmesh.config.sources import secret_variables, to_flags
 from pdmesh.launch.process import SUPERVISOR_FD
 
 MODULES = {
@@ -37,6 +38,7 @@ class Child:
         ours, theirs = socket.socketpair()
         # numpy's BLAS would start a thread for every core, and is never used.
         environ = {"OPENBLAS_NUM_THREADS": "1", **os.environ, SUPERVISOR_FD: str(theirs.fileno())}
+        environ |= secret_variables(self.settings)
         with theirs:
             self._process = await asyncio.create_subprocess_exec(
                 *command(self.role, to_flags(self.settings)),
@@ -58,13 +60,14 @@ class Child:
             self._line[1].close()
         return code
 
-    async def stop(self) -> None:
+    async def stop(self, drain_s: float = 0.0) -> None:
+        """With `drain_s`, it first has that long to finish its requests."""
         if self._process is None:
             return
         with contextlib.suppress(ProcessLookupError):
-            self._process.terminate()
+            self._process.send_signal(signal.SIGTERM if drain_s else signal.SIGINT)
             try:
-                await asyncio.wait_for(self._process.wait(), STOP_TIMEOUT_S)
+                await asyncio.wait_for(self._process.wait(), drain_s + STOP_TIMEOUT_S)
             except TimeoutError:
                 self._process.kill()
         await self.wait()

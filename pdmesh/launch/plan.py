@@ -1,18 +1,23 @@
 """What `pdmesh up` will start: every process's settings, checked before any starts."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pdmesh.config.settings import (
     BootstrapSettings,
+    ClusterSettings,
     DecodeSettings,
     GatewaySettings,
     PrefillSettings,
     WorkerSettings,
+    variable,
 )
 from pdmesh.config.sources import parse_overrides, resolve
 from pdmesh.errors import StartupError
 from pdmesh.launch.cores import Machine, share_out
+
+DRAIN_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> P
     for role, values in overrides.items():
         if "bootstrap" in values:
             raise StartupError(f"--set {role}.bootstrap: `up` starts its own; see bootstrap.port")
+    cluster = _cluster(overrides, environ)
+    overrides = {role: cluster | values for role, values in overrides.items()}
+    if not environ.get(variable("drain_timeout_s")):
+        overrides["gateway"].setdefault("drain_timeout_s", str(DRAIN_TIMEOUT_S))
     names = [
         values["served_model_name"]
         for values in overrides.values()
@@ -79,6 +88,21 @@ def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> P
         workers[index] = worker.model_copy(update=update)
     bootstrap = resolve(BootstrapSettings, {"port": 0} | overrides["bootstrap"], environ)
     return Plan(bootstrap, gateway, workers)
+
+
+def _cluster(
+    overrides: Mapping[str, Mapping[str, str]], environ: Mapping[str, str]
+) -> dict[str, str]:
+    """What one role is told about access to the mesh holds for all. A token is made if need be."""
+    shared = (
+        {} if environ.get(variable("cluster_token")) else {"cluster_token": secrets.token_hex(32)}
+    )
+    for name in ClusterSettings.model_fields:
+        given = [values[name] for values in overrides.values() if name in values]
+        if name == "cluster_token" and len(set(given)) > 1:
+            raise StartupError("cluster_token differs between roles")
+        shared |= {name: given[0]} if given else {}
+    return shared
 
 
 def _given(**values: object) -> dict[str, object]:

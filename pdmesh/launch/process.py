@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, TypeVar
 
 import uvloop
 
@@ -27,8 +27,10 @@ SUPERVISOR_FD = "PDMESH_SUPERVISOR_FD"
 """Set by `pdmesh up`: a socket that takes announcements, and closes if `up` dies."""
 
 
-def run_service(role: str, kind: type[S], serve: Callable[[S], Awaitable[None]]) -> NoReturn:
-    """Runs `serve` until it ends or a signal cancels it."""
+def run_service(
+    role: str, kind: type[S], serve: Callable[[S, asyncio.Event], Awaitable[None]]
+) -> NoReturn:
+    """Runs `serve` until it ends or a signal cancels it. Its event asks it to drain."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     configure_logs(role, "info")
@@ -44,7 +46,8 @@ def run_service(role: str, kind: type[S], serve: Callable[[S], Awaitable[None]])
             pin(settings.cpus)  # Before any library starts a thread.
         configure_logs(name, settings.log_level)
         flush_spans = configure_tracing(role, name)
-        uvloop.new_event_loop().run_until_complete(until_signal(serve(settings)))
+        loop, drain = uvloop.new_event_loop(), asyncio.Event()
+        loop.run_until_complete(until_signal(serve(settings, drain), drain))
     except ExitError as error:
         log.error("%s", error)
         exit_code = error.exit_code
@@ -60,25 +63,16 @@ def run_service(role: str, kind: type[S], serve: Callable[[S], Awaitable[None]])
     os._exit(exit_code)
 
 
-async def until_signal(work: Awaitable[None]) -> None:
-    """Awaits `work`; SIGINT, SIGTERM or SIGHUP cancels it, once."""
+async def until_signal(work: Awaitable[None], drain: asyncio.Event) -> None:
+    """Awaits `work`. SIGTERM sets `drain`; SIGINT or SIGHUP cancels it, once."""
     task = asyncio.ensure_future(work)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    task.get_loop().add_signal_handler(signal.SIGTERM, drain.set)
+    for number in (signal.SIGINT, signal.SIGHUP):
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             task.get_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     await asyncio.wait([task])
     if not task.cancelled():
         task.result()
-
-
-async def together(*parts: Coroutine[Any, Any, object]) -> None:
-    """Runs them all. The first to fail stops the rest, and its own exception is raised."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for part in parts:
-                group.create_task(part)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
 
 
 def announce(**addresses: str) -> None:

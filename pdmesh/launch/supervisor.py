@@ -4,15 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 
 from pdmesh.client.gateway import Gateway
 from pdmesh.config.settings import MemberSettings, PrefillSettings
-from pdmesh.config.values import join_address, split_address
+from pdmesh.config.values import join_address, split_address, split_keys
 from pdmesh.errors import ExitError, RefusedError, StartupError
 from pdmesh.launch.child import Child
 from pdmesh.launch.plan import Plan
-from pdmesh.launch.process import together
+from pdmesh.rpc import token_file
 from pdmesh.rpc.addresses import is_wildcard
+from pdmesh.tasks import together, until
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +38,30 @@ def _fate(code: int) -> str:
     return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
 
 
+@dataclass(frozen=True)
+class Running:
+    gateway: Gateway
+    grpc_address: str
+    bootstrap_address: str
+    token_path: Path | None
+
+
 class Supervisor:
-    def __init__(self, plan: Plan, on_ready: Callable[[Gateway], Awaitable[None]]) -> None:
+    def __init__(self, plan: Plan, on_ready: Callable[[Running], Awaitable[None]]) -> None:
         self._plan = plan
         self._on_ready = on_ready
         self._children: list[Child] = []
         self._was_ready = False
+        self._files = ExitStack()
 
-    async def run(self) -> None:
+    async def run(self, drain: asyncio.Event) -> None:
         try:
-            await self._run()
+            await until(drain.wait(), self._run())
+            for child in self._children:
+                if child.role == "gateway" and self._was_ready:
+                    await child.stop(self._plan.gateway.drain_timeout_s)
         finally:
+            self._files.close()
             for roles in (["gateway"], ["prefill", "decode"], ["bootstrap"]):
                 await asyncio.gather(*(c.stop() for c in self._children if c.role in roles))
 
@@ -52,6 +69,7 @@ class Supervisor:
         bootstrap = await self._start(Child("bootstrap", self._plan.bootstrap))
         host, port = split_address((await self._pin_ports(bootstrap, port="grpc"))["grpc"])
         address = join_address("127.0.0.1" if is_wildcard(host) else host, port)
+        token_path = self._publish_token(port)
 
         def member(role: str, settings: MemberSettings) -> Child:
             return Child(role, settings.model_copy(update={"bootstrap": address}))
@@ -60,8 +78,20 @@ class Supervisor:
         for settings in self._plan.workers:
             role = "prefill" if isinstance(settings, PrefillSettings) else "decode"
             await self._start(member(role, settings))
-        url = (await self._pin_ports(gateway, port="http", grpc_port="grpc"))["http"]
-        await together(self._await_ready(url), *map(self._keep_alive, self._children))
+        doors = await self._pin_ports(gateway, port="http", grpc_port="grpc")
+        key = next(iter(split_keys(self._plan.gateway.api_key)), None)
+        client = Gateway(doors["http"], key, self._plan.gateway.tls_cert)
+        running = Running(client, doors["grpc"], address, token_path)
+        await together(self._await_ready(running), *map(self._keep_alive, self._children))
+
+    def _publish_token(self, port: int) -> Path | None:
+        token = self._plan.bootstrap.cluster_token
+        try:
+            published = token_file.publish(port, token.get_secret_value() if token else "")
+            return self._files.enter_context(published)
+        except OSError as error:
+            log.warning("can't leave the cluster token for other commands: %s", error)
+            return None
 
     async def _start(self, child: Child) -> Child:
         self._children.append(child)
@@ -73,12 +103,12 @@ class Supervisor:
         addresses = await child.addresses()
         if addresses is None:
             raise ChildExitError(child, await child.wait())
-        ports = {key: split_address(addresses[name])[1] for key, name in announced_as.items()}
+        ports = {key: int(addresses[name].rpartition(":")[2]) for key, name in announced_as.items()}
         child.settings = child.settings.model_copy(update=ports)
         return addresses
 
-    async def _await_ready(self, url: str) -> None:
-        async with Gateway(url) as gateway:
+    async def _await_ready(self, running: Running) -> None:
+        async with running.gateway as gateway:
             said_at = time.monotonic()
             while reason := await gateway.why_not_ready():
                 if time.monotonic() - said_at > WAITING_NOTICE_S:
@@ -86,7 +116,7 @@ class Supervisor:
                     said_at = time.monotonic()
                 await asyncio.sleep(0.1)
             self._was_ready = True
-            await self._on_ready(gateway)
+            await self._on_ready(running)
 
     async def _keep_alive(self, child: Child) -> None:
         pause_s = FIRST_RESTART_S
@@ -96,10 +126,10 @@ class Supervisor:
             is_worker = child.role in ("prefill", "decode")
             if not self._was_ready or (code in FINAL_EXIT_CODES and not is_worker):
                 raise ChildExitError(child, code)
-            if code in (0, *FINAL_EXIT_CODES):
+            if code in FINAL_EXIT_CODES:
                 log.warning("%s %s, and won't be restarted", child.name, _fate(code))
                 return
-            if time.monotonic() - started > 2 * LONGEST_RESTART_S:
+            if not code or time.monotonic() - started > 2 * LONGEST_RESTART_S:
                 pause_s = FIRST_RESTART_S
             log.warning("%s %s; restarting it in %g s", child.name, _fate(code), pause_s)
             await asyncio.sleep(pause_s)

@@ -22,8 +22,8 @@ def _datagram_socket(address: IpAddress) -> socket.socket:
     return socket.socket(family, socket.SOCK_DGRAM)
 
 
-def _is_this_machine(address: IpAddress | None) -> bool:
-    if address is None:
+def is_this_machine(host: str) -> bool:
+    if (address := _resolve(host)) is None:
         return False
     try:
         with _datagram_socket(address) as probe:
@@ -35,6 +35,10 @@ def _is_this_machine(address: IpAddress | None) -> bool:
 
 def is_wildcard(host: str) -> bool:
     return (address := _resolve(host)) is not None and address.is_unspecified
+
+
+def is_loopback(host: str) -> bool:
+    return (address := _resolve(host)) is not None and address.is_loopback
 
 
 def advertised_host(settings: MemberSettings) -> str:
@@ -56,7 +60,7 @@ def advertised_host(settings: MemberSettings) -> str:
 
 def check_reachable(advertised: str, settings: MemberSettings) -> None:
     """Refuses a worker address that the rest of a mesh on other hosts couldn't dial."""
-    if _is_this_machine(_resolve(split_address(settings.bootstrap)[0])):
+    if is_this_machine(split_address(settings.bootstrap)[0]):
         return
     address = _resolve(advertised)
     if address is not None and (address.is_loopback or address.is_unspecified):
@@ -64,8 +68,7 @@ def check_reachable(advertised: str, settings: MemberSettings) -> None:
             f"the bootstrap at {settings.bootstrap} is on another host, where {advertised} doesn't "
             "reach this worker; set --host or --advertise-host to this machine's address"
         )
-    listening = _resolve(settings.host)
-    if listening is not None and listening.is_loopback:
+    if is_loopback(settings.host):
         raise StartupError(
             f"this worker advertises {advertised} and listens only on {settings.host}; set --host"
         )

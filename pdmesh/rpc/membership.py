@@ -3,27 +3,74 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NoReturn
 
 import grpc
 
-from pdmesh.rpc.options import CHANNEL_OPTIONS
+from pdmesh.errors import RequestError, StartupError
+from pdmesh.rpc.access import Access
+from pdmesh.rpc.records import check_record
+from pdmesh.rpc.status import refusal
 from pdmesh.v1.bootstrap_pb2 import RegisterRequest, WatchRequest, WatchResponse
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
 from pdmesh.v1.worker_pb2 import Role, WorkerRecord
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 0.2
+FIRST_RETRY_S = 0.05
+LONGEST_RETRY_S = 0.5
 MIN_REPORT_INTERVAL_S = 0.05
 PATIENCE_S = 3.0
 
 
-class Registration:
-    """Keeps a worker's record at the bootstrap, across the bootstrap's restarts."""
+class _Client:
+    """Keeps one stream to the bootstrap, across the bootstrap's restarts."""
 
-    def __init__(self, address: str, record: Callable[[], WorkerRecord]) -> None:
+    def __init__(self, address: str, access: Access) -> None:
         self._address = address
+        self._access = access
+        self.synced = asyncio.Event()
+        """Set once the bootstrap has answered."""
+        self._is_answered = False
+
+    async def _keep(self, stream: Callable[[grpc.aio.Channel], Awaitable[None]]) -> NoReturn:
+        """Being refused ends a process only if it has never been accepted."""
+        clock = asyncio.get_running_loop().time
+        pause_s, complain_at = FIRST_RETRY_S, clock() + PATIENCE_S
+        async with self._access.channel(self._address) as channel:
+            while True:
+                self._is_answered, reason = False, "it ended the call"
+                try:
+                    await stream(channel)
+                except grpc.aio.AioRpcError as error:
+                    reason = error.details() or error.code().name
+                    is_refused = error.code() is grpc.StatusCode.UNAUTHENTICATED or refusal(error)
+                    if is_refused and not self.synced.is_set():
+                        message = f"the bootstrap at {self._address} refuses this process: {reason}"
+                        raise StartupError(message) from None
+                if self._is_answered:
+                    pause_s, complain_at = FIRST_RETRY_S, clock() + PATIENCE_S
+                elif clock() > complain_at:
+                    log.warning(
+                        "waiting for the bootstrap at %s (%s); see --bootstrap, --cluster-tls-ca",
+                        self._address,
+                        reason,
+                    )
+                    complain_at = float("inf")
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, LONGEST_RETRY_S)
+
+    def _note_answer(self) -> None:
+        self._is_answered = True
+        self.synced.set()
+
+
+class Registration(_Client):
+    """Keeps a worker's record at the bootstrap."""
+
+    def __init__(self, address: str, access: Access, record: Callable[[], WorkerRecord]) -> None:
+        super().__init__(address, access)
         self._record = record
         self._changed = asyncio.Event()
 
@@ -31,69 +78,63 @@ class Registration:
         """Has the record sent again soon."""
         self._changed.set()
 
-    async def run(self) -> None:
-        async with grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS) as channel:
-            while True:
-                try:
-                    await asyncio.wait_for(channel.channel_ready(), PATIENCE_S)
-                except TimeoutError:
-                    log.warning("waiting for the bootstrap at %s; see --bootstrap", self._address)
-                    await channel.channel_ready()
-                with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-                    await self._hold_lease(channel)
-                await asyncio.sleep(RETRY_S)
+    async def run(self) -> NoReturn:
+        await self._keep(self._hold_lease)
 
     async def _hold_lease(self, channel: grpc.aio.Channel) -> None:
-        call = BootstrapStub(channel).Register()
-        call.add_done_callback(lambda _: self.touch())  # The next write then fails.
+        lease_s: asyncio.Future[float] = asyncio.Future()
+        call = BootstrapStub(channel).Register(self._renewals(lease_s))
         try:
-            await call.write(RegisterRequest(worker=self._record()))
-            lease_s = (await anext(aiter(call))).lease_s
-            while True:
-                await asyncio.sleep(min(MIN_REPORT_INTERVAL_S, lease_s / 6))
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(lease_s / 3):
-                        await self._changed.wait()
-                self._changed.clear()
-                await call.write(RegisterRequest(worker=self._record()))
+            async for granted in call:
+                self._note_answer()
+                if not lease_s.done():
+                    lease_s.set_result(max(granted.lease_s, MIN_REPORT_INTERVAL_S))
         finally:
             call.cancel()
+            lease_s.cancel()
+
+    async def _renewals(self, granted: Awaitable[float]) -> AsyncIterator[RegisterRequest]:
+        changed = self._changed = asyncio.Event()  # An earlier stream's may still be awaited.
+        yield RegisterRequest(worker=self._record())
+        lease_s = await granted
+        while True:
+            await asyncio.sleep(min(MIN_REPORT_INTERVAL_S, lease_s / 6))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(lease_s / 3):
+                    await changed.wait()
+            changed.clear()
+            yield RegisterRequest(worker=self._record())
 
 
-class Members:
+class Members(_Client):
     """A copy of the bootstrap's list, which stays as it is while the bootstrap is away."""
 
     def __init__(
         self,
         address: str,
+        access: Access,
         on_change: Callable[[str, WorkerRecord | None], None],
         role: Role.ValueType = Role.ROLE_UNSPECIFIED,
     ) -> None:
         """`on_change` gets an incarnation and its record, or None once it has left."""
-        self._address = address
+        super().__init__(address, access)
         self._on_change = on_change
         self._role = role
         self.records: dict[str, WorkerRecord] = {}
-        self.synced = asyncio.Event()
-        """Set once the first list has arrived."""
         self._unconfirmed: set[str] = set()
 
-    async def run(self) -> None:
-        async with grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS) as channel:
-            while True:
-                with contextlib.suppress(grpc.RpcError):
-                    await self._watch(channel)
-                await asyncio.sleep(RETRY_S)
+    async def run(self) -> NoReturn:
+        await self._keep(self._watch)
 
     async def _watch(self, channel: grpc.aio.Channel) -> None:
-        call = BootstrapStub(channel).Watch(WatchRequest(role=self._role), wait_for_ready=True)
+        call = BootstrapStub(channel).Watch(WatchRequest(role=self._role))
         # A restarted bootstrap starts empty. Workers get one lease to register again.
         self._unconfirmed = set(self.records)
         sweep = None
         try:
             async for update in call:
                 self._apply(update)
-                self.synced.set()
+                self._note_answer()
                 sweep = sweep or asyncio.get_running_loop().call_later(
                     update.lease_s, lambda: self._apply(WatchResponse(departed=self._unconfirmed))
                 )
@@ -101,10 +142,17 @@ class Members:
             call.cancel()
             if sweep:
                 sweep.cancel()
+            for record in self.records.values():
+                record.status.ClearField("replicas")  # An old load would mislead routing.
 
     def _apply(self, update: WatchResponse) -> None:
         changes: dict[str, WorkerRecord | None] = {}
         for record in update.workers:
+            try:
+                check_record(record)
+            except RequestError as error:
+                log.warning("ignoring a worker that the bootstrap lists: %s", error)
+                continue
             changes[record.info.incarnation] = self.records[record.info.incarnation] = record
         for incarnation in update.departed:
             if self.records.pop(incarnation, None):

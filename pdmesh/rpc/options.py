@@ -3,6 +3,7 @@
 import errno
 import socket
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import grpc
 
@@ -10,23 +11,45 @@ from pdmesh.config.values import join_address
 
 MAX_MESSAGE_BYTES = 64 << 20
 
-SERVER_OPTIONS: list[tuple[str, int]] = [
+Options = list[tuple[str, int | str]]
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """HTTP/2 pings. gRPC's own threads answer them, so a busy process is not taken for dead."""
+
+    interval_s: float = 10.0
+    timeout_s: float = 20.0
+
+    @property
+    def options(self) -> Options:
+        """A call to a peer that froze or vanished fails within the sum of the two."""
+        return [
+            # gRPC pings after a whole period of silence, which can start a period late.
+            ("grpc.keepalive_time_ms", _milliseconds(self.interval_s / 2)),
+            ("grpc.http2.ping_timeout_ms", _milliseconds(self.timeout_s)),
+            ("grpc.http2.max_pings_without_data", 0),
+        ]
+
+
+def _milliseconds(seconds: float) -> int:
+    return min(2**31 - 1, max(1, round(1000 * seconds)))
+
+
+PATIENT = Heartbeat()
+
+SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),  # Or two servers would silently share a port.
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),  # Callers choose their own heartbeat.
+    *PATIENT.options,
 ]
 
-CHANNEL_OPTIONS: list[tuple[str, int]] = [
+CHANNEL_OPTIONS: Options = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # A call to a peer that froze or vanished fails within the sum of these two.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.min_reconnect_backoff_ms", 3_000),  # Despite its name, the time allowed to connect.
     ("grpc.use_local_subchannel_pool", 1),  # A new incarnation inherits no back-off.
 ]
 
@@ -44,12 +67,19 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def bind(server: grpc.Server | grpc.aio.Server, host: str, ports: Iterable[int]) -> int:
+def bind(
+    server: grpc.Server | grpc.aio.Server,
+    host: str,
+    ports: Iterable[int],
+    credentials: grpc.ServerCredentials | None,
+) -> int:
     """Binds the first of the ports that is free, and returns it."""
     failure = OSError(errno.EINVAL, "no port to listen on")
     for port in ports:
         try:
             listen(host, port).close()
+            if credentials:
+                return server.add_secure_port(join_address(host, port), credentials)
             return server.add_insecure_port(join_address(host, port))
         except OSError as error:
             failure = error

@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
@@ -11,6 +12,7 @@ from pdmesh.errors import Code, RequestError
 # Streaming handlers call `context.write` and don't yield: a cancelled generator would keep its
 # pages until it was collected. The generated stubs don't know that form, hence their `ignore`s.
 Context = grpc.aio.ServicerContext[Any, Any]
+RETRY_AFTER_S = 1
 DETAILS_KEY = "grpc-status-details-bin"
 
 
@@ -22,6 +24,10 @@ async def abort(context: Context, error: RequestError) -> NoReturn:
         details = error_details_pb2.BadRequest()
         details.field_violations.add(field=error.field)
         status.details.add().Pack(details)
+    if error.code is Code.OVERLOADED:
+        status.details.add().Pack(
+            error_details_pb2.RetryInfo(retry_delay={"seconds": RETRY_AFTER_S})
+        )
     rich = rpc_status.to_status(status)
     await context.abort(rich.code, rich.details, tuple(rich.trailing_metadata))
 
@@ -32,7 +38,10 @@ def refusal(error: grpc.aio.AioRpcError) -> RequestError | None:
     if not isinstance(encoded, bytes) or error.code().name not in {code.value for code in Code}:
         return None
     details = error_details_pb2.BadRequest()
-    for packed in status_pb2.Status.FromString(encoded).details:
-        packed.Unpack(details)
+    try:
+        for packed in status_pb2.Status.FromString(encoded).details:
+            packed.Unpack(details)
+    except DecodeError:
+        return None
     field = details.field_violations[0].field if details.field_violations else None
     return RequestError(Code(error.code().name), error.details() or "", field)

@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import Attributes
 
-from pdmesh.errors import StartupError
+from pdmesh.errors import Code, RequestError, StartupError
 
 _tracer = trace.get_tracer("pdmesh")
 
@@ -80,7 +80,10 @@ def start_span(
 
 
 def mark_failed(span: Span, error: BaseException) -> None:
-    span.set_status(StatusCode.ERROR, str(error))
+    """The reason for a bad request can quote it, so only the field is recorded."""
+    is_bad = isinstance(error, RequestError) and error.code in (Code.INVALID, Code.NOT_FOUND)
+    reason = f"bad request: {getattr(error, 'field', None) or 'body'}" if is_bad else str(error)
+    span.set_status(StatusCode.ERROR, reason)
     span.set_attribute("error.type", type(error).__name__)
 
 

@@ -9,13 +9,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pdmesh.config.values import split_address
 from pdmesh.kv.ranges import Ranges
+from pdmesh.rpc.access import Access
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
 
 if TYPE_CHECKING:
@@ -35,6 +37,8 @@ class Network:
     ports: range | None = None
     rdma_device: str | None = None
     rdma_gid_index: str | None = None
+    access: Access = field(default_factory=Access)
+    """Only the `grpc` transport can enforce it."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +166,14 @@ def check(
             f"{lengths[at]} bytes at offset {offsets[at]} leave {side} region {index}, "
             f"which has {size} bytes"
         )
+
+
+def checked_address(text: str) -> str:
+    try:
+        split_address(text)
+    except ValueError:
+        raise TransportError(f"the peer gave {text[:80]!r} as its address") from None
+    return text
 
 
 class Poller:

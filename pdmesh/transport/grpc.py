@@ -13,8 +13,16 @@ from torch import Tensor
 
 from pdmesh.config.values import join_address
 from pdmesh.kv.ranges import Ranges
-from pdmesh.rpc.options import CHANNEL_OPTIONS, SERVER_OPTIONS, bind
-from pdmesh.transport.base import Connection, Network, Transport, TransportError, check
+from pdmesh.rpc.guard import ThreadedGuard
+from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, bind
+from pdmesh.transport.base import (
+    Connection,
+    Network,
+    Transport,
+    TransportError,
+    check,
+    checked_address,
+)
 from pdmesh.v1 import transport_pb2_grpc
 from pdmesh.v1.transport_pb2 import DESCRIPTOR, ReadRequest, ReadResponse, TransportEndpoint
 
@@ -44,9 +52,11 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
     def __init__(self, memory: Sequence[Tensor], network: Network) -> None:
         super().__init__(memory)
         self._owner = uuid.uuid4().hex
+        self._access = access = network.access
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_READERS, "grpc-memory"),
-            options=SERVER_OPTIONS,
+            interceptors=[ThreadedGuard(access.lock)],
+            options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)],
             maximum_concurrent_rpcs=MAX_READERS,
         )
         transport_pb2_grpc.add_MemoryServicer_to_server(self, self._server)
@@ -54,7 +64,8 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
         names = [DESCRIPTOR.services_by_name["Memory"].full_name, health.SERVICE_NAME]
         reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], self._server)
         try:
-            port = bind(self._server, network.host, network.ports or [0])
+            credentials = access.tls.for_server() if access.tls else None
+            port = bind(self._server, network.host, network.ports or [0], credentials)
         except OSError as error:
             raise TransportError(f"{error.strerror}; see --transport-ports") from None
         self._address = join_address(network.advertise_host, port)
@@ -71,6 +82,8 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
             check(self.regions, request.region, offsets, lengths, "remote")
         except TransportError as error:
             context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
+        if sum(request.lengths) > self.regions[request.region].num_bytes:
+            context.abort(grpc.StatusCode.OUT_OF_RANGE, "the ranges add up to more than the region")
         memory = self.memory[request.region]
         for piece in _pieces(request.offsets, request.lengths):
             yield ReadResponse(data=b"".join(memory[part].cpu().numpy().data for part in piece))
@@ -80,14 +93,16 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
 
     def _connect(self, peer: TransportEndpoint) -> Connection:
         owner, _, address = peer.metadata.decode(errors="replace").partition("@")
-        return _Connection(self.memory, owner, address)
+        return _Connection(
+            self.memory, owner, self._access.blocking_channel(checked_address(address))
+        )
 
 
 class _Connection:
-    def __init__(self, memory: Sequence[Tensor], owner: str, address: str) -> None:
+    def __init__(self, memory: Sequence[Tensor], owner: str, channel: grpc.Channel) -> None:
         self._memory = memory
         self._owner = owner
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = channel
         self._stub = transport_pb2_grpc.MemoryStub(self._channel)
 
     def read(self, ranges: Ranges) -> None:

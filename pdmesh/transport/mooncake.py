@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from pdmesh.config.values import join_address
 from pdmesh.kv.ranges import Ranges
-from pdmesh.transport.base import Connection, Network, Poller, Transport, TransportError
+from pdmesh.transport.base import (
+    Connection,
+    Network,
+    Poller,
+    Transport,
+    TransportError,
+    checked_address,
+)
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 
 if TYPE_CHECKING:
@@ -59,8 +66,8 @@ class MooncakeTransport(Transport):
         log.debug("Mooncake said: %s", " ".join(said))
         self._address = join_address(network.advertise_host, self._engine.get_rpc_port())
         log.warning(
-            "Mooncake listens on every interface, without authentication: "
-            "whoever reaches its ports can read and write this worker's KV cache"
+            "Mooncake listens on every interface, without authentication: whoever reaches its "
+            "ports can read and write this worker's memory; see docs/security.md"
         )
 
     def _metadata(self) -> bytes:
@@ -82,7 +89,7 @@ class _Connection:
         self._poller = Poller()
         self._local = local.regions
         self._remote = peer.regions
-        self._address = peer.metadata.decode(errors="replace")
+        self._address = checked_address(peer.metadata.decode(errors="replace"))
 
     def read(self, ranges: Ranges) -> None:
         local = ranges.local_offsets + self._local[ranges.local_region].address

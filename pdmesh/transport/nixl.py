@@ -4,6 +4,7 @@ It uses NIXL's bindings and not its Python agent, whose progress thread spins wh
 """
 
 import ipaddress
+import logging
 import os
 import socket
 import threading
@@ -24,6 +25,8 @@ from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 PROGRESS_DELAY_US = 100_000
 
@@ -78,6 +81,11 @@ class NixlTransport(Transport):
                 block = (region.address, region.num_bytes, region.gpu, "")
                 self.agent.registerMem(_bindings.nixlRegDList(self._segment(region), [block]), [])
             self._agent_metadata: bytes = self.agent.getLocalMD()
+        if os.environ.get("UCX_NET_DEVICES") != "lo":
+            log.warning(
+                "NIXL listens beyond loopback, without authentication: whoever reaches its ports "
+                "can read and write this worker's memory; see docs/security.md"
+            )
         self._links_to: Counter[str] = Counter()
         self._links_lock = threading.Lock()
 

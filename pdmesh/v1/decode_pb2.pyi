@@ -60,6 +60,9 @@ class DecodeGenerateRequest(_message.Message):
     LOCAL_PREFILL_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    IS_RESUMED_FIELD_NUMBER: _builtins.int
+    MAX_RETRIES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
@@ -72,6 +75,10 @@ class DecodeGenerateRequest(_message.Message):
     """Prompts share cached pages only under the same salt."""
     replica: _builtins.int
     """The replica that should answer. By default the least loaded."""
+    is_resumed: _builtins.bool
+    """The request was admitted before, so it goes ahead of new ones, even in a full queue."""
+    max_retries: _builtins.int
+    """Failed handoffs that the request may outlive. When set, each is reported in `failed_prefill`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -88,6 +95,10 @@ class DecodeGenerateRequest(_message.Message):
     def prefills(self) -> _containers.RepeatedCompositeFieldContainer[Global___PrefillChoice]:
         """The prefill workers to try, best first."""
 
+    @_builtins.property
+    def answer_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The answer so far, when another worker began it. These count towards `max_tokens`."""
+
     def __init__(
         self,
         *,
@@ -101,13 +112,21 @@ class DecodeGenerateRequest(_message.Message):
         local_prefill: Global___LocalPrefill.ValueType = ...,
         cache_salt: _builtins.str = ...,
         replica: _builtins.int | None = ...,
+        answer_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        is_resumed: _builtins.bool = ...,
+        max_retries: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "max_retries", b"max_retries", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "local_prefill", b"local_prefill", "max_tokens", b"max_tokens", "prefills", b"prefills", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "answer_token_ids", b"answer_token_ids", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "is_resumed", b"is_resumed", "local_prefill", b"local_prefill", "max_retries", b"max_retries", "max_tokens", b"max_tokens", "prefills", b"prefills", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_retries: _TypeAlias = _typing.Literal["max_retries"]  # noqa: Y015
+    _WhichOneofArgType__max_retries: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries"]  # noqa: Y015
     _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
     _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_retries) -> _WhichOneofReturnType__max_retries | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__replica) -> _WhichOneofReturnType__replica | None: ...
 
 Global___DecodeGenerateRequest: _TypeAlias = DecodeGenerateRequest  # noqa: Y015
@@ -150,7 +169,7 @@ Global___PrefillChoice: _TypeAlias = PrefillChoice  # noqa: Y015
 
 @_typing.final
 class DecodeGenerateResponse(_message.Message):
-    """One token."""
+    """One token, or news of a failed handoff."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -158,12 +177,15 @@ class DecodeGenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     FAKE_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    FAILED_PREFILL_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on the last token."""
     fake: _builtins.bool
     """The worker's transport is `fake`: it never had the prompt's KV, and the token is nonsense."""
     cached_tokens: _builtins.int
     """Prompt tokens that nobody had to compute. Set on every token."""
+    failed_prefill: _builtins.str
+    """The incarnation whose handoff has just failed. Such a message has nothing else."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The token."""
@@ -175,10 +197,11 @@ class DecodeGenerateResponse(_message.Message):
         finish_reason: _sampling_pb2.FinishReason.ValueType = ...,
         fake: _builtins.bool = ...,
         cached_tokens: _builtins.int = ...,
+        failed_prefill: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fake", b"fake", "finish_reason", b"finish_reason", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failed_prefill", b"failed_prefill", "fake", b"fake", "finish_reason", b"finish_reason", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -228,6 +228,7 @@ class OpenHandoff(_message.Message):
     FROM_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
+    IS_RESUMED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
@@ -236,6 +237,8 @@ class OpenHandoff(_message.Message):
     """Prompts share cached pages only under the same salt."""
     replica: _builtins.int
     """The replica that should compute it. By default the least loaded."""
+    is_resumed: _builtins.bool
+    """The request was admitted before, so it goes ahead of new ones, even in a full queue."""
     @_builtins.property
     def handshake(self) -> Global___HandshakeRequest:
         """The handshake that was agreed, so that this worker need remember nothing about its peers."""
@@ -263,10 +266,11 @@ class OpenHandoff(_message.Message):
         from_tokens: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
         replica: _builtins.int | None = ...,
+        is_resumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "handshake", b"handshake", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "from_tokens", b"from_tokens", "handshake", b"handshake", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "from_tokens", b"from_tokens", "handshake", b"handshake", "is_resumed", b"is_resumed", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
     _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015

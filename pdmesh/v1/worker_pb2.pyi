@@ -138,6 +138,91 @@ class DescribeResponse(_message.Message):
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
+class WatchStateRequest(_message.Message):
+    """Names the worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The incarnation that the caller means to reach. Empty accepts any."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchStateRequest: _TypeAlias = WatchStateRequest  # noqa: Y015
+
+@_typing.final
+class WatchStateResponse(_message.Message):
+    """A change of state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def worker(self) -> Global___WorkerRecord:
+        """The same record that it registers."""
+
+    def __init__(
+        self,
+        *,
+        worker: Global___WorkerRecord | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchStateResponse: _TypeAlias = WatchStateResponse  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    """Takes no arguments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    """The drain has begun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_ACTIVE_FIELD_NUMBER: _builtins.int
+    requests_active: _builtins.int
+    """Requests that it has yet to finish or hand over."""
+    def __init__(
+        self,
+        *,
+        requests_active: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests_active", b"requests_active"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
 class WatchCacheRequest(_message.Message):
     """Takes no arguments."""
 
@@ -382,7 +467,7 @@ class Pairing(_message.Message):
     transport: _builtins.str
     """The transport that passed the test read. Empty unless the two agreed."""
     error: _builtins.str
-    """Why the last attempt failed, while it is being retried."""
+    """Why the pair can't be used now. It is tried again until a test read passes."""
     @_builtins.property
     def mismatches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Mismatch]:
         """Why they can't pair. Empty unless the handshake was refused."""
@@ -550,6 +635,7 @@ class WorkerStatus(_message.Message):
     PROMPT_TOKENS_CACHED_FIELD_NUMBER: _builtins.int
     GUESSES_CHECKED_FIELD_NUMBER: _builtins.int
     GUESSES_ACCEPTED_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     """Where it is in its life."""
     established: _builtins.bool
@@ -584,6 +670,8 @@ class WorkerStatus(_message.Message):
     """Guessed tokens that it checked."""
     guesses_accepted: _builtins.int
     """Those that were right."""
+    epoch: _builtins.int
+    """Rises with each change of `state` or `pairings`, so that the newer of two records is known."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Times that it fell back, by kind: "local_prefill", "transport" or "kernels"."""
@@ -624,10 +712,11 @@ class WorkerStatus(_message.Message):
         prompt_tokens_cached: _builtins.int = ...,
         guesses_checked: _builtins.int = ...,
         guesses_accepted: _builtins.int = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

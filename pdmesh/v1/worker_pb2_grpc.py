@@ -40,6 +40,16 @@ class WorkerStub:
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.WatchState = channel.unary_stream(
+                '/pdmesh.v1.Worker/WatchState',
+                request_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateResponse.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/pdmesh.v1.Worker/Drain',
+                request_serializer=pdmesh_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_worker__pb2.DrainResponse.FromString,
+                _registered_method=True)
         self.WatchCache = channel.unary_stream(
                 '/pdmesh.v1.Worker/WatchCache',
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchCacheRequest.SerializeToString,
@@ -58,6 +68,20 @@ class WorkerServicer:
 
     def Describe(self, request, context):
         """The worker's record as of now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchState(self, request, context):
+        """Its record: now, and whenever its state or pairings change. The stream ends with the worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +108,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=pdmesh_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'WatchState': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchState,
+                    request_deserializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=pdmesh_dot_v1_dot_worker__pb2.DrainRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_worker__pb2.DrainResponse.SerializeToString,
             ),
             'WatchCache': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchCache,
@@ -124,6 +158,60 @@ class Worker:
             '/pdmesh.v1.Worker/Describe',
             pdmesh_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             pdmesh_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdmesh.v1.Worker/WatchState',
+            pdmesh_dot_v1_dot_worker__pb2.WatchStateRequest.SerializeToString,
+            pdmesh_dot_v1_dot_worker__pb2.WatchStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdmesh.v1.Worker/Drain',
+            pdmesh_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
+            pdmesh_dot_v1_dot_worker__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

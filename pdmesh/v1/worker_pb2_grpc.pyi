@@ -35,6 +35,10 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]
     """The worker's record as of now."""
+    WatchState: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WatchStateResponse]
+    """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
+    """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
     WatchCache: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]
     """The keys of its prefix cache: those that it has now, then every change."""
     FlushCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FlushCacheRequest, _worker_pb2.FlushCacheResponse]
@@ -47,6 +51,10 @@ class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
     """The worker's record as of now."""
+    WatchState: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WatchStateResponse]  # type: ignore[assignment]
+    """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+    Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
+    """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
     WatchCache: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]  # type: ignore[assignment]
     """The keys of its prefix cache: those that it has now, then every change."""
     FlushCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.FlushCacheRequest, _worker_pb2.FlushCacheResponse]  # type: ignore[assignment]
@@ -62,6 +70,22 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]:
         """The worker's record as of now."""
+
+    @_abc_1.abstractmethod
+    def WatchState(
+        self,
+        request: _worker_pb2.WatchStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.WatchStateResponse], _abc.AsyncIterator[_worker_pb2.WatchStateResponse]]:
+        """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _worker_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
+        """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
 
     @_abc_1.abstractmethod
     def WatchCache(

@@ -36,6 +36,10 @@ class Connection:
             opening.add_done_callback(lambda _: self.close())
             raise
 
+    async def test(self, timeout_s: float) -> None:
+        """Repeats the test reads. They wait for any read that is under way."""
+        await results(r.on_all("mover.test", self._key, timeout_s) for r in self._replicas)
+
     def close(self) -> None:
         for replica in self._replicas:
             for rank in replica.ranks:

@@ -47,6 +47,8 @@ class Mover:
         self.transports = Transports(wiring.transports, memory, wiring.network, fallbacks)
         self._links: dict[str, dict[tuple[int, int], Link]] = {}
         """By connection, then by the peer's replica and rank."""
+        self._probes: dict[Link, bytes] = {}
+        """What a test read over each must return."""
         self._peer_staging: dict[str, int] = {}
         """By connection, the region of the peer's staging buffer."""
 
@@ -71,14 +73,20 @@ class Mover:
         links = self._links[key] = {}
         routes = [route for leg in plan.legs for route in leg.routes]
         sources = {route.source for route in routes if route.destination == self._rank}
-        self._peer_staging[key] = peer_staging = len(plan.sources[0].groups)
+        self._peer_staging[key] = len(plan.sources[0].groups)
         for index, endpoint in enumerate(endpoints):
             replica, source = divmod(index, len(plan.sources))
             if source in sources:
                 link = self.transports.first([endpoint.transport]).link(endpoint)
-                links[replica, source] = link
-                if self._test_read(link, peer_staging + 1, timeout_s) != endpoint.probe:
-                    raise TransportError("the test read returned the wrong bytes")
+                links[replica, source], self._probes[link] = link, endpoint.probe
+        self.test(key, timeout_s)
+
+    def test(self, key: str, timeout_s: float) -> None:
+        """Raises TransportError unless a test read passes over each link."""
+        probe_region = self._peer_staging.get(key, 0) + 1
+        for link in list(self._links.get(key, {}).values()):
+            if self._test_read(link, probe_region, timeout_s) != self._probes.get(link):
+                raise TransportError("the test read returned the wrong bytes")
 
     def _test_read(self, link: Link, peer_region: int, timeout_s: float) -> bytes:
         with self._probe_lock:
@@ -98,6 +106,7 @@ class Mover:
             read.result(timeout_s)
             return bytes(landing.tolist())
         except TimeoutError:
+            read.cancel()  # It can, if it still waits behind one that hangs.
             raise TransportError(f"the test read took over {timeout_s:g} s") from None
         finally:
             read.add_done_callback(release)  # The slot is taken until the read really ends.
@@ -105,6 +114,7 @@ class Mover:
     def disconnect(self, key: str) -> None:
         self._peer_staging.pop(key, None)
         for link in list(self._links.pop(key, {}).values()):
+            del self._probes[link]
             link.close()
 
     def _link(self, key: str, replica: int, source: int) -> Link:

@@ -114,7 +114,8 @@ async def results(calls: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 def _serve(name: str, line: socket.socket) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when to stop.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)  # The parent decides when to stop.
     incoming, sending = line.makefile("rb"), threading.Lock()
 
     def receive() -> Any:

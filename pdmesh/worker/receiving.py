@@ -70,7 +70,7 @@ class Receiving:
                 elif peer_left.done():
                     receiver.fail("the prefill worker left")
                 elif heard.done():
-                    if (message := heard.result()) is None:
+                    if heard.cancelled() or (message := heard.result()) is None:
                         receiver.fail("the prefill worker ended the call without confirming")
                     token = receiver.on_message(message, now)
                     if receiver.phase is Phase.OPEN:

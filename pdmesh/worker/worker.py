@@ -20,12 +20,14 @@ from pdmesh.engine.scheduler import Scheduler
 from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.handoff.negotiation import PROTOCOL_VERSION
 from pdmesh.launch.cores import this_machine
-from pdmesh.launch.process import together
+from pdmesh.launch.watchdog import watch_steps
 from pdmesh.models.families import fetch
+from pdmesh.rpc.access import Access
 from pdmesh.rpc.addresses import advertised_host, check_reachable
 from pdmesh.rpc.membership import Registration
 from pdmesh.rpc.server import RpcServer
-from pdmesh.rpc.status import Context
+from pdmesh.rpc.status import Context, abort
+from pdmesh.tasks import together, until
 from pdmesh.transport.available import candidates, check_rdma
 from pdmesh.transport.base import Network, Wiring
 from pdmesh.v1 import worker_pb2, worker_pb2_grpc
@@ -33,6 +35,7 @@ from pdmesh.v1.worker_pb2 import Pairing, TransferPolicy, WorkerInfo, WorkerReco
 from pdmesh.worker import lanes
 from pdmesh.worker.cache_feed import CacheFeed
 from pdmesh.worker.lanes import Lane
+from pdmesh.worker.life import Life
 from pdmesh.worker.ranks import ChildRank, LocalRank, Rank, results
 from pdmesh.worker.receiving import Totals
 from pdmesh.worker.replica import Replica
@@ -40,6 +43,8 @@ from pdmesh.worker.shard import Shard
 
 log = logging.getLogger(__name__)
 
+FLUSH_GRACE_S = 2.0
+"""For the last messages of finished calls to leave."""
 STAGING = {
     "auto": worker_pb2.STAGING_UNSPECIFIED,
     "always": worker_pb2.STAGING_ALWAYS,
@@ -60,10 +65,11 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         ports = parse_ports(settings.transport_ports) if settings.transport_ports else None
         transports = candidates(settings.transport, self.fallbacks)
         check_rdma(settings, transports)
-        network = Network(settings.host, host, ports)
+        self.access = Access.of(settings, settings.bootstrap)
+        network = Network(settings.host, host, ports, access=self.access)
         self._wiring = Wiring(transports, network, settings.staging_buffer_mb << 20)
         self._shard = Shard(settings, 0, self.fallbacks)
-        self.rpc = RpcServer(settings.host, settings.port)
+        self.rpc = RpcServer.inside(settings.host, settings.port, self.access)
         self.info = WorkerInfo(
             id=settings.worker_id or "",
             incarnation=uuid.uuid4().hex,
@@ -86,7 +92,8 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         self.status = WorkerStatus(state=worker_pb2.WORKER_STATE_STARTING)
         """The state and counters. `record` adds what the engine knows."""
         self.received = Totals()
-        self.registration = Registration(settings.bootstrap, self.record)
+        self.registration = Registration(settings.bootstrap, self.access, self.record)
+        self.life = Life()
         self.lanes: list[Lane] = []
         self._turns = itertools.count()
 
@@ -97,7 +104,9 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
     def pairings(self) -> list[Pairing]:
         return []
 
-    async def run(self) -> None:
+    async def run(self, drain: asyncio.Event | None = None) -> None:
+        """Returns once it has drained."""
+        self.life.drain = drain or self.life.drain
         children = [
             ChildRank(f"{self.info.id}/rank-{i}") for i in range(1, self._settings.num_ranks)
         ]
@@ -106,19 +115,38 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             await child.start(self._settings.log_level, f"{Shard.__module__}:Shard", *arguments)
         try:
             # Registering first tells peers that it is on its way, before they give up.
-            await together(
+            await until(
+                self._drain(),
                 self.registration.run(),
                 self._load_and_serve(children),
                 *(child.run() for child in children),
             )
         finally:
             await self.rpc.stop()
+        if self.life.exit_error:
+            raise self.life.exit_error
+
+    async def _drain(self) -> None:
+        """A handoff's call lasts until its last read, so memory outlives the reads that count."""
+        await self.life.drain.wait()
+        if self.status.state == worker_pb2.WORKER_STATE_STARTING:
+            return
+        log.info("draining, with %d requests under way", self.life.num_calls)
+        await self.enter(worker_pb2.WORKER_STATE_DRAINING)
+        await self.life.finish_calls(self._settings.drain_timeout_s)
+        await self.rpc.stop(FLUSH_GRACE_S)
+        log.info("drained")
 
     async def _load_and_serve(self, children: Sequence[Rank]) -> None:
         await self._load(children)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self.rpc.server)
         await self.rpc.start(self.service_file, worker_pb2.DESCRIPTOR, serving=False)
-        await together(self.serve(), *lanes.step_loops(self.lanes, self._replicas_in_step))
+        timeout_s = self._settings.watchdog_timeout_s
+        await together(
+            self.serve(),
+            *lanes.step_loops(self.lanes, self._replicas_in_step),
+            *(watch_steps(lane.engine, timeout_s) for lane in self.lanes),
+        )
 
     async def _load(self, children: Sequence[Rank]) -> None:
         settings = self._settings
@@ -175,8 +203,14 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
 
     async def enter(self, state: worker_pb2.WorkerState.ValueType) -> None:
         self.status.state = state
-        self.registration.touch()
+        self.note_change()
         await self.rpc.set_serving(state == worker_pb2.WORKER_STATE_READY)
+
+    def note_change(self) -> None:
+        """Its state or its pairings have changed."""
+        self.status.epoch += 1
+        self.registration.touch()
+        self.life.note_change()
 
     def record(self) -> WorkerRecord:
         record = WorkerRecord(info=self.info, status=self.status)
@@ -193,7 +227,20 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         return worker_pb2.DescribeResponse(worker=self.record())
 
     async def WatchCache(self, request: worker_pb2.WatchCacheRequest, context: Context) -> None:  # type: ignore[override]
-        await self._cache_feed.watch(context.write)
+        await until(self.life.ended.wait(), self._cache_feed.watch(context.write))
+
+    async def WatchState(self, request: worker_pb2.WatchStateRequest, context: Context) -> None:  # type: ignore[override]
+        if request.incarnation not in ("", self.info.incarnation):
+            await abort(context, RequestError(Code.UNAVAILABLE, "the worker has restarted"))
+        await self.life.follow(
+            lambda: context.write(worker_pb2.WatchStateResponse(worker=self.record()))
+        )
+
+    async def Drain(
+        self, request: worker_pb2.DrainRequest, context: Context
+    ) -> worker_pb2.DrainResponse:
+        self.life.drain.set()
+        return worker_pb2.DrainResponse(requests_active=self.life.num_calls)
 
     async def FlushCache(
         self, request: worker_pb2.FlushCacheRequest, context: Context

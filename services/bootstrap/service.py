@@ -9,11 +9,13 @@ from pdmesh.config.settings import BootstrapSettings
 from pdmesh.config.values import join_address
 from pdmesh.errors import RequestError, invalid
 from pdmesh.launch.process import announce
+from pdmesh.rpc.access import Access
+from pdmesh.rpc.records import check_record
 from pdmesh.rpc.server import RpcServer
 from pdmesh.rpc.status import Context, abort
 from pdmesh.v1 import bootstrap_pb2 as pb
 from pdmesh.v1 import bootstrap_pb2_grpc
-from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WorkerRecord
+from pdmesh.v1.worker_pb2 import WorkerRecord
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,9 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
             while True:
                 async with asyncio.timeout(self._lease_s):
                     record = (await anext(request_iterator)).worker
-                _check(record, incarnation)
+                check_record(record)
+                if incarnation not in ("", record.info.incarnation):
+                    raise invalid("worker.info.incarnation", "changed within one stream")
                 if not incarnation:
                     incarnation = record.info.incarnation
                     self._holders[incarnation] = stream
@@ -100,25 +104,16 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
         return pb.ListWorkersResponse(workers=self._records.values())
 
 
-def _check(record: WorkerRecord, incarnation: str) -> None:
-    for name in ("id", "incarnation", "address"):
-        if not getattr(record.info, name):
-            raise invalid(f"worker.info.{name}", "is empty")
-    if record.info.role not in (ROLE_PREFILL, ROLE_DECODE):
-        raise invalid("worker.info.role", "must be ROLE_PREFILL or ROLE_DECODE")
-    if incarnation not in ("", record.info.incarnation):
-        raise invalid("worker.info.incarnation", "changed within one stream")
-
-
-async def serve(settings: BootstrapSettings) -> None:
-    rpc, bootstrap = RpcServer(settings.host, settings.port), Bootstrap(settings.lease_s)
+async def serve(settings: BootstrapSettings, drain: asyncio.Event) -> None:
+    rpc = RpcServer.inside(settings.host, settings.port, Access.of(settings))
+    bootstrap = Bootstrap(settings.lease_s)
     bootstrap_pb2_grpc.add_BootstrapServicer_to_server(bootstrap, rpc.server)
     await rpc.start(pb.DESCRIPTOR)
     address = join_address(settings.host, rpc.port)
     log.info("ready on %s", address)
     announce(grpc=address)
     try:
-        await asyncio.Future()
+        await drain.wait()
     finally:
         bootstrap.stopping = True
         await rpc.stop()

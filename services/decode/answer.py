@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opentelemetry.trace import Span
 
 from pdmesh.engine.engine import Job, RetractedError
-from pdmesh.engine.sequence import ARRIVALS, Kind, Sampling, Sequence
+from pdmesh.engine.sequence import Kind, Sampling, Sequence, next_arrival
 from pdmesh.errors import Code, RequestError
 from pdmesh.handoff.pairings import is_fake
 from pdmesh.handoff.receiver import Timeouts
@@ -23,8 +23,8 @@ from pdmesh.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Toke
 from pdmesh.worker import jobs
 from pdmesh.worker.worker import Worker
 
-from .handoff import Handoff, PeerBusyError
-from .peers import Peers
+from .handoff import DeclinedError, Handoff
+from .peers import Peer, Peers
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +59,14 @@ class Answer:
         self._span = span
         self._lane = worker.lane(request.replica if request.HasField("replica") else None)
         self._is_fake = is_fake(worker.info)
-        self._arrival = next(ARRIVALS)
+        self._arrival = next_arrival(request.is_resumed)
         self._cached_tokens = 0
-        self._sent: list[int] = []
+        self._has_failed = False
+        self._sent = list(request.answer_token_ids)
+        self._is_resumed = request.is_resumed
+        self._retries_left = (
+            request.max_retries if request.HasField("max_retries") else MAX_HANDOFFS
+        )
 
     async def write(self) -> DecodeGenerateResponse:
         """Sends all but the last token, which it returns once the pages are free."""
@@ -69,6 +74,7 @@ class Answer:
             try:
                 return await self._attempt()
             except RetractedError:
+                self._is_resumed = True
                 self._span.add_event("retracted", {"pdmesh.tokens_sent": len(self._sent)})
 
     async def _attempt(self) -> DecodeGenerateResponse:
@@ -83,30 +89,44 @@ class Answer:
         code, reason, outgrown = Code.UNAVAILABLE, "no prefill worker is available", False
         for choice in request.prefills[:MAX_HANDOFFS]:
             peer = peers.by_incarnation.get(choice.incarnation)
-            if peer is None or peer.connection is None:
+            if peer is None or peer.connection is None or not peer.is_usable:
                 continue
+            if request.local_prefill and self._has_failed and not self._retries_left:
+                break  # The last try goes to the way that needs no transfer.
             if self._sent and len(request.token_ids) + len(self._sent) > peer.info.context_length:
                 outgrown, reason = True, "with its answer so far it is too long for prefill"
                 continue
             replica = choice.replica if choice.HasField("replica") else None
+            handoff = Handoff(worker, peer, peer.connection, self._sources.timeouts, replica)
             try:
-                return await self._through(
-                    Handoff(worker, peer, peer.connection, self._sources.timeouts, replica)
-                )
+                return await self._through(handoff)
+            except DeclinedError as error:
+                code = error.code
+                if code is Code.OVERLOADED:
+                    reason = "the prefill workers are full"
             except HandoffError as error:
                 log.warning(
                     "handoff of %s from %s failed: %s", request.request_id, peer.info.id, error
                 )
                 worker.status.handoffs_failed += 1
-                busy = isinstance(error, PeerBusyError)
-                code = Code.OVERLOADED if busy else Code.UNAVAILABLE
-                reason = "the prefill workers are full" if busy else "the prefill handoff failed"
+                peers.on_failure(peer, str(error), handoff.left_a_read)
+                code, reason = Code.UNAVAILABLE, "the prefill handoff failed"
+                await self._spend_retry(peer)
         if not (request.local_prefill or outgrown):
             raise RequestError(code, f"{reason}, and gateway.local_prefill is never")
         if peers.ever_had_one:  # Otherwise this is the aggregated mode.
             log.warning("computing the prompt of %s here: %s", request.request_id, reason)
             worker.fallbacks["local_prefill"] += 1
         return await self._here(self._sequence(Kind.LOCAL, local.is_paced))
+
+    async def _spend_retry(self, peer: Peer) -> None:
+        """The gateway keeps the count too, since this worker may be the next to fail."""
+        self._has_failed = self._is_resumed = True
+        self._retries_left -= 1
+        if self._request.HasField("max_retries"):
+            await self._send(DecodeGenerateResponse(failed_prefill=peer.info.incarnation))
+        if self._retries_left < 0:
+            raise RequestError(Code.ABORTED, "the prefill handoff failed too often")
 
     def _is_faster_here(self, sequence: Sequence, best: PrefillChoice) -> bool:
         """If little of it is new here, or this replica is idle and would be done first."""
@@ -128,7 +148,7 @@ class Answer:
             frozenset(request.stop_token_ids),
             salt=request.cache_salt,
             arrival=self._arrival,
-            is_resumed=bool(self._sent),
+            is_resumed=self._is_resumed,
             is_paced=is_paced,
         )
 
@@ -159,6 +179,7 @@ class Answer:
             await handoff.run(self._request.request_id, lane, sequence, on_first_token, self._span)
             if last.finish_reason:
                 return last
+            handoff.peer.breaker.on_success()
             lane.engine.resume(sequence)
             return await self._decode(job)
 

@@ -8,12 +8,13 @@ import grpc
 from opentelemetry.trace import Span, SpanKind
 
 from pdmesh.engine.sequence import Sequence
-from pdmesh.errors import Code
+from pdmesh.errors import Code, RequestError
 from pdmesh.handoff.receiver import Receiver, Timeouts
 from pdmesh.handoff.states import HandoffError, Phase
 from pdmesh.rpc.status import refusal
 from pdmesh.telemetry import tracing
 from pdmesh.v1.prefill_pb2 import OpenHandoff, PrefillRequest
+from pdmesh.v1.prefill_pb2_grpc import PrefillStub
 from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.worker.connection import Connection
 from pdmesh.worker.lanes import Lane
@@ -23,8 +24,12 @@ from pdmesh.worker.worker import Worker
 from .peers import Peer
 
 
-class PeerBusyError(HandoffError):
-    """The prefill worker's queue is full."""
+class DeclinedError(HandoffError):
+    """The prefill worker didn't take the request: it is full, draining or restarted."""
+
+    def __init__(self, refused: RequestError) -> None:
+        super().__init__(str(refused))
+        self.code = refused.code
 
 
 class Handoff:
@@ -37,10 +42,12 @@ class Handoff:
         replica: int | None,
     ) -> None:
         self._worker = worker
-        self._peer = peer
+        self.peer = peer
         self._connection = connection
         self._timeouts = timeouts
         self._replica = replica
+        self.left_a_read = False
+        """Whether it ended with a read under way."""
         self._outbox: asyncio.Queue[PrefillRequest | None] = asyncio.Queue()
 
     async def run(
@@ -55,7 +62,7 @@ class Handoff:
 
         That is also told how much of the prompt the prefill worker had cached.
         """
-        worker, peer, connection = self._worker, self._peer, self._connection
+        worker, peer, connection = self._worker, self.peer, self._connection
         if peer.left.done():
             raise HandoffError("the prefill worker left")
         opening = OpenHandoff(
@@ -67,6 +74,7 @@ class Handoff:
             from_tokens=sequence.from_tokens,
             cache_salt=sequence.salt,
             replica=self._replica,
+            is_resumed=sequence.is_resumed,
         )
         self._outbox.put_nowait(PrefillRequest(open=opening))
         receiver = Receiver(
@@ -83,22 +91,29 @@ class Handoff:
             return on_first_token(token, receiver.cached_tokens)
 
         attributes = {"pdmesh.prefill_worker": peer.info.id}
-        with tracing.span("decode.handoff", parent, attributes, SpanKind.CLIENT) as span:
+        with (
+            tracing.span("decode.handoff", parent, attributes, SpanKind.CLIENT) as span,
+            peer.contact.in_use() as channel,
+        ):
             receiving = Receiving(receiver, connection, lane.replica, worker.received, span)
-            call = peer.stub.Prefill(self._requests(), metadata=tracing.to_metadata(span))
+            call = PrefillStub(channel).Prefill(
+                self._requests(), metadata=tracing.to_metadata(span)
+            )
             try:
                 await receiving.run(aiter(call), self._outbox.put_nowait, on_token, peer.left)
             except grpc.aio.AioRpcError as error:
                 if (refused := refusal(error)) is None:
                     raise HandoffError(f"the call failed with {error.code().name}") from error
-                kind = PeerBusyError if refused.code is Code.OVERLOADED else HandoffError
-                raise kind(str(refused)) from None
+                if refused.code in (Code.OVERLOADED, Code.UNAVAILABLE):
+                    raise DeclinedError(refused) from None
+                raise HandoffError(str(refused)) from None
             finally:
                 self._outbox.put_nowait(None)
                 if receiver.phase is not Phase.CONFIRMED:
                     call.cancel()
                 if unstoppable := receiving.abandon():
                     piece, read = unstoppable
+                    self.left_a_read = True
                     lane.engine.quarantine(
                         sequence, piece.pool, list(piece.destination_pages), read
                     )

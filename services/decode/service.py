@@ -9,14 +9,13 @@ from pdmesh.config.settings import DecodeSettings
 from pdmesh.errors import Code, RefusedError, RequestError, RestartError, invalid
 from pdmesh.handoff import refusals
 from pdmesh.handoff.receiver import Timeouts
-from pdmesh.launch.process import together
 from pdmesh.rpc.status import Context, abort
+from pdmesh.tasks import together
 from pdmesh.telemetry import tracing
 from pdmesh.transport.base import TransportError
 from pdmesh.v1 import decode_pb2, decode_pb2_grpc
 from pdmesh.v1.worker_pb2 import (
     ROLE_DECODE,
-    WORKER_STATE_DRAINING,
     WORKER_STATE_STARTING,
     Pairing,
 )
@@ -39,7 +38,7 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
     def __init__(self, settings: DecodeSettings) -> None:
         super().__init__(settings)
         self._timeouts = Timeouts(settings.handoff_timeout_s, settings.transfer_timeout_s)
-        self._peers = Peers(self, settings.bootstrap, settings.handshake_timeout_s)
+        self._peers = Peers(self, settings)
         self._sources = Sources(self._peers, self._timeouts, settings.short_prompt_tokens)
         decode_pb2_grpc.add_DecodeServicer_to_server(self, self.rpc.server)
 
@@ -70,28 +69,32 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
             await asyncio.sleep(self._timeouts.read_s)
             over = any(a.quarantined > QUARANTINE_CAP * a.total for a in allocators)
             checks_over = checks_over + 1 if over else 0
-        await self.enter(WORKER_STATE_DRAINING)
-        while any(scheduler.admitted for scheduler in schedulers):
-            await asyncio.sleep(0.5)
-        raise RestartError("reads that never ended hold over half of a pool")
+        self.life.exit_error = RestartError("reads that never ended hold over half of a pool")
+        self.life.drain.set()
 
     async def Generate(self, request: decode_pb2.DecodeGenerateRequest, context: Context) -> None:  # type: ignore[override]
         parent = tracing.from_metadata(context.invocation_metadata())
         attributes = {"pdmesh.request_id": request.request_id}
         try:
-            with tracing.span(
-                "pdmesh.v1.Decode/Generate", parent, attributes, SpanKind.SERVER
-            ) as span:
-                self.check_meant(request.decode_incarnation)
-                if not request.max_tokens:
-                    raise invalid("max_tokens", "must be at least 1")
-                self.check_prompt(request.token_ids, len(request.token_ids) + request.max_tokens)
-                answer = Answer(self, self._sources, request, context.write, span)
-                self.status.established = True
-                last = await answer.write()
-            await context.write(last)
+            with self.life.call():
+                with tracing.span(
+                    "pdmesh.v1.Decode/Generate", parent, attributes, SpanKind.SERVER
+                ) as span:
+                    self._check(request)
+                    answer = Answer(self, self._sources, request, context.write, span)
+                    self.status.established = True
+                    last = await answer.write()
+                await context.write(last)
         except RequestError as error:
             await abort(context, error)
+
+    def _check(self, request: decode_pb2.DecodeGenerateRequest) -> None:
+        self.check_meant(request.decode_incarnation)
+        if request.max_tokens <= len(request.answer_token_ids):
+            raise invalid("max_tokens", f"must be at least {len(request.answer_token_ids) + 1}")
+        self.check_prompt(request.token_ids, len(request.token_ids) + request.max_tokens)
+        if request.answer_token_ids:
+            self.check_prompt(request.answer_token_ids, 0)
 
     async def MeasureLink(
         self, request: decode_pb2.MeasureLinkRequest, context: Context

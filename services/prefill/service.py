@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from opentelemetry.trace import Span, SpanKind
 
 from pdmesh.config.settings import PrefillSettings
-from pdmesh.engine.sequence import Kind, Sampling, Sequence
+from pdmesh.engine.sequence import Kind, Sampling, Sequence, next_arrival
 from pdmesh.errors import Code, RefusedError, RequestError, invalid
 from pdmesh.handoff import negotiation, refusals
 from pdmesh.handoff.negotiation import MismatchError
@@ -54,7 +54,9 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
     async def _await_first_agreement(self) -> None:
         """Follows what decode workers report of their handshakes, and exits if all refuse."""
         changed = asyncio.Event()
-        members = Members(self.settings.bootstrap, lambda *_: changed.set(), ROLE_DECODE)
+        members = Members(
+            self.settings.bootstrap, self.access, lambda *_: changed.set(), ROLE_DECODE
+        )
         watch = asyncio.create_task(members.run())
         try:
             while not self.status.established:
@@ -104,11 +106,12 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
             with tracing.span("pdmesh.v1.Prefill/Prefill", parent, kind=SpanKind.SERVER) as span:
                 request = await self._opening(request_iterator)
                 span.set_attribute("pdmesh.request_id", request.request_id)
-                await self._hand_off(request, request_iterator, context, span)
+                with self.life.call():
+                    await self._hand_off(request, request_iterator, context, span)
         except HandoffError as error:
             log.warning("gave up the handoff of %s: %s", request.request_id, error)
             self.status.handoffs_failed += 1
-            await abort(context, RequestError(Code.UNAVAILABLE, str(error)))
+            await abort(context, RequestError(Code.ABORTED, str(error)))
         except MismatchError as error:
             await abort(context, invalid("handshake", f"it is refused over {error}"))
         except RequestError as error:
@@ -133,6 +136,7 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
         tokens, sampling = list(request.token_ids), Sampling.from_proto(request.sampling)
         peer, timeout_s = request.decode_incarnation or context.peer(), self.settings.hold_timeout_s
         sequence = Sequence(tokens, sampling, 1, Kind.SENT, peer=peer, salt=request.cache_salt)
+        sequence.is_resumed, sequence.arrival = request.is_resumed, next_arrival(request.is_resumed)
         sequence.from_tokens = wanted_from(plan, len(tokens), request.from_tokens)
         lane = self.lane(request.replica if request.HasField("replica") else None)
         self.status.established = True

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
-from tests.support.processes import FAULTY, Cluster, events, eventually
+from tests.support.processes import FAULTY, Cluster, events, eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(100)
 
@@ -89,12 +89,10 @@ def test_spoiled_bytes_change_the_answer(mesh, reference):
     assert found[1:] != expected[1:]
 
 
-def test_a_failed_read_is_an_error_and_bans_nobody(mesh):
+def test_a_failed_read_is_tried_again_and_bans_nobody(mesh, reference):
     before = mesh.count("decode", "handoffs_failed")
     with mesh.fault("fail"):
-        response = mesh.request(PROMPT, 8)
-    assert response.status_code == 503
-    assert "the prefill handoff failed" in response.json()["error"]["message"]
+        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
     assert mesh.count("decode", "handoffs_failed") == before + 1
 
 
@@ -148,10 +146,10 @@ def test_pages_that_an_abandoned_read_can_reach_go_to_nobody(mesh, reference):
 
 def test_a_read_after_prefill_has_let_go_is_never_used(mesh, reference):
     with mesh.fault("hold"):
-        first, failure = events(mesh.request(PROMPT, 8, stream=True))
-        assert mesh.count("prefill", "pages_in_use") == 0
-    assert first["choices"][0]["token_ids"] == reference.greedy(PROMPT, 1)
-    assert failure["error"]["type"] == "server_error"
+        stream = mesh.request(PROMPT, 8, stream=True)
+        eventually(lambda: mesh.count("prefill", "pages_in_use") == 0)
+        mesh.post("/flush_cache")
+    assert streamed_ids(stream) == reference.greedy(PROMPT, 8)
     assert "hold_timeout_s" in mesh.prefill.output
 
 
@@ -188,7 +186,7 @@ def test_another_prefill_worker_takes_over_after_the_first_token(model, tmp_path
             stream = events(mesh.request(PROMPT, 100, stream=True))
             next(stream)
             mesh.decode.popen.kill()
-            assert list(stream)[-1]["error"]["message"] == "the decode worker was lost"
+            assert list(stream)[-1]["error"]["message"] == "no decode worker is available"
         mesh.await_idle()
 
 

@@ -12,6 +12,7 @@ from tests.support.processes import Up, eventually, has_ended, run_cli
 
 
 def test_status_shows_workers_and_pairs(mesh):
+    mesh.post("/flush_cache")
     result = run_cli("status", "--url", mesh.url)
     assert result.returncode == 0
     assert "tiny: ready" in result.stdout

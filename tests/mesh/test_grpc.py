@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import json
 import re
 import shutil
@@ -18,10 +20,11 @@ def addresses(mesh):
     return workers | {"gateway": view["grpc"], "bootstrap": view["bootstrap"]}
 
 
-def grpcurl(address, *arguments, data=None):
+def grpcurl(address, *arguments, data=None, token=None):
     need(shutil.which("grpcurl"), "grpcurl")
     body = ["-d", json.dumps(data)] if data else []
-    command = ["grpcurl", "-plaintext", *body, address, *arguments]
+    header = ["-H", f"authorization: Bearer {token}"] if token else []
+    command = ["grpcurl", "-plaintext", *header, *body, address, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
@@ -62,8 +65,9 @@ def test_grpcurl_generates(addresses, reference):
     assert models == [{"models": [{"id": "tiny", "context_length": 4096}]}]
 
 
-def test_grpcurl_lists_workers_and_tries_a_handshake(addresses):
-    (listing,) = messages(grpcurl(addresses["bootstrap"], "pdmesh.v1.Bootstrap/ListWorkers"))
+def test_grpcurl_lists_workers_and_tries_a_handshake(mesh, addresses):
+    inside = functools.partial(grpcurl, token=mesh.access.token)
+    (listing,) = messages(inside(addresses["bootstrap"], "pdmesh.v1.Bootstrap/ListWorkers"))
     assert sorted(worker["info"]["id"] for worker in listing["workers"]) == [
         "decode-0",
         "prefill-0",
@@ -76,11 +80,9 @@ def test_grpcurl_lists_workers_and_tries_a_handshake(addresses):
     }
     request["dst_ranks"] = [rank]
     method = "pdmesh.v1.Prefill/Handshake"
-    (reply,) = messages(grpcurl(addresses["prefill"], method, data=request))
+    (reply,) = messages(inside(addresses["prefill"], method, data=request))
     assert reply["agreement"]["terms"]["converted"]
-    (reply,) = messages(
-        grpcurl(addresses["prefill"], method, data=request | {"dst_kv_item_len": 1})
-    )
+    (reply,) = messages(inside(addresses["prefill"], method, data=request | {"dst_kv_item_len": 1}))
     assert [mismatch["field"] for mismatch in reply["refusal"]["mismatches"]] == ["dst_ranks"]
 
 
@@ -116,10 +118,8 @@ def test_cancelling_a_call_frees_its_pages(mesh, addresses):
 )
 def test_a_decode_worker_does_not_trust_its_caller(mesh, addresses, change, code):
     request = decode_pb2.DecodeGenerateRequest(**{"token_ids": [5], "max_tokens": 1} | change)
-    with (
-        grpc.insecure_channel(addresses["decode"]) as channel,
-        pytest.raises(grpc.RpcError) as raised,
-    ):
+    channel = mesh.access.blocking_channel(addresses["decode"])
+    with contextlib.closing(channel), pytest.raises(grpc.RpcError) as raised:
         next(decode_pb2_grpc.DecodeStub(channel).Generate(request))
     assert raised.value.code().name == code
     assert mesh.is_ready()

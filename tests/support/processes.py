@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import requests
 
+from pdmesh.rpc.access import Access
+
 PDMESH = [sys.executable, "-m", "pdmesh"]
 FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
 PATIENCE_S = 90
@@ -80,7 +82,7 @@ class Process:
 
     def __exit__(self, *_):
         self.send(signal.SIGCONT)
-        self.popen.terminate()
+        self.send(signal.SIGINT)
         try:
             self.popen.wait(20)
         finally:
@@ -135,6 +137,13 @@ def events(response):
             yield None if line == b"data: [DONE]" else json.loads(line.removeprefix(b"data: "))
 
 
+def streamed_ids(stream):
+    """The tokens of a response, or of its remaining events. It must end well."""
+    *chunks, end = events(stream) if isinstance(stream, requests.Response) else stream
+    assert end is None, end
+    return [id_ for chunk in chunks for choice in chunk["choices"] for id_ in choice["token_ids"]]
+
+
 class Up(Process, Client):
     """`pdmesh up`, with fallback off unless the test says otherwise."""
 
@@ -146,6 +155,8 @@ class Up(Process, Client):
     def __enter__(self):
         try:
             self.url = self.expect(r"OpenAI API +(\S+)/v1")[1]
+            self.token_path = Path(self.expect(r"with the token in (\S+)")[1])
+            self.access = Access(self.token_path.read_text())
         except BaseException:
             self.__exit__()
             raise

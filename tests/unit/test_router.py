@@ -7,6 +7,8 @@ from pdmesh.gateway.router import Router
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError
 from pdmesh.kv.prefix import extend_keys
+from pdmesh.rpc.access import Access
+from pdmesh.rpc.roster import Contact
 from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
 
 
@@ -29,7 +31,12 @@ def join(router, name, agreed=(), active=0, **info):
         "replicas": [{"requests_active": active}],
     }
     info = defaults | info | {"id": name, "incarnation": name, "role": role}
-    router.on_member(name, WorkerRecord(info=info, status=status))
+    contact = Contact(WorkerRecord(info=info, status=status), Access())
+    if name in router.members:
+        record, contact = contact.record, router.members[name].contact
+        contact.take(record)
+    contact.is_reachable = True
+    router.on_member(name, contact)
 
 
 def prompt(length, salt=""):
@@ -67,9 +74,9 @@ def test_only_agreed_workers_whose_context_fits_are_chosen():
     join(router, "p-refused")
     join(router, "d-short", ["p-short", "p-long"], context_length=60)
     join(router, "d-long", ["p-short", "p-long"], active=9)
-    with router.route(prompt(50), 11) as route, router.route(prompt(50), 950) as impossible:
+    with router.route(prompt(50), 11) as route:
         assert names(route) == ["d-long", "p-long"]
-        assert impossible is None
+    assert router.route(prompt(50), 950) is None
 
 
 def test_without_prefill_workers_only_fallback_serves():

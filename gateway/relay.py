@@ -1,0 +1,220 @@
+"""One answer's tokens, from as many decode workers as it takes.
+
+The gateway keeps the tokens so far. Another worker continues from them, and since a draw
+depends only on the seed and the position, it writes what the first would have.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+import grpc
+from opentelemetry.trace import Span
+
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.errors import Code, RequestError
+from pdmesh.rpc.status import refusal
+from pdmesh.telemetry import tracing
+from pdmesh.v1.decode_pb2 import DecodeGenerateRequest, DecodeGenerateResponse
+from pdmesh.v1.decode_pb2_grpc import DecodeStub
+
+from .members import Member, Prompt
+from .router import History, Route, Router
+
+log = logging.getLogger(__name__)
+
+Call = grpc.aio.UnaryStreamCall[DecodeGenerateRequest, DecodeGenerateResponse]
+
+FIRST_PAUSE_S = 0.01
+LONGEST_PAUSE_S = 0.25
+MAX_FULL_WORKERS = 3
+"""A new request is refused once this many have turned it away."""
+
+
+class NoFitError(RequestError):
+    def __init__(self) -> None:
+        super().__init__(Code.UNAVAILABLE, "no decode worker that is left has the context for it")
+
+
+class _LostError(Exception):
+    """The worker died, froze, or broke the protocol."""
+
+
+class _MovedError(Exception):
+    """The gateway ended the call."""
+
+
+class Relay:
+    def __init__(
+        self,
+        router: Router,
+        settings: GatewaySettings,
+        request: DecodeGenerateRequest,
+        vocab_size: int,
+        span: Span,
+    ) -> None:
+        """A `max_tokens` of zero in the request stands for what the context leaves."""
+        self._router = router
+        self._settings = settings
+        self._request = request
+        self._vocab_size = vocab_size
+        self._span = span
+        self._history = History()
+        self._failures = 0
+        self._was_admitted = False
+        self._give_up_at: float | None = None
+        self._pause_s = FIRST_PAUSE_S
+        self._call: Call | None = None
+        self._is_moved = False
+        self._stopped: RequestError | None = None
+        self.member: Member | None = None
+        """The decode worker that has it now."""
+
+    async def tokens(self) -> AsyncGenerator[DecodeGenerateResponse]:
+        """The last is yielded once the worker has been let go."""
+        started = time.monotonic()
+        while True:
+            try:
+                with self._route() as route, route.decode.member.contact.in_use() as channel:
+                    member = route.decode.member
+                    call = DecodeStub(channel).Generate(
+                        self._to_decode(route), metadata=tracing.to_metadata(self._span)
+                    )
+                    self._span.set_attribute("pdmesh.decode_worker", member.record.info.id)
+                    self._history.tried.add(member.record.info.incarnation)
+                    self._call, self._is_moved, self.member = call, False, member
+                    try:
+                        while not (reply := await self._next(call, route)).finish_reason:
+                            yield reply
+                    finally:
+                        call.cancel()
+                        self._call = self.member = None
+                member.breaker.on_success()
+                yield reply
+                return
+            except _MovedError:
+                self._note("handed over", member)
+            except _LostError as error:
+                name = member.record.info.id
+                log.warning("%s was lost on %s: %s", self._request.request_id, name, error)
+                member.breaker.on_failure(time.monotonic())
+                self._note("worker lost", member)
+                self._count_failure()
+                await asyncio.sleep(FIRST_PAUSE_S)  # The router hears of a death as late as this.
+            except RequestError as error:
+                await self._wait_or_raise(error, started)
+
+    def _route(self) -> Route:
+        if self._stopped:
+            raise self._stopped
+        request, history = self._request, self._history
+        prompt = Prompt([*request.token_ids, *history.answer], request.cache_salt)
+        left = max(1, request.max_tokens - len(history.answer))
+        if (route := self._router.route(prompt, left, history)) is None:
+            raise NoFitError
+        return route
+
+    def _to_decode(self, route: Route) -> DecodeGenerateRequest:
+        decode = route.decode.member.record.info
+        message = DecodeGenerateRequest(
+            decode_incarnation=decode.incarnation,
+            max_tokens=decode.context_length - len(self._request.token_ids),
+            prefills=route.choices,
+            local_prefill=self._router.local_prefill,
+            replica=route.decode.replica,
+            answer_token_ids=self._history.answer,
+            is_resumed=self._was_admitted,
+            max_retries=self._settings.max_retries - self._failures,
+        )
+        message.MergeFrom(self._request)
+        self._max_tokens = message.max_tokens
+        return message
+
+    async def _next(self, call: Call, route: Route) -> DecodeGenerateResponse:
+        while (reply := await self._read(call)).failed_prefill:
+            self._history.tried.add(reply.failed_prefill)
+            self._span.add_event("handoff failed")
+            self._count_failure()
+        answer, token = self._history.answer, reply.token
+        is_last = len(answer) + 1 >= self._max_tokens
+        if token.id >= self._vocab_size or (is_last and not reply.finish_reason):
+            raise _LostError("it sent a token outside the vocabulary, or beyond max_tokens")
+        if any(entry.id >= self._vocab_size for entry in token.top):
+            raise _LostError("it sent a logprob outside the vocabulary")
+        if not answer:
+            self._history.fingerprint = route.decode.member.record.info.fingerprint
+            self._request.max_tokens, self._cached_tokens = self._max_tokens, reply.cached_tokens
+        answer.append(token.id)
+        route.prompt_done()
+        self._was_admitted, self._give_up_at = True, None
+        reply.cached_tokens = min(self._cached_tokens, len(self._request.token_ids))
+        return reply
+
+    async def _read(self, call: Call) -> DecodeGenerateResponse:
+        try:
+            reply = await call.read()
+        except grpc.aio.AioRpcError as error:
+            if (refused := refusal(error)) and refused.code is not Code.INTERNAL:
+                raise refused from None
+            raise _LostError(error.details()) from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            raise _MovedError if self._is_moved else _LostError("it hangs") from None
+        if not isinstance(reply, DecodeGenerateResponse):
+            raise _LostError("it ended the answer early")
+        return reply
+
+    def _note(self, event: str, member: Member) -> None:
+        self._was_admitted, self._give_up_at = True, None
+        attributes = {"pdmesh.tokens_sent": len(self._history.answer)}
+        self._span.add_event(event, {"pdmesh.decode_worker": member.record.info.id, **attributes})
+
+    def _count_failure(self) -> None:
+        self._failures += 1
+        self._was_admitted, self._give_up_at = True, None
+        if self._failures > self._settings.max_retries:
+            message = f"a worker or a handoff failed it {self._failures} times (max_retries)"
+            self._stopped = RequestError(Code.UNAVAILABLE, message)
+            raise self._stopped
+
+    async def _wait_or_raise(self, error: RequestError, started: float) -> None:
+        """Nobody took it. That did no harm, so only time limits the tries."""
+        now, history, timeout_s = time.monotonic(), self._history, self._settings.resume_timeout_s
+        is_passing = error.code in (Code.UNAVAILABLE, Code.OVERLOADED)
+        if error is self._stopped or not (is_passing and history.tried):
+            raise error
+        if error.code is Code.OVERLOADED and not self._was_admitted:
+            is_quick = len(history.tried) < MAX_FULL_WORKERS and now - started < timeout_s
+            if is_quick and self._has_untried():
+                return
+            raise error
+        if self._give_up_at is None:
+            self._give_up_at, self._pause_s = now + timeout_s, FIRST_PAUSE_S
+        if now >= self._give_up_at or not self._router.may_recover(history):
+            raise error
+        await asyncio.sleep(self._pause_s)
+        self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+
+    def _has_untried(self) -> bool:
+        try:
+            return self._route().decode.member.record.info.incarnation not in self._history.tried
+        except RequestError:
+            return False
+
+    def hand_over(self) -> bool:
+        """Moves it from its draining worker, if another has a place for it now."""
+        try:
+            other = self._route().decode
+        except RequestError:
+            return False
+        if other.load < other.member.places_per_replica and self._call:
+            self._is_moved = True
+            return self._call.cancel()
+        return False
+
+    def stop(self, error: RequestError) -> None:
+        self._stopped, self._is_moved = error, True
+        if self._call:
+            self._call.cancel()
