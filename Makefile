@@ -18,7 +18,7 @@ run: $(INSTALLED)
 	@exec $(BIN)/pdmesh up --sample "In two sentences, why is the sky blue?" $(ARGS)
 
 test: $(INSTALLED)
-	@scripts/install-grpcurl.sh
+	@scripts/install-tool.sh grpcurl
 	scripts/offline.sh $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The whole matrix of features, and the tests that start many ranks.

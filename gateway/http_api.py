@@ -1,207 +1,159 @@
 """The HTTP routes."""
 
-import asyncio
 import time
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
 
-import orjson
-from opentelemetry.trace import Span, SpanKind
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from pdmesh.errors import Code, RequestError
-from pdmesh.rpc.status import RETRY_AFTER_S
-from pdmesh.telemetry import tracing
 
 from .doors import Doors
 from .generation import Generator
-from .limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
+from .http_basics import Bodies, failure, json_response
+from .http_completions import Completions
 from .mesh_view import describe_workers, flush_caches
-from .openai_replies import ChatReply, CompletionReply, Json, Reply, describe_error, error_body
-from .openai_requests import Body, ChatBody, CompletionBody
+from .openai_replies import ChatReply, CompletionReply, error_body
+from .openai_requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .request import Json
 
-STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+Handler = Callable[[HttpRequest], Awaitable[Response]]
 
-
-def _json(body: Json, status: int = 200) -> Response:
-    return Response(orjson.dumps(body), status, media_type="application/json")
-
-
-def _failure(error: RequestError) -> Response:
-    status, problem = describe_error(error)
-    response = _json(problem, status)
-    if status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
 
 
-def _event(body: Json) -> bytes:
-    return b"data: " + orjson.dumps(body) + b"\n\n"
-
-
-class Bodies:
-    """Reads request bodies, within a limit on each and on all that are arriving."""
-
-    def __init__(self) -> None:
-        self._buffered = 0
-
-    async def read(self, http: HttpRequest) -> bytes:
-        too_large = HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
-        if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        data = bytearray()
-        try:
-            async for part in http.stream():
-                data += part
-                self._buffered += len(part)
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
-                if self._buffered > MAX_BUFFERED_BYTES and len(data) > len(part) > 0:
-                    raise RequestError(Code.OVERLOADED, "too many large requests are arriving")
-            return bytes(data)
-        finally:
-            self._buffered -= len(data)
-
-
-class Completions:
-    """An ASGI endpoint, which works on a request only for as long as its client stays."""
-
-    def __init__(
-        self,
-        generator: Generator,
-        doors: Doors,
-        bodies: Bodies,
-        body: type[Body],
-        reply: type[Reply],
-    ) -> None:
+class Api:
+    def __init__(self, generator: Generator, doors: Doors, grpc_address: str) -> None:
         self._generator = generator
+        self._router = generator.router
         self._doors = doors
-        self._bodies = bodies
-        self._body = body
-        self._reply = reply
+        self._grpc_address = grpc_address
+        self._bodies = Bodies()
+        self._started = int(time.time())
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http = HttpRequest(scope, receive)
-        self._doors.check_client(http.headers.get("authorization"))
-        self._generator.admission.check()
-        parent = tracing.from_metadata(http.headers.items())
-        with tracing.span(f"POST {scope['path']}", parent, kind=SpanKind.SERVER) as span:
-            try:
-                data = await self._bodies.read(http)
-            except ClientDisconnect:
-                return
-            answer = asyncio.ensure_future(self._answer(data, http, send, span))
-            gone = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
-            try:
-                await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                gone.cancel()
-                answer.cancel()
-                await asyncio.wait([answer])
-            if not answer.cancelled():
-                answer.result()
+    def app(self) -> Starlette:
+        shared = self._generator, self._doors, self._bodies
+        client, admin, post = self._doors.check_client, self._doors.check_admin, ["POST"]
+        completions = Completions(*shared, CompletionBody, CompletionReply)
+        routes = [
+            Route("/v1/completions", completions, methods=post),
+            Route("/v1/chat/completions", Completions(*shared, ChatBody, ChatReply), methods=post),
+            Route("/v1/models", _behind(client, self._models)),
+            Route("/v1/models/{name:path}", _behind(client, self._model)),
+            Route("/tokenize", _behind(client, self._tokenize), methods=post),
+            Route("/detokenize", _behind(client, self._detokenize), methods=post),
+            Route("/health", self._health),
+            Route("/ready", self._ready),
+            Route("/mesh", _behind(admin, self._mesh)),
+            Route("/requests", _behind(admin, self._requests)),
+            Route("/metrics", _behind(admin, self._metrics)),
+            Route("/flush_cache", _behind(admin, self._flush_cache), methods=post),
+            *(Route(path, _page_file(*file)) for path, file in PAGE_FILES.items()),
+        ]
+        kinds = [RequestError, HTTPException, ClientDisconnect, 500]
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, self._on_error))
 
-    async def _answer(self, data: bytes, http: HttpRequest, send: Send, span: Span) -> None:
-        """A stream's headers wait for its first token, so that earlier errors have a status."""
-        streaming = False
+    def _model_card(self) -> Json:
+        card = {"id": self._generator.model_name, "object": "model", "created": self._started}
+        return card | {"owned_by": "pdmesh", "max_model_len": self._router.context_length() or None}
 
-        async def stream(events: bytes, more: bool = True) -> None:
-            nonlocal streaming
-            if not streaming:
-                streaming = True
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-                )
-            await send({"type": "http.response.body", "body": events, "more_body": more})
+    async def _models(self, _: HttpRequest) -> Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
 
-        try:
-            body = self._body.parse(data)
-            request = body.to_request()
-            reply = self._reply(body, request, self._generator)
-            async with aclosing(self._generator.generate(request, span)) as pieces:
-                if body.stream:
-                    async for piece in pieces:
-                        await stream(b"".join(map(_event, reply.chunks(piece))))
-                    return await stream(b"data: [DONE]\n\n", more=False)
-                response = _json(reply.whole([piece async for piece in pieces]))
-        except RequestError as error:
-            tracing.mark_failed(span, error)
-            if streaming:
-                return await stream(_event(describe_error(error)[1]), more=False)
-            response = _failure(error)
-        return await response(http.scope, http.receive, send)
+    async def _model(self, http: HttpRequest) -> Response:
+        self._generator.check_model(http.path_params["name"])
+        return json_response(self._model_card())
 
+    async def _tokenize(self, http: HttpRequest) -> Response:
+        with self._generator.admission.admitted(1):
+            body = TokenizeBody.parse(await self._bodies.read(http))
+            self._generator.check_model(body.model)
+            ids = await self._generator.prompts.tokenize(*body.to_prompt(), body.add_special_tokens)
+        context = self._router.context_length() or None
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
-def create_app(generator: Generator, doors: Doors, grpc_address: str) -> Starlette:
-    router, started = generator.router, int(time.time())
+    async def _detokenize(self, http: HttpRequest) -> Response:
+        with self._generator.admission.admitted(1):
+            body = DetokenizeBody.parse(await self._bodies.read(http))
+            self._generator.check_model(body.model)
+            text = await self._generator.prompts.detokenize(body.tokens, "tokens")
+        return json_response({"prompt": text})
 
-    def model_card() -> Json:
-        card = {"id": generator.model_name, "object": "model", "created": started}
-        return card | {"owned_by": "pdmesh", "max_model_len": router.context_length() or None}
+    async def _health(self, _: HttpRequest) -> Response:
+        return json_response({"status": "ok"})
 
-    async def models(http: HttpRequest) -> Response:
-        doors.check_client(http.headers.get("authorization"))
-        return _json({"object": "list", "data": [model_card()]})
+    async def _ready(self, _: HttpRequest) -> Response:
+        if reason := self._generator.admission.why_not_ready():
+            return json_response({"status": "not ready", "reason": reason}, 503)
+        return json_response({"status": "ready"})
 
-    async def model(http: HttpRequest) -> Response:
-        doors.check_client(http.headers.get("authorization"))
-        generator.check_model(http.path_params["name"])
-        return _json(model_card())
+    async def _mesh(self, _: HttpRequest) -> Response:
+        settings = self._generator.settings
+        workers = await describe_workers(self._router.members.values())
+        addresses = {"bootstrap": settings.bootstrap, "grpc": self._grpc_address}
+        return json_response({"model": settings.model_name, **addresses, "workers": workers})
 
-    async def health(_: HttpRequest) -> Response:
-        return _json({"status": "ok"})
+    async def _requests(self, _: HttpRequest) -> Response:
+        return json_response({"requests": [t.describe() for t in self._generator.timelines.recent]})
 
-    async def ready(_: HttpRequest) -> Response:
-        if reason := generator.admission.why_not_ready():
-            return _json({"status": "not ready", "reason": reason}, 503)
-        return _json({"status": "ready"})
+    async def _metrics(self, _: HttpRequest) -> Response:
+        workers, admission = (
+            await describe_workers(self._router.members.values()),
+            self._generator.admission,
+        )
+        is_ready = admission.why_not_ready() is None
+        text = self._generator.metrics.render(workers, admission.num_answers, is_ready)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def mesh(http: HttpRequest) -> Response:
-        doors.check_admin(http.headers.get("authorization"))
-        workers = await describe_workers(list(router.members.values()))
-        addresses = {"bootstrap": generator.settings.bootstrap, "grpc": grpc_address}
-        return _json({"model": generator.model_name, **addresses, "workers": workers})
-
-    async def flush_cache(http: HttpRequest) -> Response:
-        doors.check_admin(http.headers.get("authorization"))
-        freed = await flush_caches(router.members.values())
+    async def _flush_cache(self, _: HttpRequest) -> Response:
+        freed = await flush_caches(self._router.members.values())
         if silent := [name for name, count in freed.items() if count is None]:
-            return _json(
-                error_body(503, f"not flushed, for want of an answer: {', '.join(silent)}"), 503
-            )
-        return _json({"pages_freed": freed})
+            reason = f"not flushed, for want of an answer: {', '.join(silent)}"
+            raise RequestError(Code.UNAVAILABLE, reason)
+        return json_response({"pages_freed": freed})
 
-    async def on_error(http: HttpRequest, error: Exception) -> Response:
+    async def _on_error(self, http: HttpRequest, error: Exception) -> Response:
         if isinstance(error, RequestError):
-            return _failure(error)
+            self._generator.metrics.errors.labels(error.code.name.lower()).inc()
+            return failure(error)
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=400)
         if not isinstance(error, HTTPException):
-            return _json(error_body(500, "the gateway failed; its log has the cause"), 500)
-        message = f"{http.method} {http.url.path}: {error.detail}"
-        response = _json(error_body(error.status_code, message), error.status_code)
+            return json_response(error_body(500, "the gateway failed; its log has the cause"), 500)
+        message = f"{http.method} {http.scope['path'][:100]}: {error.detail}"
+        response = json_response(error_body(error.status_code, message), error.status_code)
         response.headers.update(error.headers or {})
         return response
 
-    bodies = Bodies()
-    completions = Completions(generator, doors, bodies, CompletionBody, CompletionReply)
-    chat = Completions(generator, doors, bodies, ChatBody, ChatReply)
-    routes = [
-        Route("/v1/completions", completions, methods=["POST"]),
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
-        Route("/health", health),
-        Route("/ready", ready),
-        Route("/mesh", mesh),
-        Route("/flush_cache", flush_cache, methods=["POST"]),
-    ]
-    return Starlette(
-        routes=routes,
-        exception_handlers=dict.fromkeys([RequestError, HTTPException, 500], on_error),
-    )
+
+def _behind(check: Callable[[str | None], None], handler: Handler) -> Handler:
+    async def checked(http: HttpRequest) -> Response:
+        check(http.headers.get("authorization"))
+        return await handler(http)
+
+    return checked
+
+
+def _page_file(name: str, media_type: str) -> Handler:
+    """These hold no data, so they need no key."""
+    content = (files(__package__) / "page" / name).read_bytes()
+
+    async def serve(_: HttpRequest) -> Response:
+        return Response(content, headers=PAGE_HEADERS, media_type=media_type)
+
+    return serve

@@ -1,39 +1,61 @@
 """The gRPC Inference service."""
 
 import asyncio
-import uuid
-from collections.abc import Sequence
-from contextlib import aclosing
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
-from opentelemetry.trace import SpanKind
-
-from pdmesh.engine.sequence import Sampling
-from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.errors import Code, RequestError
 from pdmesh.rpc.status import Context, abort
 from pdmesh.telemetry import tracing
 from pdmesh.v1 import inference_pb2 as pb
 from pdmesh.v1 import inference_pb2_grpc
 
-from .generation import Chat, Generator, Request, seed_or_random
+from .generation import Generator
+from .inference_requests import read_prompts, read_request
+
+log = logging.getLogger(__name__)
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        parent = tracing.from_metadata(context.invocation_metadata())
+    @asynccontextmanager
+    async def _typed_errors(self, context: Context) -> AsyncIterator[None]:
+        """gRPC would send the client the text of any other exception."""
         try:
-            with tracing.span("pdmesh.v1.Inference/Generate", parent, kind=SpanKind.SERVER) as span:
-                async with aclosing(self._generator.generate(_read(request), span)) as pieces:
-                    async for piece in pieces:
-                        async with asyncio.timeout(self._generator.settings.client_timeout_s):
-                            await context.write(piece)
-        except TimeoutError:
-            stalled = "the client stopped reading (client_timeout_s)"
-            await abort(context, RequestError(Code.ABORTED, stalled))
+            yield
         except RequestError as error:
+            self._generator.metrics.errors.labels(error.code.name.lower()).inc()
             await abort(context, error)
+        except Exception:
+            if not context.done():
+                log.exception("a call failed")
+            reason = "the gateway failed; its log has the cause"
+            await abort(context, RequestError(Code.INTERNAL, reason))
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        generator, metadata = self._generator, context.invocation_metadata()
+        async with self._typed_errors(context):
+            generator.admission.check()
+            with tracing.rpc_server_span("pdmesh.v1.Inference/Generate", metadata) as span:
+                wanted = read_request(request)
+                names = {"request_id": wanted.id, "trace_id": tracing.trace_id(span)}
+                async with aclosing(generator.generate(wanted, span)) as pieces:
+                    async for piece in pieces:
+                        if names:
+                            piece.MergeFrom(pb.GenerateResponse(**names))  # type: ignore[arg-type]
+                            names = {}
+                        await self._write(context, piece)
+
+    async def _write(self, context: Context, piece: pb.GenerateResponse) -> None:
+        try:
+            async with asyncio.timeout(self._generator.settings.client_timeout_s):
+                await context.write(piece)
+        except TimeoutError:
+            reason = "the client stopped reading (client_timeout_s)"
+            raise RequestError(Code.ABORTED, reason) from None
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
@@ -42,31 +64,21 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         model = pb.Model(id=generator.model_name, context_length=generator.router.context_length())
         return pb.ListModelsResponse(models=[model])
 
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        generator = self._generator
+        async with self._typed_errors(context):
+            with generator.admission.admitted(1):
+                generator.check_model(request.model)
+                (prompt,), field = read_prompts(request)
+                ids = await generator.prompts.tokenize(prompt, field, not request.no_special_tokens)
+        return pb.TokenizeResponse(token_ids=ids)
 
-def _read(message: pb.GenerateRequest) -> Request:
-    prompts: dict[str, str | Sequence[int] | Chat] = {
-        "prompt": message.prompt,
-        "token_ids": list(message.token_ids),
-        "messages": Chat([{"role": m.role, "content": m.content} for m in message.messages]),
-    }
-    given = [name for name in prompts if getattr(message, name)]
-    if len(given) != 1:
-        raise invalid("prompt", "set exactly one of prompt, token_ids and messages")
-    return Request(
-        id=f"gen-{uuid.uuid4().hex}",
-        model=message.model,
-        prompt=prompts[given[0]],
-        prompt_field=given[0],
-        sampling=Sampling(
-            temperature=message.temperature if message.HasField("temperature") else 1.0,
-            top_k=message.top_k,
-            top_p=message.top_p if message.HasField("top_p") else 1.0,
-            seed=seed_or_random(message.seed if message.HasField("seed") else None),
-            logprobs=message.logprobs if message.HasField("logprobs") else None,
-        ),
-        max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
-        stop=list(message.stop),
-        stop_token_ids=list(message.stop_token_ids),
-        ignore_eos=message.ignore_eos,
-        cache_salt=message.cache_salt,
-    )
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        generator = self._generator
+        async with self._typed_errors(context):
+            with generator.admission.admitted(1):
+                generator.check_model(request.model)
+                text = await generator.prompts.detokenize(list(request.token_ids), "token_ids")
+        return pb.DetokenizeResponse(text=text)

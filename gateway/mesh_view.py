@@ -36,6 +36,8 @@ INFO_FIELDS = (
 )
 COUNTERS = (
     "requests_active",
+    "requests_waiting",
+    "prompt_tokens_pending",
     "pages_total",
     "pages_in_use",
     "pages_cached",

@@ -2,19 +2,19 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from pdmesh.errors import Code, RequestError
-from pdmesh.v1.inference_pb2 import GenerateResponse
-from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Token, TokenLogprob
+from pdmesh.v1.inference_pb2 import GenerateResponse, ToolCall, Usage
+from pdmesh.v1.sampling_pb2 import Token, TokenLogprob
 
-from .generation import Generator, Request
-from .openai_requests import Body
+from .generation import Generator
+from .openai_requests import GenerateBody
+from .request import Json, Request
+from .timelines import reason_name
 
-Json = dict[str, Any]
-
-FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 STATUSES = {
     Code.INVALID: 400,
     Code.UNAUTHENTICATED: 401,
@@ -49,62 +49,87 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, request: Request, generator: Generator) -> None:
+    def __init__(self, body: GenerateBody, request: Request, generator: Generator) -> None:
         self._body = body
         self._wants_logprobs = request.sampling.logprobs is not None
         self._tokenizer = generator.tokenizer
         self._head = {"id": request.id, "created": int(time.time()), "model": generator.model_name}
-        self._num_chunks = 0
+        self._usages: dict[int, Usage] = {}
+        self._offsets: Counter[int] = Counter()
+        """By choice, once it has begun: characters of the tokens that have had logprobs."""
 
     @abstractmethod
-    def _content(self, text: str) -> Json: ...
+    def _content(self, pieces: Sequence[GenerateResponse]) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json: ...
 
     def _text(self, token: Token | TokenLogprob) -> str:
         return self._tokenizer.token_bytes(token.id).decode(errors="replace")
 
-    def _choices(self, pieces: Sequence[GenerateResponse]) -> list[Json]:
-        tokens = [piece.token for piece in pieces]
-        choice = {
-            "index": 0,
-            **self._content("".join(piece.text for piece in pieces)),
-            "logprobs": self._logprobs(tokens) if self._wants_logprobs else None,
-            "finish_reason": FINISH_REASONS.get(pieces[-1].finish_reason),
-        }
+    def _choice(self, pieces: Sequence[GenerateResponse]) -> Json:
+        first, last = pieces[0], pieces[-1]
+        choice = {"index": last.index, **self._content(pieces), "logprobs": None}
+        choice["finish_reason"] = reason_name(last.finish_reason) if last.finish_reason else None
+        self._offsets.setdefault(last.index, 0)
+        if self._wants_logprobs:
+            choice["logprobs"] = self._logprobs(last.index, [*first.prompt, *_tokens(pieces)])
         if self._body.return_token_ids:
-            choice["token_ids"] = [token.id for token in tokens]
-        return [choice]
+            choice["token_ids"] = [token.id for token in _tokens(pieces)]
+        if last.HasField("usage"):
+            self._usages[last.index] = last.usage
+        return choice
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        prompts = {index // self._body.n: u for index, u in sorted(self._usages.items())[::-1]}
+        prompt = sum(usage.prompt_tokens for usage in prompts.values())
+        answer = sum(usage.completion_tokens for usage in self._usages.values())
+        cached = sum(usage.cached_tokens for usage in prompts.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": answer,
+            "total_tokens": prompt + answer,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
 
     def whole(self, pieces: Sequence[GenerateResponse]) -> Json:
-        body = {"choices": self._choices(pieces), "usage": _usage(pieces[-1])}
+        by_choice: dict[int, list[GenerateResponse]] = {}
+        for piece in pieces:
+            by_choice.setdefault(piece.index, []).append(piece)
+        choices = [self._choice(by_choice[index]) for index in sorted(by_choice)]
+        body = {"choices": choices, "usage": self._usage()}
         return {**self._head, "object": self.whole_object, **body, **_marks(pieces[-1])}
 
-    def chunks(self, piece: GenerateResponse) -> Iterator[Json]:
-        head = {**self._head, "object": self.chunk_object, **_marks(piece)}
-        yield {**head, "choices": self._choices([piece])}
-        self._num_chunks += 1
-        if piece.finish_reason and self._body.stream_options.include_usage:
-            yield {**head, "choices": [], "usage": _usage(piece)}
+    def chunk(self, piece: GenerateResponse) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, **_marks(piece)}
+        chunk["choices"] = [self._choice([piece])]
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def last_chunks(self) -> list[Json]:
+        if not self._body.stream_options.include_usage:
+            return []
+        return [{**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}]
 
 
 class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
-    _offset = 0
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
+    def _content(self, pieces: Sequence[GenerateResponse]) -> Json:
+        return {"text": "".join(piece.text for piece in pieces)}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
+        """Nothing predicts a prompt's first token, so it has null."""
         texts, offsets = list(map(self._text, tokens)), []
         for text in texts:
-            offsets.append(self._offset)
-            self._offset += len(text)
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(text)
         return {
             "tokens": texts,
-            "token_logprobs": list(map(_logprob, tokens)),
-            "top_logprobs": [self._likeliest(token) for token in tokens],
+            "token_logprobs": [_logprob(t) if t.HasField("logprob") else None for t in tokens],
+            "top_logprobs": [self._likeliest(t) if t.HasField("logprob") else None for t in tokens],
             "text_offset": offsets,
         }
 
@@ -120,12 +145,21 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _content(self, text: str) -> Json:
-        if not self._body.stream:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": ({} if self._num_chunks else {"role": "assistant"}) | {"content": text}}
+    def _content(self, pieces: Sequence[GenerateResponse]) -> Json:
+        message: Json = {} if pieces[0].index in self._offsets else {"role": "assistant"}
+        message["content"] = "".join(piece.text for piece in pieces)
+        if reasoning := "".join(piece.reasoning for piece in pieces):
+            message["reasoning_content"] = reasoning
+        if calls := [self._call(call) for piece in pieces for call in piece.tool_calls]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {"delta": message} if self._body.stream else {"message": message | {"refusal": None}}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _call(self, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": call.arguments}
+        place = {"index": call.index} if self._body.stream else {}
+        return {**place, "id": call.id, "type": "function", "function": function}
+
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
         content = [
             self._entry(token) | {"top_logprobs": list(map(self._entry, token.top))}
             for token in tokens
@@ -137,19 +171,14 @@ class ChatReply(Reply):
         return {"token": self._text(token), "logprob": _logprob(token), "bytes": encoded}
 
 
+def _tokens(pieces: Iterable[GenerateResponse]) -> list[Token]:
+    with_tokens = (piece for piece in pieces if piece.HasField("token"))
+    return [token for piece in with_tokens for token in (*piece.earlier_tokens, piece.token)]
+
+
 def _logprob(token: Token | TokenLogprob) -> float:
     return max(LOWEST_LOGPROB, token.logprob)
 
 
 def _marks(piece: GenerateResponse) -> Json:
     return {"fake": True, "system_fingerprint": "fake"} if piece.fake else {}
-
-
-def _usage(last: GenerateResponse) -> Json:
-    prompt, answer = last.usage.prompt_tokens, last.usage.completion_tokens
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": answer,
-        "total_tokens": prompt + answer,
-        "prompt_tokens_details": {"cached_tokens": last.usage.cached_tokens},
-    }

@@ -3,14 +3,14 @@
 import uuid
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from pdmesh.engine.sequence import MAX_LOGPROBS, Sampling
-from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.engine.sampling import MAX_LOGPROBS, Sampling
+from pdmesh.errors import invalid
 
-from .generation import Chat, Request, seed_or_random
-from .limits import check_shape
+from .limits import load_object
+from .openai_chat import Message, NamedTool, Strict, ToolSpec
+from .request import Chat, Json, Prompt, Request, Tools, seed_or_random
 
 NO_EFFECT_ON_THE_ANSWER = {
     "user",
@@ -18,50 +18,92 @@ NO_EFFECT_ON_THE_ANSWER = {
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
-    "parallel_tool_calls",
+    "prompt_cache_retention",
 }
 
-# Unsupported parameters, and the values at which they do nothing and so are accepted.
-NEUTRAL: dict[str, list[object]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "suffix": [""],
-    "store": [False],
-    "presence_penalty": [0],
-    "frequency_penalty": [0],
-    "repetition_penalty": [1],
-    "min_p": [0],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-}
+# Unsupported parameters, and the one value at which each does nothing and so is accepted.
+NEUTRAL: dict[str, object] = {"suffix": "", "store": False, "modalities": ["text"]}
 
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Ids = Annotated[list[int], Field(fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+ToolSpecs = Annotated[list[ToolSpec], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        given = load_object(data)
+        # In OpenAI's API, null means the default.
+        body = {
+            k: v for k, v in given.items() if v is not None and k not in NO_EFFECT_ON_THE_ANSWER
+        }
+        for name in NEUTRAL.keys() & body.keys():
+            if body.pop(name) != NEUTRAL[name]:
+                raise invalid(name, "this parameter is not supported")
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            steps = (
+                f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]
+            )
+            reason = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                reason = "this parameter is not supported"
+            raise invalid("".join(steps)[1:101], reason[0].lower() + reason[1:]) from None
 
 
 class StreamOptions(BaseModel, strict=True):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Body(BaseModel):
-    """What completions and chat share. `top_k` and the last four go beyond OpenAI's."""
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    schema_: Json = Field({}, alias="schema")
+    strict: bool | None = None
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def to_schema(self) -> Json | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise invalid("response_format", "json_schema goes with the type json_schema")
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class GenerateBody(Body):
+    """What completions and chat share."""
+
     id_prefix: ClassVar[str]
 
-    model: str | None = None
+    n: int = 1
     max_tokens: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**32)] = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[str, float] = {}
     seed: int | None = None
-    stop: list[str] = []
+    stop: Annotated[list[str], Field(fail_fast=True)] = []
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop_token_ids: list[int] = []
+    stream_interval: int | None = None
+    stop_token_ids: Ids = []
     ignore_eos: bool = False
     return_token_ids: bool = False
     cache_salt: str = ""
@@ -71,110 +113,123 @@ class Body(BaseModel):
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            body = orjson.loads(data)
-        except orjson.JSONDecodeError as error:
-            raise RequestError(Code.INVALID, f"the body is not JSON: {error}") from None
-        if not isinstance(body, dict):
-            raise RequestError(Code.INVALID, "the body must be a JSON object")
-        check_shape(body)
-        # In OpenAI's API, null means the default.
-        body = {k: v for k, v in body.items() if v is not None and k not in NO_EFFECT_ON_THE_ANSWER}
-        for name in NEUTRAL.keys() & body.keys():
-            if body.pop(name) not in NEUTRAL[name]:
-                raise invalid(name, f"only {orjson.dumps(NEUTRAL[name][0]).decode()} is supported")
-        try:
-            return cls.model_validate(body)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            steps = (
-                f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]
-            )
-            reason = problem["msg"].removeprefix("Value error, ")
-            if problem["type"] == "extra_forbidden":
-                reason = "this parameter is not supported"
-            raise invalid("".join(steps)[1:101], reason[0].lower() + reason[1:]) from None
-
     def to_request(self) -> Request:
         raise NotImplementedError
 
     def _request(self, logprobs: int | None, **own: Any) -> Request:
-        seed = seed_or_random(self.seed)
+        if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in self.logit_bias):
+            raise invalid("logit_bias", "each key must be a token id")
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            seed=seed_or_random(self.seed),
+            logprobs=logprobs,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
+        )
         return Request(
             id=f"{self.id_prefix}-{uuid.uuid4().hex}",
             model=self.model,
-            sampling=Sampling(self.temperature, max(self.top_k, 0), self.top_p, seed, logprobs),
+            sampling=sampling,
+            n=self.n,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            json_schema=self.response_format.to_schema(),
+            stream_interval=self.stream_interval,
+            wants_running_usage=bool(self.stream and self.stream_options.continuous_usage_stats),
             **own,
         )
 
 
-class CompletionBody(Body):
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
+
+
+class CompletionBody(GenerateBody):
     id_prefix = "cmpl"
 
-    prompt: str | list[int]
+    prompt: list[Any]
     max_tokens: int = 16
     logprobs: Logprobs | None = None
+    echo: bool = False
+    best_of: int | None = None
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _one_prompt(cls, value: object) -> object:
-        if isinstance(value, list) and value and all(isinstance(x, str | list) for x in value):
-            if len(value) > 1:
-                raise ValueError("send one prompt in each request")
-            value = value[0]
-        is_ids = isinstance(value, list) and all(type(id_) is int for id_ in value)
-        if not (is_ids or isinstance(value, str)):
-            raise ValueError("must be text or a list of token ids")
-        return value
+    def _one_or_many_prompts(cls, value: object) -> object:
+        prompts = [value] if _is_prompt(value) else value
+        if not (isinstance(prompts, list) and all(map(_is_prompt, prompts))):
+            raise ValueError("must be text or a list of token ids, or a list of those")
+        return prompts
 
     def to_request(self) -> Request:
-        return self._request(self.logprobs, prompt=self.prompt, max_tokens=self.max_tokens)
+        if self.best_of not in (None, self.n):
+            raise invalid("best_of", "only the value of n is supported")
+        own = {"prompts": self.prompt, "max_tokens": self.max_tokens, "echo": self.echo}
+        return self._request(self.logprobs, **own)
 
 
-class Message(BaseModel, strict=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-    tool_calls: Annotated[list[object], Field(max_length=0)] | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, value: object) -> object:
-        if not isinstance(value, list):
-            return value
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-            raise ValueError(
-                "only parts of type text are supported; pdmesh takes no images, audio or video"
-            )
-        return "\n".join(part["text"] for part in value)
-
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content} | ({"name": self.name} if self.name else {})
-
-
-class ChatBody(Body):
+class ChatBody(GenerateBody):
     id_prefix = "chatcmpl"
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Logprobs = 0
+    tools: ToolSpecs = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
 
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        messages = [message.for_template() for message in self.messages]
         return self._request(
             self.top_logprobs if self.logprobs else None,
-            prompt=Chat([message.for_template() for message in self.messages]),
+            prompts=[Chat(messages, self._tools(), self.chat_template_kwargs)],
             prompt_field="messages",
             max_tokens=getattr(self, limit),
             max_tokens_field=limit,
         )
+
+    def _tools(self) -> Tools:
+        offered = [spec.to_tool() for spec in self.tools]
+        if isinstance(self.tool_choice, str):
+            return Tools(offered, self.tool_choice, None, self.parallel_tool_calls)
+        try:
+            named = NamedTool.model_validate(self.tool_choice).function.name
+        except ValidationError:
+            raise invalid("tool_choice", "must be none, auto, required, or one function") from None
+        return Tools(offered, "required", named, self.parallel_tool_calls)
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    tools: ToolSpecs = []
+    chat_template_kwargs: Json = {}
+
+    def to_prompt(self) -> tuple[Prompt, str]:
+        """With the field that it came in."""
+        if self.prompt is not None and not (
+            self.messages or self.tools or self.chat_template_kwargs
+        ):
+            return self.prompt, "prompt"
+        if self.messages is None or self.prompt is not None:
+            raise invalid("prompt", "send either a prompt, or messages with any tools")
+        tools = Tools([spec.to_tool() for spec in self.tools])
+        messages = [message.for_template() for message in self.messages]
+        return Chat(messages, tools, self.chat_template_kwargs), "messages"
+
+
+class DetokenizeBody(Body):
+    tokens: Ids

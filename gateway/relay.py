@@ -7,25 +7,30 @@ depends only on the seed and the position, it writes what the first would have.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 
 import grpc
 from opentelemetry.trace import Span
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
+from pdmesh.handoff.tokens import is_in_vocabulary
 from pdmesh.rpc.status import refusal
 from pdmesh.telemetry import tracing
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest, DecodeGenerateResponse
 from pdmesh.v1.decode_pb2_grpc import DecodeStub
+from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 
 from .members import Member, Prompt
 from .router import History, Route, Router
+from .timelines import Timeline
 
 log = logging.getLogger(__name__)
 
 Call = grpc.aio.UnaryStreamCall[DecodeGenerateRequest, DecodeGenerateResponse]
 
+METHOD = "pdmesh.v1.Decode/Generate"
 FIRST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 0.25
 MAX_FULL_WORKERS = 3
@@ -42,7 +47,8 @@ class _LostError(Exception):
 
 
 class _MovedError(Exception):
-    """The gateway ended the call."""
+    def __init__(self) -> None:
+        super().__init__("the gateway ended the call")
 
 
 class Relay:
@@ -53,6 +59,7 @@ class Relay:
         request: DecodeGenerateRequest,
         vocab_size: int,
         span: Span,
+        timeline: Timeline,
     ) -> None:
         """A `max_tokens` of zero in the request stands for what the context leaves."""
         self._router = router
@@ -60,6 +67,7 @@ class Relay:
         self._request = request
         self._vocab_size = vocab_size
         self._span = span
+        self._timeline = timeline
         self._history = History()
         self._failures = 0
         self._was_admitted = False
@@ -76,34 +84,46 @@ class Relay:
         started = time.monotonic()
         while True:
             try:
-                with self._route() as route, route.decode.member.contact.in_use() as channel:
-                    member = route.decode.member
-                    call = DecodeStub(channel).Generate(
-                        self._to_decode(route), metadata=tracing.to_metadata(self._span)
-                    )
-                    self._span.set_attribute("pdmesh.decode_worker", member.record.info.id)
-                    self._history.tried.add(member.record.info.incarnation)
-                    self._call, self._is_moved, self.member = call, False, member
-                    try:
-                        while not (reply := await self._next(call, route)).finish_reason:
-                            yield reply
-                    finally:
-                        call.cancel()
-                        self._call = self.member = None
+                route = self._route()
+                member = route.decode.member
+                with self._attempt(route) as call:
+                    while not (reply := await self._next(call, route)).finish_reason:
+                        yield reply
                 member.breaker.on_success()
                 yield reply
                 return
             except _MovedError:
-                self._note("handed over", member)
+                if not self._stopped:
+                    self._note("handed_over", member)
             except _LostError as error:
                 name = member.record.info.id
                 log.warning("%s was lost on %s: %s", self._request.request_id, name, error)
                 member.breaker.on_failure(time.monotonic())
-                self._note("worker lost", member)
+                self._note("worker_lost", member)
                 self._count_failure()
                 await asyncio.sleep(FIRST_PAUSE_S)  # The router hears of a death as late as this.
             except RequestError as error:
                 await self._wait_or_raise(error, started)
+
+    @contextmanager
+    def _attempt(self, route: Route) -> Iterator[Call]:
+        member, info = route.decode.member, route.decode.member.record.info
+        attributes = {"pdmesh.decode_worker": info.id}
+        with (
+            route,
+            member.contact.in_use() as channel,
+            tracing.rpc_client_span(METHOD, self._span, info.address, attributes) as span,
+        ):
+            metadata = tracing.to_metadata(span)
+            call = DecodeStub(channel).Generate(self._to_decode(route), metadata=metadata)
+            self._timeline.on_attempt(info.id)
+            self._history.tried.add(info.incarnation)
+            self._call, self._is_moved, self.member = call, False, member
+            try:
+                yield call
+            finally:
+                call.cancel()
+                self._call = self.member = None
 
     def _route(self) -> Route:
         if self._stopped:
@@ -134,14 +154,19 @@ class Relay:
     async def _next(self, call: Call, route: Route) -> DecodeGenerateResponse:
         while (reply := await self._read(call)).failed_prefill:
             self._history.tried.add(reply.failed_prefill)
-            self._span.add_event("handoff failed")
+            self._note("handoff_failed", route.decode.member)
             self._count_failure()
+        for stage in reply.stages:
+            self._timeline.on_stage(stage)
         answer, token = self._history.answer, reply.token
         is_last = len(answer) + 1 >= self._max_tokens
-        if token.id >= self._vocab_size or (is_last and not reply.finish_reason):
+        if reply.finish_reason not in (0, FINISH_REASON_STOP, FINISH_REASON_LENGTH):
+            raise _LostError("it sent an unknown finish reason")
+        if not is_in_vocabulary(token, self._vocab_size) or (is_last and not reply.finish_reason):
             raise _LostError("it sent a token outside the vocabulary, or beyond max_tokens")
-        if any(entry.id >= self._vocab_size for entry in token.top):
-            raise _LostError("it sent a logprob outside the vocabulary")
+        num_scores = len(self._request.token_ids) - 1 if self._request.sampling.score_prompt else 0
+        if len(token.prompt) != (0 if answer else num_scores):
+            raise _LostError("it sent the wrong number of prompt logprobs")
         if not answer:
             self._history.fingerprint = route.decode.member.record.info.fingerprint
             self._request.max_tokens, self._cached_tokens = self._max_tokens, reply.cached_tokens
@@ -149,6 +174,7 @@ class Relay:
         route.prompt_done()
         self._was_admitted, self._give_up_at = True, None
         reply.cached_tokens = min(self._cached_tokens, len(self._request.token_ids))
+        self._timeline.on_token(reply.cached_tokens)
         return reply
 
     async def _read(self, call: Call) -> DecodeGenerateResponse:
@@ -168,12 +194,12 @@ class Relay:
 
     def _note(self, event: str, member: Member) -> None:
         self._was_admitted, self._give_up_at = True, None
+        self._timeline.on_failover(event)
         attributes = {"pdmesh.tokens_sent": len(self._history.answer)}
         self._span.add_event(event, {"pdmesh.decode_worker": member.record.info.id, **attributes})
 
     def _count_failure(self) -> None:
         self._failures += 1
-        self._was_admitted, self._give_up_at = True, None
         if self._failures > self._settings.max_retries:
             message = f"a worker or a handoff failed it {self._failures} times (max_retries)"
             self._stopped = RequestError(Code.UNAVAILABLE, message)

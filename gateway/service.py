@@ -20,12 +20,10 @@ from pdmesh.v1 import inference_pb2, inference_pb2_grpc
 
 from .doors import Doors
 from .generation import Generator
-from .http_api import create_app
+from .http_api import Api
 from .http_server import FLUSH_TIMEOUT_S, HttpServer
 from .inference import Inference
 from .limits import MAX_BODY_BYTES
-from .router import Router
-from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +44,13 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
 
     folder = await asyncio.to_thread(locate, settings.model, weights=False)
     vocab_size = read_spec(folder, settings.model).config.vocab_size
-    tokenizer = Tokenizer(folder)
-    router = Router(settings, tokenizer.digest)
-    generator = Generator(settings, vocab_size, tokenizer, router)
+    generator = Generator(settings, folder, vocab_size)
     heartbeat = Heartbeat(settings.heartbeat_s, settings.heartbeat_timeout_s)
-    roster = Roster(settings.bootstrap, access, heartbeat, router.on_member)
+    roster = Roster(settings.bootstrap, access, heartbeat, generator.router.on_member)
 
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(generator), rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
-    http = HttpServer(create_app(generator, doors, grpc_address), settings)
+    http = HttpServer(Api(generator, doors, grpc_address).app(), settings)
     gc.freeze()  # Later collections, which stall every stream, then have little to walk.
     log.info("listening on %s, and for gRPC on %s", url, grpc_address)
     announce(http=url, grpc=grpc_address)

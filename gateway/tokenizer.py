@@ -3,18 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
+import jinja2.meta
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pdmesh.checkpoint.files import read_json
+from pdmesh.checkpoint import vocabulary
 from pdmesh.checkpoint.fingerprint import tokenizer_digest
 from pdmesh.errors import StartupError, invalid
+
+from . import tool_calls
+from .request import Chat
 
 # Byte-level vocabularies spell a byte as itself if it is printable, else as U+0100 and up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -36,45 +40,39 @@ class Tokenizer:
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """Characters that one token stands for, at most."""
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
-        config = read_json(folder / "special_tokens_map.json")
-        config |= read_json(folder / "tokenizer_config.json")
-        self._special_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        self._template = _load_template(folder, config)
-        self.eos_ids = self._find_eos_ids(folder)
-
-    def _find_eos_ids(self, folder: Path) -> set[int]:
-        ids = [self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))]
-        for name in ("config.json", "generation_config.json"):
-            keys = read_json(folder / name)
-            for value in (
-                keys.get("eos_token_id"),
-                keys.get("text_config", {}).get("eos_token_id"),
-            ):
-                ids += value if isinstance(value, list) else [value]
-        return {id_ for id_ in ids if isinstance(id_, int) and id_ >= 0}
+        self._special_tokens = vocabulary.special_tokens(folder)
+        source = _template_source(folder)
+        self._template: jinja2.Template | None
+        self._template, names = _compile(source, folder) if source else (None, set[str]())
+        self._template_options = names - {"messages", "tools", *self._special_tokens}
+        self._knows_tools = "tools" in names and tool_calls.OPEN in source
+        self.eos_ids = vocabulary.eos_ids(folder, self._tokenizer)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch form releases the GIL.
         batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def render(self, chat: Chat) -> str:
         if self._template is None:
             raise invalid("messages", "this model has no chat template; send a prompt instead")
+        if unused := chat.template_options.keys() - self._template_options:
+            reason = f"this model's template takes no {min(unused)[:100]}"
+            raise invalid("chat_template_kwargs", reason)
+        messages, tools = chat.messages, chat.tools.offered if chat.tools.callable else []
+        if not self._knows_tools:
+            messages, tools = tool_calls.as_plain_messages(messages, tools), []
+        given = {"messages": messages, "tools": tool_calls.for_template(tools) or None}
         try:
-            text = self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, **self._special_tokens
+            return self._template.render(
+                {"add_generation_prompt": True, **chat.template_options},
+                **given | self._special_tokens,
             )
         except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
             raise invalid("messages", f"the chat template refused them: {error}") from None
-        return self.encode(text, add_special_tokens=False)  # The template writes its own.
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
 
     def token_bytes(self, id_: int) -> bytes:
         """What one token stands for, which may be part of a character."""
@@ -88,13 +86,16 @@ class Tokenizer:
         return piece.replace("\u2581", " ").encode()
 
 
-def _load_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | None:
-    path = folder / "chat_template.jinja"
+def _template_source(folder: Path) -> str:
+    path, config = folder / "chat_template.jinja", vocabulary.tokenizer_config(folder)
     source = path.read_text("utf-8") if path.exists() else config.get("chat_template")
     if isinstance(source, list):
         source = next((item["template"] for item in source if item["name"] == "default"), None)
-    if not source:
-        return None
+    return str(source or "")
+
+
+def _compile(source: str, folder: Path) -> tuple[jinja2.Template, set[str]]:
+    """With the variables that it reads."""
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
@@ -109,6 +110,7 @@ def _load_template(folder: Path, config: dict[str, Any]) -> jinja2.Template | No
     # `generation` blocks only mark text for training.
     source = re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", source)
     try:
-        return environment.from_string(source)
+        names = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        return environment.from_string(source), names
     except jinja2.TemplateError as error:
         raise StartupError(f"can't read the chat template in {folder}: {error}") from None

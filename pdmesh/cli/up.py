@@ -55,12 +55,14 @@ def up(
     configure_logs("up", "info")
     wishes = Wishes(model, host, port, prefill, decode, transport, overrides or [])
     plan = make_plan(wishes, this_machine(), os.environ)
+    configure_logs("up", "info", plan.gateway.log_format)
     _prepare(plan)
 
     async def on_ready(mesh: Running) -> None:
         gateway, elapsed_s = mesh.gateway, time.monotonic() - started
         print(
             f"pdmesh is ready after {elapsed_s:.1f} s, serving {plan.gateway.model_name}\n"
+            f"  page        {gateway.url}/\n"
             f"  OpenAI API  {gateway.url}/v1\n"
             f"  gRPC        {mesh.grpc_address}\n"
             f"  bootstrap   {mesh.bootstrap_address}"

@@ -60,6 +60,8 @@ class Settings(ClusterSettings):
     """Port to listen on. 0 picks a free one."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """Least severe messages to print."""
+    log_format: Literal["text", "json"] = "text"
+    """`json` writes one object on each line."""
 
 
 class BootstrapSettings(Settings):
@@ -111,6 +113,10 @@ class GatewaySettings(MemberSettings):
     """`/ready` waits until this many decode workers have joined once."""
     max_queued_requests: Count = 1024
     """Most requests that it takes beyond those that the decode workers can run at once."""
+    stream_interval: Count = 1
+    """Tokens in each event of a stream after the first, unless a request says otherwise."""
+    reasoning_parser: Literal["none", "qwen3"] = "none"
+    """`qwen3` moves a chat answer's `<think>` block into `reasoning_content`."""
     max_retries: Annotated[int, Field(ge=0, le=100)] = 3
     """Failures of workers and handoffs that one request may outlive."""
     resume_timeout_s: Seconds = 10.0

@@ -16,7 +16,7 @@ from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sequence import Sequence, State
 from pdmesh.engine.speculation import Speculator
 from pdmesh.engine.steps import Outcome, Step, Work
-from pdmesh.errors import Code, RequestError
+from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
 
 
@@ -41,11 +41,11 @@ class Job:
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
         self.has_pages = asyncio.Event()
-        self.queue: asyncio.Queue[Progress | None] = asyncio.Queue()
+        self.queue: asyncio.Queue[Progress | Exception] = asyncio.Queue()
 
     async def progress(self) -> Progress:
-        if (progress := await self.queue.get()) is None:
-            raise RetractedError
+        if isinstance(progress := await self.queue.get(), Exception):
+            raise progress
         return progress
 
 
@@ -87,7 +87,7 @@ class Engine:
         )
         if scheduler.retracted:
             for sequence in scheduler.retracted:
-                self._jobs[sequence].queue.put_nowait(None)
+                self._jobs[sequence].queue.put_nowait(RetractedError())
             self.counts["requests_retracted"] += len(scheduler.retracted)
             scheduler.retracted.clear()
         return step
@@ -107,7 +107,13 @@ class Engine:
                     self.counts.update(
                         guesses_checked=len(work.guesses), guesses_accepted=len(ids) - 1
                     )
+            sequence.scores += outcome.scores
+            if tokens and sequence.scores:
+                tokens[0].prompt.extend(sequence.scores)
+                sequence.scores = []
             if job := self._jobs.get(sequence):
+                if outcome.error:
+                    job.queue.put_nowait(invalid("grammar", outcome.error))
                 job.queue.put_nowait(
                     Progress(work, tokens, sequence.finish_reason, started_ns, ended_ns)
                 )

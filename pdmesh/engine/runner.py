@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from pdmesh.engine.drafter import draft
-from pdmesh.engine.sampler import sample
+from pdmesh.engine.grammars import GrammarError, Grammars
+from pdmesh.engine.sampler import sample, score
 from pdmesh.engine.steps import Batch, Entry, Outcome
 from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.pool import KvPool
@@ -13,10 +14,12 @@ from pdmesh.models.passes import Pass
 from pdmesh.v1.sampling_pb2 import Token
 
 PAGES_AT_ONCE = 64
+SCORED_ROWS_AT_ONCE = 64
 
 
 class Runner:
-    def __init__(self, model: Decoder, pool: KvPool) -> None:
+    def __init__(self, model: Decoder, pool: KvPool, grammars: Grammars) -> None:
+        self._grammars = grammars
         self._model = model
         self._pool = pool
 
@@ -27,19 +30,57 @@ class Runner:
         self._share_latents(batch.arrived_pages)
         step = model.begin(self._pool, [entry.span for entry in entries])
         wanted = [index for index, entry in enumerate(entries) if entry.sampling]
-        hidden, logits = model.forward(step, [i for e in entries for i in e.token_ids], wanted)
+        scored = [index for index, entry in enumerate(entries) if entry.num_scores is not None]
+        token_ids = [id_ for entry in entries for id_ in entry.token_ids]
+        hidden, logits = model.forward(step, token_ids, wanted, every_row=bool(scored))
+        scores: list[list[Token]] = [[] for _ in entries]
+        for index in scored:
+            scores[index] = self._score(entries[index], hidden[step.first_rows[index] :])
         tokens: list[list[Token]] = [[] for _ in entries]
+        errors = [""] * len(entries)
+        self._grammars.keep_only({entry.key for entry in entries})
         if logits is not None:
             by_entry = logits.split_with_sizes([entries[i].span.num_guesses + 1 for i in wanted])
             for index, rows in zip(wanted, by_entry, strict=True):
-                tokens[index] = _accept(entries[index], rows)
+                tokens[index], errors[index] = self._accept(entries[index], rows)
         drafts: list[list[int]] = [[] for _ in entries]
         if model.head or any(entry.span.num_guesses for entry in entries):
             following = self._following(step, entries, tokens)
             step.commit(list(map(len, following)))
             drafts = draft(model, step, batch, hidden, following)
         self._pool.settle()
-        return list(map(Outcome, tokens, drafts))
+        return list(map(Outcome, tokens, drafts, scores, errors))
+
+    def _score(self, entry: Entry, hidden: Tensor) -> list[Token]:
+        """The prompt tokens that the entry's rows predict. Every rank must take part."""
+        targets = entry.token_ids[1:] + ([] if entry.sampling else [entry.next_token])
+        scores = []
+        for start in range(0, len(targets), SCORED_ROWS_AT_ONCE):
+            ids = targets[start : start + SCORED_ROWS_AT_ONCE]
+            if (logits := self._model.logits(hidden[start : start + len(ids)])) is not None:
+                pairs = zip(logits, ids, strict=True)
+                scores += [score(row, id_, entry.num_scores or 0) for row, id_ in pairs]
+        return scores
+
+    def _accept(self, entry: Entry, logits: Tensor) -> tuple[list[Token], str]:
+        """Draws at each row in turn, while the draw is the guess that the next row assumed."""
+        sampling, history, allowed = entry.sampling, entry.history, None
+        assert sampling
+        tokens, first = list[Token](), entry.span.end - entry.span.num_guesses
+        guesses = [*entry.token_ids[first - entry.span.start :], None]
+        for index, guess in enumerate(guesses):
+            if sampling.grammar:
+                answer = history[sampling.answer_start :]
+                try:
+                    mask = self._grammars.allowed(entry.key, sampling.grammar, answer)
+                except GrammarError as error:  # After a guess, the next step will meet it again.
+                    return (tokens, "") if tokens else ([Token()], str(error))
+                allowed = torch.from_numpy(mask)
+            tokens.append(sample(logits[index], sampling, first + index, history, allowed))
+            if tokens[-1].id != guess:
+                break
+            history = history and [*history, tokens[-1].id]
+        return tokens, ""
 
     def _share_latents(self, pages: list[int]) -> None:
         """A handoff brings a latent to the first rank alone."""
@@ -70,15 +111,3 @@ class Runner:
             + (ids or [entry.next_token])
             for entry, ids in zip(entries, drawn, strict=True)
         ]
-
-
-def _accept(entry: Entry, logits: Tensor) -> list[Token]:
-    """Draws at each row in turn, for as long as the draw is the guess that the next row assumed."""
-    assert entry.sampling
-    tokens, first = [], entry.span.end - entry.span.num_guesses
-    guesses = [*entry.token_ids[first - entry.span.start :], None]
-    for index, guess in enumerate(guesses):
-        tokens.append(sample(logits[index], entry.sampling, first + index))
-        if tokens[-1].id != guess:
-            break
-    return tokens

@@ -2,47 +2,17 @@
 
 import enum
 import itertools
-import math
 from dataclasses import dataclass, field
-from typing import Self
 
-from pdmesh.errors import invalid
+from pdmesh.engine.sampling import Sampling
 from pdmesh.v1 import sampling_pb2
 
-MAX_LOGPROBS = 20
 _ARRIVALS = itertools.count()
 
 
 def next_arrival(is_resumed: bool = False) -> int:
     """A place in the queue. A request that a client is already reading goes before new ones."""
     return next(_ARRIVALS) - (is_resumed << 62)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """See the Sampling message."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
-    logprobs: int | None = None
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise invalid("temperature", f"must be 0 or more, and is {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise invalid("top_p", f"must be above 0 and at most 1, and is {self.top_p}")
-        if self.logprobs is not None and not 0 <= self.logprobs <= MAX_LOGPROBS:
-            raise invalid("logprobs", f"must be from 0 to {MAX_LOGPROBS}, and is {self.logprobs}")
-
-    def to_proto(self) -> sampling_pb2.Sampling:
-        return sampling_pb2.Sampling(**vars(self))
-
-    @classmethod
-    def from_proto(cls, message: sampling_pb2.Sampling) -> Self:
-        logprobs = message.logprobs if message.HasField("logprobs") else None
-        return cls(message.temperature, message.top_k, message.top_p or 1.0, message.seed, logprobs)
 
 
 class Kind(enum.Enum):
@@ -79,6 +49,7 @@ class Sequence:
     peer: str = ""
     """For a SENT sequence, whose quota its pages count against."""
     salt: str = ""
+    request_id: str = ""
     arrival: int = field(default_factory=next_arrival)
     """The older goes first. A request that comes back keeps its number."""
     is_resumed: bool = False
@@ -99,10 +70,17 @@ class Sequence:
     """Tokens that its next step should check, if there is room."""
     num_drafts: int = 0
     """Guesses that its next step should make, if there is room."""
+    scores: list[sampling_pb2.Token] = field(default_factory=list)
+    """Of the prompt's tokens so far, if it `is_scored`."""
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.tokens)
+
+    @property
+    def is_scored(self) -> bool:
+        """One that comes back with part of its answer has already reported its scores."""
+        return self.sampling.score_prompt and self.num_prompt_tokens == self.sampling.answer_start
 
     @property
     def max_cached_tokens(self) -> int:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from pdmesh.engine.sequence import Sampling, Sequence
+from pdmesh.engine.sampling import Sampling
+from pdmesh.engine.sequence import Sequence
 from pdmesh.kv.spans import Span
 from pdmesh.v1.sampling_pb2 import Token
 
@@ -49,16 +50,25 @@ class Entry:
     next_token: int
     """The prompt's, if it doesn't."""
     num_drafts: int
+    history: list[int] = field(default_factory=list)
+    """Every token before the first that it draws, if its sampling needs those."""
+    key: int = 0
+    """The same in each of its request's steps."""
+    num_scores: int | None = None
+    """If its prompt is scored, the likeliest tokens to report with each."""
 
     @classmethod
     def of(cls, work: Work) -> Self:
-        tokens = work.sequence.tokens
+        sequence, tokens, sampling = work.sequence, work.sequence.tokens, work.sequence.sampling
         return cls(
             work.span,
             tokens[work.start : work.end] + work.guesses,
-            work.sequence.sampling if work.samples else None,
+            sampling if work.samples else None,
             0 if work.samples else tokens[work.end],
             work.num_drafts,
+            tokens[: work.end] if work.samples and sampling.needs_history else [],
+            sequence.arrival,
+            (sampling.logprobs or 0) if work.span.is_prompt and sequence.is_scored else None,
         )
 
 
@@ -77,3 +87,7 @@ class Outcome:
     tokens: list[Token] = field(default_factory=list)
     """Its guesses that were right, and one more."""
     drafts: list[int] = field(default_factory=list)
+    scores: list[Token] = field(default_factory=list)
+    """Of the prompt tokens that its rows predict."""
+    error: str = ""
+    """Why its grammar allows no token. The one that it has is then a stand-in."""

@@ -83,7 +83,7 @@ class Tables:
 
     def cached_prefix(self, sequence: Sequence) -> tuple[int, int]:
         """Pages that computing its prompt here could skip; and if only all-token pools counted."""
-        if not self._limits.prefix_cache:
+        if not self._limits.prefix_cache or sequence.is_scored:
             return 0, 0
         most = (sequence.num_prompt_tokens - 1) // self._size  # The last token gives the logits.
         windows = [pool for pool in self._paged if self._pools[pool].window]

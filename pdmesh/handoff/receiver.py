@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pdmesh.handoff.states import Phase, Side, extents
+from pdmesh.handoff.tokens import is_in_vocabulary
 from pdmesh.kv.leg import Piece
 from pdmesh.kv.plan import Plan
 from pdmesh.kv.spans import PageTable
@@ -42,6 +43,8 @@ class Receiver(Side):
         self._heard_at = self._read_started_at = now
         self.cached_tokens = 0
         """Those that the prefill worker didn't have to compute."""
+        self.queued_s = 0.0
+        """How long the prefill worker says that the prompt waited."""
         self.reading: Piece | None = None
         """If the handoff is given up, this piece's destination must go into quarantine."""
 
@@ -71,9 +74,9 @@ class Receiver(Side):
                 self.cached_tokens = message.cached_tokens
             case "first_token" if not self._has_first_token:
                 token = message.first_token
-                if max([token.id, *(entry.id for entry in token.top)]) >= self._vocab_size:
+                if not is_in_vocabulary(token, self._vocab_size):
                     self.fail("the prefill worker sent a token outside the vocabulary")
-                self._has_first_token = True
+                self._has_first_token, self.queued_s = True, message.queued_s
                 return token
             case "confirmation" if self._has_first_token and self._all_read:
                 self.phase = Phase.CONFIRMED

@@ -44,7 +44,7 @@ def run_service(
             name = settings.worker_id or f"{role}-{os.urandom(3).hex()}"
             settings = settings.model_copy(update={"worker_id": name})
             pin(settings.cpus)  # Before any library starts a thread.
-        configure_logs(name, settings.log_level)
+        configure_logs(name, settings.log_level, settings.log_format)
         flush_spans = configure_tracing(role, name)
         loop, drain = uvloop.new_event_loop(), asyncio.Event()
         loop.run_until_complete(until_signal(serve(settings, drain), drain))

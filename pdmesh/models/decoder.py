@@ -1,6 +1,7 @@
 """One rank's part of a whole model, over any kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -81,19 +82,20 @@ class Decoder:
         return self.parallel.gather_columns(self._lm_head(hidden), self._vocab_size)
 
     def forward(
-        self, step: Pass, token_ids: Sequence[int], wanted: Sequence[int]
+        self, step: Pass, token_ids: Sequence[int], wanted: Sequence[int], every_row: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """Caches every token, and gives the logits at the ends (see Pass) of the `wanted` spans.
 
-        Before them come the last hidden states, which are every row's if there is a head.
+        Before them come the last hidden states, which are every row's if asked, or with a head.
         """
         x = self.embed(step.indices(token_ids))
         *layers, last = self._layers
         for layer in layers:
             x = layer.finish(layer.fill(x, step), step)
         carried, (ends, rows) = last.fill(x, step), step.ends(wanted)
-        if self.head:
-            hidden = self._norm(last.finish(carried, step))
+        if self.head or every_row:
+            # Replicas that share experts must all count their rows again, as `ends` makes them.
+            hidden = self._norm(last.finish(carried, step if self.head else replace(step)))
             return hidden, self.logits(hidden[rows])
         # With its cache filled, the last layer matters only to the logits.
         if len(rows) < len(x) or self.parallel.num_replicas > 1:

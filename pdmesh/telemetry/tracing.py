@@ -5,16 +5,27 @@ an ambient context would attach spans to the wrong one.
 """
 
 import os
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import entry_points, version
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace import (
+    NonRecordingSpan,
+    Span,
+    SpanContext,
+    SpanKind,
+    StatusCode,
+    TraceFlags,
+)
 from opentelemetry.util.types import Attributes
 
 from pdmesh.errors import Code, RequestError, StartupError
+from pdmesh.telemetry.logs import TRACE_ID
+
+Metadata = Iterable[tuple[str, str | bytes]] | None
 
 _tracer = trace.get_tracer("pdmesh")
 
@@ -29,8 +40,11 @@ def exporter_names(environ: Mapping[str, str]) -> list[str]:
         general = environ.get(f"OTEL_EXPORTER_OTLP_{option}")
         return environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{option}") or general
 
-    chosen = environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if otlp("ENDPOINT") else "none")
+    endpoints = {"otlp": otlp("ENDPOINT"), "zipkin": environ.get("OTEL_EXPORTER_ZIPKIN_ENDPOINT")}
+    implied = ",".join(name for name, endpoint in endpoints.items() if endpoint)
+    chosen = environ.get("OTEL_TRACES_EXPORTER") or implied or "none"
     names = [name.strip() for name in chosen.split(",") if name.strip() != "none"]
+    names = ["zipkin_json" if name == "zipkin" else name for name in names]
     if "otlp" in names:
         protocol = otlp("PROTOCOL") or "grpc"
         if protocol not in OTLP_EXPORTERS:
@@ -56,6 +70,8 @@ def configure_tracing(role: str, instance: str) -> Callable[[], object]:
         "service.version": version("pdmesh"),
     }
     resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
+    # The default is 5 s, and a killed worker loses whatever it has not sent.
+    os.environ.setdefault("OTEL_BSP_SCHEDULE_DELAY", "1000")
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     installed = entry_points(group="opentelemetry_traces_exporter")
     for name in names:
@@ -84,7 +100,8 @@ def mark_failed(span: Span, error: BaseException) -> None:
     is_bad = isinstance(error, RequestError) and error.code in (Code.INVALID, Code.NOT_FOUND)
     reason = f"bad request: {getattr(error, 'field', None) or 'body'}" if is_bad else str(error)
     span.set_status(StatusCode.ERROR, reason)
-    span.set_attribute("error.type", type(error).__name__)
+    kind = error.code.value if isinstance(error, RequestError) else type(error).__name__
+    span.set_attribute("error.type", kind)
 
 
 @contextmanager
@@ -111,6 +128,55 @@ def to_metadata(parent: Span) -> tuple[tuple[str, str], ...]:
     return tuple(carrier.items())
 
 
-def from_metadata(metadata: Iterable[tuple[str, str | bytes]] | None) -> Context:
-    """The caller's trace, from gRPC metadata or HTTP headers."""
-    return propagate.extract({key: v for key, v in metadata or () if isinstance(v, str)}, Context())
+def trace_id(span: Span) -> str:
+    return trace.format_trace_id(span.get_span_context().trace_id)
+
+
+@contextmanager
+def server_span(name: str, metadata: Metadata, attributes: Attributes = None) -> Iterator[Span]:
+    """Continues the caller's trace. Even with tracing off it has an id, for replies and logs."""
+    carrier = {key: value for key, value in metadata or () if isinstance(value, str)}
+    with span(name, propagate.extract(carrier, Context()), attributes, SpanKind.SERVER) as current:
+        if not current.get_span_context().is_valid:
+            ids = random.getrandbits(128) or 1, random.getrandbits(64) or 1
+            current = NonRecordingSpan(SpanContext(*ids, False, TraceFlags(TraceFlags.SAMPLED)))
+        before = TRACE_ID.get()
+        TRACE_ID.set(trace_id(current))
+        try:
+            yield current
+        finally:
+            TRACE_ID.set(before)
+
+
+def rpc_server_span(
+    method: str, metadata: Metadata, attributes: Attributes = None
+) -> AbstractContextManager[Span]:
+    return _rpc(server_span(method, metadata, attributes), method)
+
+
+def rpc_client_span(
+    method: str, parent: Span, address: str, attributes: Mapping[str, str]
+) -> AbstractContextManager[Span]:
+    host, _, port = address.rpartition(":")
+    peer: dict[str, str | int] = {"server.address": host.strip("[]"), "server.port": int(port)}
+    return _rpc(span(method, parent, {**peer, **attributes}, SpanKind.CLIENT), method)
+
+
+@contextmanager
+def _rpc(opening: AbstractContextManager[Span], method: str) -> Iterator[Span]:
+    with opening as current:
+        status = "CANCELLED"
+        try:
+            yield current
+            status = "OK"
+        except Exception as error:
+            status = error.code.value if isinstance(error, RequestError) else "UNAVAILABLE"
+            raise
+        finally:
+            current.set_attributes(
+                {
+                    "rpc.system.name": "grpc",
+                    "rpc.method": method,
+                    "rpc.response.status_code": status,
+                }
+            )

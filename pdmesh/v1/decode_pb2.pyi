@@ -178,6 +178,7 @@ class DecodeGenerateResponse(_message.Message):
     FAKE_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FAILED_PREFILL_FIELD_NUMBER: _builtins.int
+    STAGES_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on the last token."""
     fake: _builtins.bool
@@ -190,6 +191,10 @@ class DecodeGenerateResponse(_message.Message):
     def token(self) -> _sampling_pb2.Token:
         """The token."""
 
+    @_builtins.property
+    def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
+        """Those that have ended since the last message."""
+
     def __init__(
         self,
         *,
@@ -198,14 +203,53 @@ class DecodeGenerateResponse(_message.Message):
         fake: _builtins.bool = ...,
         cached_tokens: _builtins.int = ...,
         failed_prefill: _builtins.str = ...,
+        stages: _abc.Iterable[Global___Stage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failed_prefill", b"failed_prefill", "fake", b"fake", "finish_reason", b"finish_reason", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failed_prefill", b"failed_prefill", "fake", b"fake", "finish_reason", b"finish_reason", "stages", b"stages", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeGenerateResponse: _TypeAlias = DecodeGenerateResponse  # noqa: Y015
+
+@_typing.final
+class Stage(_message.Message):
+    """A part of a request's time, for metrics and the gateway's page."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    START_S_FIELD_NUMBER: _builtins.int
+    DURATION_S_FIELD_NUMBER: _builtins.int
+    NUM_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"queue", "prefill_queue", "prefill" or "transfer"."""
+    worker: _builtins.str
+    """The id of the worker that did it."""
+    start_s: _builtins.float
+    """When it began, in seconds since the call did."""
+    duration_s: _builtins.float
+    """How long it took."""
+    num_bytes: _builtins.int
+    """For a transfer, the bytes moved."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        worker: _builtins.str = ...,
+        start_s: _builtins.float = ...,
+        duration_s: _builtins.float = ...,
+        num_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_s", b"duration_s", "name", b"name", "num_bytes", b"num_bytes", "start_s", b"start_s", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stage: _TypeAlias = Stage  # noqa: Y015
 
 @_typing.final
 class MeasureLinkRequest(_message.Message):

@@ -314,8 +314,11 @@ class PrefillResponse(_message.Message):
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     CONFIRMATION_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUEUED_S_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """Prompt tokens that were found in this worker's cache. Sent first, if there are any."""
+    queued_s: _builtins.float
+    """With the first token: how long the prompt waited for its turn."""
     @_builtins.property
     def chunk(self) -> Global___KvChunk:
         """KV that is ready to be read."""
@@ -335,10 +338,11 @@ class PrefillResponse(_message.Message):
         first_token: _sampling_pb2.Token | None = ...,
         confirmation: Global___Confirmation | None = ...,
         cached_tokens: _builtins.int = ...,
+        queued_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "chunk", b"chunk", "confirmation", b"confirmation", "first_token", b"first_token", "message", b"message", "queued_s", b"queued_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["chunk", "first_token", "confirmation", "cached_tokens"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015

@@ -31,6 +31,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """A stop token or stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """The token limit."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """The model called tools. Only the gateway says this."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -41,21 +43,51 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """A stop token or stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """The token limit."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""The model called tools. Only the gateway says this."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
     """Sampling settings with every default filled in. A token depends only on these, the
-    logits and its position, so any worker can continue any stream.
+    logits and the tokens before it, so any worker can continue any stream.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    ANSWER_START_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """Divides the logits. Zero is greedy."""
     top_k: _builtins.int
@@ -66,6 +98,26 @@ class Sampling(_message.Message):
     """With the position, fixes each random draw."""
     logprobs: _builtins.int
     """When set, report each token's log-probability and this many of the likeliest tokens."""
+    min_p: _builtins.float
+    """Drops tokens that are less than this share as likely as the likeliest."""
+    presence_penalty: _builtins.float
+    """Taken from the logit of each token that is already in the answer."""
+    frequency_penalty: _builtins.float
+    """The same, for each time that it is there."""
+    repetition_penalty: _builtins.float
+    """Divides the logit of each token in the prompt or the answer, or multiplies a negative one.
+    Zero stands for 1.
+    """
+    grammar: _builtins.str
+    """A grammar in llguidance's Lark form, which the answer must follow."""
+    score_prompt: _builtins.bool
+    """Report the prompt's log-probabilities with the first token. No cached page is then used."""
+    answer_start: _builtins.int
+    """Position of the answer's first token. The decode worker sets it."""
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """Added to these tokens' logits."""
+
     def __init__(
         self,
         *,
@@ -74,10 +126,18 @@ class Sampling(_message.Message):
         top_p: _builtins.float = ...,
         seed: _builtins.int = ...,
         logprobs: _builtins.int | None = ...,
+        min_p: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        grammar: _builtins.str = ...,
+        score_prompt: _builtins.bool = ...,
+        answer_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "answer_start", b"answer_start", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -96,7 +156,7 @@ class TokenLogprob(_message.Message):
     id: _builtins.int
     """Index in the vocabulary."""
     logprob: _builtins.float
-    """Natural logarithm of its probability, before temperature, top-k and top-p."""
+    """Natural logarithm of its probability, before any sampling setting."""
     def __init__(
         self,
         *,
@@ -120,13 +180,18 @@ class Token(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Index in the vocabulary."""
     logprob: _builtins.float
-    """Its log-probability before temperature, top-k and top-p, when asked for."""
+    """Its log-probability before any sampling setting, when asked for."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
         """The likeliest tokens at this position, likeliest first, when asked for."""
+
+    @_builtins.property
+    def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
+        """With `score_prompt`, the answer's first token has here each prompt token after the first."""
 
     def __init__(
         self,
@@ -134,10 +199,11 @@ class Token(_message.Message):
         id: _builtins.int = ...,
         logprob: _builtins.float | None = ...,
         top: _abc.Iterable[Global___TokenLogprob] | None = ...,
+        prompt: _abc.Iterable[Global___Token] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "prompt", b"prompt", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015

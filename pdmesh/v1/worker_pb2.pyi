@@ -184,6 +184,100 @@ class WatchStateResponse(_message.Message):
 Global___WatchStateResponse: _TypeAlias = WatchStateResponse  # noqa: Y015
 
 @_typing.final
+class ListRequestsRequest(_message.Message):
+    """Chooses what to list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Only this request. All when empty."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsRequest: _TypeAlias = ListRequestsRequest  # noqa: Y015
+
+@_typing.final
+class ListRequestsResponse(_message.Message):
+    """Admitted requests, oldest first, and then those that wait; replica by replica."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStatus]:
+        """One for each answer."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___RequestStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListRequestsResponse: _TypeAlias = ListRequestsResponse  # noqa: Y015
+
+@_typing.final
+class RequestStatus(_message.Message):
+    """How far a request has come on one worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """As in its reply, its logs and its trace."""
+    replica: _builtins.int
+    """The replica that has it."""
+    state: _builtins.str
+    """"waiting" for pages, "receiving" its prompt's KV, "ready" to run, "running", or on a prefill
+    worker "done" and being read.
+    """
+    prompt_tokens: _builtins.int
+    """Tokens in its prompt."""
+    computed_tokens: _builtins.int
+    """Tokens whose KV is in its pages."""
+    answer_tokens: _builtins.int
+    """Tokens of the answer so far."""
+    pages: _builtins.int
+    """Pages and state slots that it holds."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        replica: _builtins.int = ...,
+        state: _builtins.str = ...,
+        prompt_tokens: _builtins.int = ...,
+        computed_tokens: _builtins.int = ...,
+        answer_tokens: _builtins.int = ...,
+        pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "computed_tokens", b"computed_tokens", "pages", b"pages", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "request_id", b"request_id", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestStatus: _TypeAlias = RequestStatus  # noqa: Y015
+
+@_typing.final
 class DrainRequest(_message.Message):
     """Takes no arguments."""
 
@@ -636,6 +730,7 @@ class WorkerStatus(_message.Message):
     GUESSES_CHECKED_FIELD_NUMBER: _builtins.int
     GUESSES_ACCEPTED_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    REQUESTS_WAITING_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     """Where it is in its life."""
     established: _builtins.bool
@@ -672,6 +767,8 @@ class WorkerStatus(_message.Message):
     """Those that were right."""
     epoch: _builtins.int
     """Rises with each change of `state` or `pairings`, so that the newer of two records is known."""
+    requests_waiting: _builtins.int
+    """Those of `requests_active` that wait for pages."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Times that it fell back, by kind: "local_prefill", "transport" or "kernels"."""
@@ -713,10 +810,11 @@ class WorkerStatus(_message.Message):
         guesses_checked: _builtins.int = ...,
         guesses_accepted: _builtins.int = ...,
         epoch: _builtins.int = ...,
+        requests_waiting: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "requests_waiting", b"requests_waiting", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateResponse.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/pdmesh.v1.Worker/ListRequests',
+                request_serializer=pdmesh_dot_v1_dot_worker__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_worker__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/pdmesh.v1.Worker/Drain',
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
@@ -75,6 +80,13 @@ class WorkerServicer:
 
     def WatchState(self, request, context):
         """Its record: now, and whenever its state or pairings change. The stream ends with the worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """The requests that it has now, without their text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,6 +125,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.WatchState,
                     request_deserializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchStateResponse.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=pdmesh_dot_v1_dot_worker__pb2.ListRequestsRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_worker__pb2.ListRequestsResponse.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -185,6 +202,33 @@ class Worker:
             '/pdmesh.v1.Worker/WatchState',
             pdmesh_dot_v1_dot_worker__pb2.WatchStateRequest.SerializeToString,
             pdmesh_dot_v1_dot_worker__pb2.WatchStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdmesh.v1.Worker/ListRequests',
+            pdmesh_dot_v1_dot_worker__pb2.ListRequestsRequest.SerializeToString,
+            pdmesh_dot_v1_dot_worker__pb2.ListRequestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class WorkerStub:
     """The worker's record as of now."""
     WatchState: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WatchStateResponse]
     """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+    ListRequests: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListRequestsRequest, _worker_pb2.ListRequestsResponse]
+    """The requests that it has now, without their text."""
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
     """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
     WatchCache: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]
@@ -53,6 +55,8 @@ class WorkerAsyncStub(WorkerStub):
     """The worker's record as of now."""
     WatchState: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WatchStateResponse]  # type: ignore[assignment]
     """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+    ListRequests: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListRequestsRequest, _worker_pb2.ListRequestsResponse]  # type: ignore[assignment]
+    """The requests that it has now, without their text."""
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
     """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
     WatchCache: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]  # type: ignore[assignment]
@@ -78,6 +82,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.WatchStateResponse], _abc.AsyncIterator[_worker_pb2.WatchStateResponse]]:
         """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _worker_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ListRequestsResponse, _abc.Awaitable[_worker_pb2.ListRequestsResponse]]:
+        """The requests that it has now, without their text."""
 
     @_abc_1.abstractmethod
     def Drain(

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,9 @@ from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sizing import Sizes, choose_sizes
 from pdmesh.engine.speculation import Speculator
 from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.spans import NO_PAGE
 from pdmesh.models.spec import ModelSpec
-from pdmesh.v1.worker_pb2 import WorkerStatus
+from pdmesh.v1.worker_pb2 import RequestStatus, WorkerStatus
 from pdmesh.worker.ranks import Rank
 from pdmesh.worker.replica import Replica, run_steps
 from pdmesh.worker.shard import Assignment, Shard
@@ -88,6 +89,7 @@ def report(lanes: Sequence[Lane]) -> WorkerStatus:
             prompt_tokens_pending=scheduler.prompt_tokens_pending,
         )
         status.requests_active += load.requests_active
+        status.requests_waiting += len(scheduler.waiting)
         status.prompt_tokens_pending += load.prompt_tokens_pending
         status.requests_running_peak += scheduler.peak_running
         status.staging_bytes_in_use += lane.replica.staging.bytes_in_use
@@ -98,3 +100,18 @@ def report(lanes: Sequence[Lane]) -> WorkerStatus:
             setattr(use, name, count)
             setattr(status, f"pages_{name}", getattr(status, f"pages_{name}") + count)
     return status
+
+
+def requests(lanes: Sequence[Lane]) -> Iterator[RequestStatus]:
+    for lane in lanes:
+        for sequence in lane.engine.scheduler.admitted + lane.engine.scheduler.waiting:
+            prompt_tokens = sequence.sampling.answer_start or sequence.num_prompt_tokens
+            yield RequestStatus(
+                request_id=sequence.request_id,
+                replica=lane.replica.index,
+                state=sequence.state.name.lower(),
+                prompt_tokens=prompt_tokens,
+                computed_tokens=sequence.num_computed,
+                answer_tokens=len(sequence.tokens) - prompt_tokens,
+                pages=sum(page != NO_PAGE for pages in sequence.pages for page in pages),
+            )

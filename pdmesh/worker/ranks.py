@@ -63,7 +63,8 @@ def _frame(message: object) -> bytes:
 class ChildRank:
     """An object of the class `factory`, "module:Class", in a process that dies with this one."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, log_format: str = "text") -> None:
+        self._log_format = log_format
         self.name = name
         self._numbers = itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -77,7 +78,7 @@ class ChildRank:
                 pass_fds=[theirs.fileno()],
             )
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
-        self._writer.write(_frame((log_level, factory, arguments)))
+        self._writer.write(_frame((log_level, self._log_format, factory, arguments)))
 
     def call(self, method: str, *arguments: object) -> asyncio.Future[Any]:
         number = next(self._numbers)
@@ -128,8 +129,8 @@ def _serve(name: str, line: socket.socket) -> NoReturn:
             line.sendall(_frame((number, None if error else done.result(), error)))
 
     try:
-        log_level, factory, arguments = receive()
-        configure_logs(name, log_level)
+        log_level, log_format, factory, arguments = receive()
+        configure_logs(name, log_level, log_format)
         dispatcher = _Dispatcher(pkgutil.resolve_name(factory)(*arguments))
         while True:
             number, method, arguments = receive()

@@ -33,7 +33,9 @@ class Receiving:
         replica: Replica,
         totals: Totals,
         span: Span,
+        on_transfer: Callable[[float, int], object] = lambda started, num_bytes: None,
     ) -> None:
+        self._on_transfer = on_transfer
         self._receiver = receiver
         self._connection = connection
         self._replica = replica
@@ -108,8 +110,11 @@ class Receiving:
             **_describe(leg),
         }
 
+        started = 0.0
+
         def on_start() -> None:
-            self._read_started = True
+            nonlocal started
+            self._read_started, started = True, time.monotonic()
 
         try:
             with tracing.span("kv.transfer", self._span, attributes) as span:
@@ -117,6 +122,7 @@ class Receiving:
                 span.set_attribute("pdmesh.kv.ranges", num_ranges)
         except TransportError as error:
             return str(error)
+        self._on_transfer(started, num_bytes)
         self._totals.num_bytes += num_bytes
         self._totals.num_ranges += num_ranges
         return None

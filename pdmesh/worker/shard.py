@@ -11,6 +11,7 @@ import torch
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.config.values import in_turn
 from pdmesh.engine import build
+from pdmesh.engine.grammars import Grammars
 from pdmesh.engine.memory import Memory, host_memory, return_freed_memory
 from pdmesh.engine.runner import Runner
 from pdmesh.engine.steps import Batch, Outcome
@@ -67,6 +68,7 @@ class Shard:
             drafts=isinstance(settings, DecodeSettings),
             progress=iter if self._index else lambda x: with_progress(x, log, "loading layers"),
         )
+        self.grammars = Grammars(assignment.folder, spec.config.vocab_size)
         return_freed_memory()
         return self.kernels.weight_bytes
 
@@ -74,7 +76,7 @@ class Shard:
         """Makes the pool and offers it. Returns the transports that may work."""
         self._select_device()
         pool = KvPool(self._geometry, pool_pages, self.kernels.device, self._model.kv_scales)
-        self._runner = Runner(self._model, pool)
+        self._runner = Runner(self._model, pool, self.grammars)
         network = replace(
             wiring.network,
             rdma_device=in_turn(self._settings.rdma_devices, self._index),

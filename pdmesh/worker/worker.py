@@ -16,6 +16,7 @@ from pdmesh.checkpoint.fingerprint import fingerprint
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.config.values import join_address, parse_ports
 from pdmesh.engine import build
+from pdmesh.engine.sampling import Sampling
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.handoff.negotiation import PROTOCOL_VERSION
@@ -108,7 +109,8 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         """Returns once it has drained."""
         self.life.drain = drain or self.life.drain
         children = [
-            ChildRank(f"{self.info.id}/rank-{i}") for i in range(1, self._settings.num_ranks)
+            ChildRank(f"{self.info.id}/rank-{i}", self._settings.log_format)
+            for i in range(1, self._settings.num_ranks)
         ]
         for index, child in enumerate(children, 1):
             arguments = self._settings, index, Counter[str]()
@@ -236,6 +238,14 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             lambda: context.write(worker_pb2.WatchStateResponse(worker=self.record()))
         )
 
+    async def ListRequests(
+        self, request: worker_pb2.ListRequestsRequest, context: Context
+    ) -> worker_pb2.ListRequestsResponse:
+        found = lanes.requests(self.lanes)
+        return worker_pb2.ListRequestsResponse(
+            requests=[each for each in found if request.request_id in ("", each.request_id)]
+        )
+
     async def Drain(
         self, request: worker_pb2.DrainRequest, context: Context
     ) -> worker_pb2.DrainResponse:
@@ -270,3 +280,12 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             raise invalid(
                 "token_ids", f"{num_tokens} tokens exceed the context of {self.info.context_length}"
             )
+
+    async def prepare_sampling(self, sampling: Sampling, lane: Lane) -> None:
+        """Refuses what would otherwise fail in the middle of a step."""
+        if (largest := max(sampling.logit_bias, default=0)) >= self.vocab_size:
+            raise invalid("logit_bias", f"{largest} is outside the vocabulary of {self.vocab_size}")
+        if sampling.grammar and (
+            error := await lane.replica.ranks[0].call("grammars.prepare", sampling.grammar)
+        ):
+            raise invalid("grammar", error)

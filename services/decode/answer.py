@@ -1,14 +1,16 @@
 """One request on a decode worker: get its prompt's KV from somewhere, then stream tokens."""
 
 import logging
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opentelemetry.trace import Span
 
 from pdmesh.engine.engine import Job, RetractedError
-from pdmesh.engine.sequence import Kind, Sampling, Sequence, next_arrival
-from pdmesh.errors import Code, RequestError
+from pdmesh.engine.sampling import Sampling
+from pdmesh.engine.sequence import Kind, Sequence, next_arrival
+from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.handoff.pairings import is_fake
 from pdmesh.handoff.receiver import Timeouts
 from pdmesh.handoff.states import HandoffError
@@ -25,6 +27,7 @@ from pdmesh.worker.worker import Worker
 
 from .handoff import DeclinedError, Handoff
 from .peers import Peer, Peers
+from .stages import Stages
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +57,10 @@ class Answer:
         self._worker = worker
         self._sources = sources
         self._request = request
-        self._sampling = Sampling.from_proto(request.sampling)
+        self._sampling = replace(
+            Sampling.from_proto(request.sampling), answer_start=len(request.token_ids)
+        )
+        self._stages = Stages(worker.info.id)
         self._send = send
         self._span = span
         self._lane = worker.lane(request.replica if request.HasField("replica") else None)
@@ -70,6 +76,9 @@ class Answer:
 
     async def write(self) -> DecodeGenerateResponse:
         """Sends all but the last token, which it returns once the pages are free."""
+        if self._is_fake and self._sampling.score_prompt:
+            raise invalid("echo", "a worker with the fake transport never reads the prompt")
+        await self._worker.prepare_sampling(self._sampling, self._lane)
         while True:
             try:
                 return await self._attempt()
@@ -97,7 +106,9 @@ class Answer:
                 outgrown, reason = True, "with its answer so far it is too long for prefill"
                 continue
             replica = choice.replica if choice.HasField("replica") else None
-            handoff = Handoff(worker, peer, peer.connection, self._sources.timeouts, replica)
+            handoff = Handoff(
+                worker, peer, peer.connection, self._sources.timeouts, replica, self._stages
+            )
             try:
                 return await self._through(handoff)
             except DeclinedError as error:
@@ -147,13 +158,16 @@ class Answer:
             kind,
             frozenset(request.stop_token_ids),
             salt=request.cache_salt,
+            request_id=request.request_id,
             arrival=self._arrival,
             is_resumed=self._is_resumed,
             is_paced=is_paced,
         )
 
     async def _here(self, sequence: Sequence) -> DecodeGenerateResponse:
+        queued = time.monotonic()
         async with jobs.admitted(self._lane.engine, sequence, "decode.queue", self._span) as job:
+            self._stages.add("queue", queued)
             self._note_cached(sequence.num_cached)
             return await self._decode(job)
 
@@ -175,8 +189,10 @@ class Answer:
                 await self._forward(token)
             return not last.finish_reason
 
+        queued = time.monotonic()
         async with jobs.admitted(lane.engine, sequence, "decode.queue", self._span) as job:
-            await handoff.run(self._request.request_id, lane, sequence, on_first_token, self._span)
+            self._stages.add("queue", queued)
+            await handoff.run(lane, sequence, on_first_token, self._span)
             if last.finish_reason:
                 return last
             handoff.peer.breaker.on_success()
@@ -185,10 +201,13 @@ class Answer:
 
     async def _decode(self, job: Job) -> DecodeGenerateResponse:
         span, checked, accepted = tracing.start_span("decode.tokens", self._span), 0, 0
+        started = time.monotonic()
         try:
             while True:
                 progress = await job.progress()
                 jobs.trace_chunk(progress, span)
+                if progress.tokens and progress.work.span.is_prompt:
+                    self._stages.add("prefill", started)
                 checked += len(progress.work.guesses)
                 accepted += max(0, len(progress.tokens) - 1)
                 for token in progress.tokens[: -1 if progress.finish_reason else None]:
@@ -211,5 +230,9 @@ class Answer:
         self, token: Token, reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
     ) -> DecodeGenerateResponse:
         return DecodeGenerateResponse(
-            token=token, finish_reason=reason, fake=self._is_fake, cached_tokens=self._cached_tokens
+            token=token,
+            finish_reason=reason,
+            fake=self._is_fake,
+            cached_tokens=self._cached_tokens,
+            stages=self._stages.take(),
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import grpc
-from opentelemetry.trace import Span, SpanKind
+from opentelemetry.trace import Span
 
 from pdmesh.engine.sequence import Sequence
 from pdmesh.errors import Code, RequestError
@@ -22,6 +22,9 @@ from pdmesh.worker.receiving import Receiving
 from pdmesh.worker.worker import Worker
 
 from .peers import Peer
+from .stages import Stages
+
+METHOD = "pdmesh.v1.Prefill/Prefill"
 
 
 class DeclinedError(HandoffError):
@@ -40,7 +43,9 @@ class Handoff:
         connection: Connection,
         timeouts: Timeouts,
         replica: int | None,
+        stages: Stages,
     ) -> None:
+        self._stages = stages
         self._worker = worker
         self.peer = peer
         self._connection = connection
@@ -52,7 +57,6 @@ class Handoff:
 
     async def run(
         self,
-        request_id: str,
         lane: Lane,
         sequence: Sequence,
         on_first_token: Callable[[Token, int], Awaitable[bool]],
@@ -66,7 +70,7 @@ class Handoff:
         if peer.left.done():
             raise HandoffError("the prefill worker left")
         opening = OpenHandoff(
-            request_id=request_id,
+            request_id=sequence.request_id,
             handshake=peer.handshake,
             decode_incarnation=worker.info.incarnation,
             token_ids=sequence.tokens,
@@ -77,6 +81,7 @@ class Handoff:
             is_resumed=sequence.is_resumed,
         )
         self._outbox.put_nowait(PrefillRequest(open=opening))
+        opened = time.monotonic()
         receiver = Receiver(
             connection.plan,
             sequence.pages,
@@ -84,18 +89,26 @@ class Handoff:
             sequence.from_tokens,
             worker.vocab_size,
             self._timeouts,
-            time.monotonic(),
+            opened,
         )
 
         def on_token(token: Token) -> Awaitable[bool]:
+            started = min(opened + max(0.0, receiver.queued_s), time.monotonic())
+            self._stages.add("prefill_queue", opened, started, peer.info.id)
+            self._stages.add("prefill", started, worker=peer.info.id)
             return on_first_token(token, receiver.cached_tokens)
+
+        def on_transfer(started: float, num_bytes: int) -> None:
+            self._stages.add("transfer", started, num_bytes=num_bytes)
 
         attributes = {"pdmesh.prefill_worker": peer.info.id}
         with (
-            tracing.span("decode.handoff", parent, attributes, SpanKind.CLIENT) as span,
+            tracing.rpc_client_span(METHOD, parent, peer.info.address, attributes) as span,
             peer.contact.in_use() as channel,
         ):
-            receiving = Receiving(receiver, connection, lane.replica, worker.received, span)
+            receiving = Receiving(
+                receiver, connection, lane.replica, worker.received, span, on_transfer
+            )
             call = PrefillStub(channel).Prefill(
                 self._requests(), metadata=tracing.to_metadata(span)
             )
@@ -106,6 +119,8 @@ class Handoff:
                     raise HandoffError(f"the call failed with {error.code().name}") from error
                 if refused.code in (Code.OVERLOADED, Code.UNAVAILABLE):
                     raise DeclinedError(refused) from None
+                if refused.field == "grammar":  # No other worker would do better.
+                    raise refused from None
                 raise HandoffError(str(refused)) from None
             finally:
                 self._outbox.put_nowait(None)

@@ -3,8 +3,6 @@
 import asyncio
 import logging
 
-from opentelemetry.trace import SpanKind
-
 from pdmesh.config.settings import DecodeSettings
 from pdmesh.errors import Code, RefusedError, RequestError, RestartError, invalid
 from pdmesh.handoff import refusals
@@ -73,13 +71,11 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
         self.life.drain.set()
 
     async def Generate(self, request: decode_pb2.DecodeGenerateRequest, context: Context) -> None:  # type: ignore[override]
-        parent = tracing.from_metadata(context.invocation_metadata())
+        method, metadata = "pdmesh.v1.Decode/Generate", context.invocation_metadata()
         attributes = {"pdmesh.request_id": request.request_id}
         try:
             with self.life.call():
-                with tracing.span(
-                    "pdmesh.v1.Decode/Generate", parent, attributes, SpanKind.SERVER
-                ) as span:
+                with tracing.rpc_server_span(method, metadata, attributes) as span:
                     self._check(request)
                     answer = Answer(self, self._sources, request, context.write, span)
                     self.status.established = True

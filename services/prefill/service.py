@@ -3,12 +3,14 @@
 import asyncio
 import functools
 import logging
+import time
 from collections.abc import AsyncIterator
 
-from opentelemetry.trace import Span, SpanKind
+from opentelemetry.trace import Span
 
 from pdmesh.config.settings import PrefillSettings
-from pdmesh.engine.sequence import Kind, Sampling, Sequence, next_arrival
+from pdmesh.engine.sampling import Sampling
+from pdmesh.engine.sequence import Kind, Sequence, next_arrival
 from pdmesh.errors import Code, RefusedError, RequestError, invalid
 from pdmesh.handoff import negotiation, refusals
 from pdmesh.handoff.negotiation import MismatchError
@@ -101,19 +103,20 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
         raise RequestError(Code.UNAVAILABLE, f"{', '.join(transports)} can't start on this worker")
 
     async def Prefill(self, request_iterator: Requests, context: Context) -> None:  # type: ignore[override]
-        parent = tracing.from_metadata(context.invocation_metadata())
+        metadata = context.invocation_metadata()
         try:
-            with tracing.span("pdmesh.v1.Prefill/Prefill", parent, kind=SpanKind.SERVER) as span:
+            with tracing.rpc_server_span("pdmesh.v1.Prefill/Prefill", metadata) as span:
                 request = await self._opening(request_iterator)
                 span.set_attribute("pdmesh.request_id", request.request_id)
-                with self.life.call():
-                    await self._hand_off(request, request_iterator, context, span)
-        except HandoffError as error:
-            log.warning("gave up the handoff of %s: %s", request.request_id, error)
-            self.status.handoffs_failed += 1
-            await abort(context, RequestError(Code.ABORTED, str(error)))
-        except MismatchError as error:
-            await abort(context, invalid("handshake", f"it is refused over {error}"))
+                try:
+                    with self.life.call():
+                        await self._hand_off(request, request_iterator, context, span)
+                except HandoffError as error:
+                    log.warning("gave up the handoff of %s: %s", request.request_id, error)
+                    self.status.handoffs_failed += 1
+                    raise RequestError(Code.ABORTED, str(error)) from None
+                except MismatchError as error:
+                    raise invalid("handshake", f"it is refused over {error}") from None
         except RequestError as error:
             await abort(context, error)
 
@@ -139,6 +142,10 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
         sequence.is_resumed, sequence.arrival = request.is_resumed, next_arrival(request.is_resumed)
         sequence.from_tokens = wanted_from(plan, len(tokens), request.from_tokens)
         lane = self.lane(request.replica if request.HasField("replica") else None)
+        if sampling.answer_start > len(tokens):
+            raise invalid("sampling.answer_start", "is beyond the prompt")
+        sequence.request_id, queued_at = request.request_id, time.monotonic()
+        await self.prepare_sampling(sampling, lane)
         self.status.established = True
 
         async def progress() -> tuple[int, Token | None]:
@@ -147,6 +154,8 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
             return step.work.end, next(iter(step.tokens), None)
 
         async def send(reply: pb.PrefillResponse) -> None:
+            if reply.HasField("first_token"):
+                reply.queued_s = queued_s
             try:
                 async with asyncio.timeout(timeout_s):
                     await context.write(reply)
@@ -154,7 +163,7 @@ class PrefillWorker(Worker, prefill_pb2_grpc.PrefillServicer):
                 sender.fail("the decode worker stopped listening")
 
         async with jobs.admitted(lane.engine, sequence, "prefill.queue", span) as job:
-            num_tokens = sequence.num_prompt_tokens
+            num_tokens, queued_s = sequence.num_prompt_tokens, time.monotonic() - queued_at
             sender = Sender(plan, sequence.pages, num_tokens, sequence.from_tokens, timeout_s)
             span.set_attribute("pdmesh.cached_tokens", sequence.num_cached)
             for reply in sender.on_cached(sequence.num_cached):

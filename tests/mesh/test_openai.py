@@ -18,6 +18,10 @@ def client(mesh):
         yield client
 
 
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
 def text_of(reference, ids):
     return reference.tokenizer.decode(ids, skip_special_tokens=True)
 
@@ -162,7 +166,7 @@ def test_parameters_that_change_nothing_are_accepted(mesh):
         (COMPLETIONS, {"prompt": [1, 300]}, "prompt"),
         (COMPLETIONS, {"prompt": [-1]}, "prompt"),
         (COMPLETIONS, {"prompt": [1.5]}, "prompt"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", 5]}, "prompt"),
         (COMPLETIONS, {"prompt": [5] * 4096}, "prompt"),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, {"max_tokens": 2**63, "stream": True}, "max_tokens"),
@@ -174,15 +178,38 @@ def test_parameters_that_change_nothing_are_accepted(mesh):
         (COMPLETIONS, {"stop": [""]}, "stop"),
         (COMPLETIONS, {"stop": [1]}, "stop[0]"),
         (COMPLETIONS, {"stop_token_ids": [-4]}, "stop_token_ids"),
-        (COMPLETIONS, {"n": 2}, "n"),
-        (COMPLETIONS, {"echo": True}, "echo"),
+        (COMPLETIONS, {"n": 129}, "n"),
+        (COMPLETIONS, {"suffix": "x"}, "suffix"),
         (COMPLETIONS, {"temprature": 1}, "temprature"),
         (CHATS, {"messages": []}, "messages"),
         (CHATS, {"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role"),
         (CHATS, {"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content"),
         (CHATS, {"max_completion_tokens": 5000}, "max_completion_tokens"),
         (CHATS, {"top_logprobs": 2}, "top_logprobs"),
-        (CHATS, {"tools": [{"type": "function"}]}, "tools"),
+        (CHATS, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (COMPLETIONS, {"n": 0}, "n"),
+        (COMPLETIONS, {"n": 128, "prompt": ["a"] * 5}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", ""]}, "prompt"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (COMPLETIONS, {"min_p": 2}, "min_p"),
+        (COMPLETIONS, {"presence_penalty": 3}, "presence_penalty"),
+        (COMPLETIONS, {"repetition_penalty": 0}, "repetition_penalty"),
+        (COMPLETIONS, {"logit_bias": {"300": 1}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": {"x": 1}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": {"1": 101}}, "logit_bias"),
+        (COMPLETIONS, {"stop": ["a"] * 17}, "stop"),
+        (COMPLETIONS, {"stop": "a" * 257}, "stop"),
+        (COMPLETIONS, {"stream_interval": 0}, "stream_interval"),
+        (CHATS, {"echo": True}, "echo"),
+        (CHATS, {"reasoning_effort": "low"}, "reasoning_effort"),
+        (CHATS, {"messages": [{"role": "user"}]}, "messages"),
+        (CHATS, {"tool_choice": "required"}, "tool_choice"),
+        (CHATS, {"tool_choice": 5}, "tool_choice"),
+        (CHATS, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        (CHATS, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHATS, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        (CHATS, {"response_format": schema_format({"uniqueItems": True})}, "response_format"),
+        (CHATS, {"response_format": schema_format({"$ref": "other.json"})}, "response_format"),
     ],
 )
 def test_a_bad_request_gets_400_and_its_field_is_named(mesh, path, body, field):

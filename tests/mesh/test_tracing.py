@@ -6,23 +6,26 @@ from tests.support import tiny
 from tests.support.processes import eventually
 
 CALLER = "00f067aa0ba902b7"
-# Each span's service, its parent, and how many a prompt of three chunks has.
+DECODE, PREFILL = "pdmesh.v1.Decode/Generate", "pdmesh.v1.Prefill/Prefill"
+# Each span's service and name, its parent's, and how many a prompt of three chunks has.
 TREE = {
-    "POST /v1/completions": ("gateway", "caller", 1),
-    "pdmesh.v1.Decode/Generate": ("decode", "POST /v1/completions", 1),
-    "decode.queue": ("decode", "pdmesh.v1.Decode/Generate", 1),
-    "decode.handoff": ("decode", "pdmesh.v1.Decode/Generate", 1),
-    "pdmesh.v1.Prefill/Prefill": ("prefill", "decode.handoff", 1),
-    "prefill.queue": ("prefill", "pdmesh.v1.Prefill/Prefill", 1),
-    "prefill.chunk": ("prefill", "pdmesh.v1.Prefill/Prefill", 3),
-    "kv.transfer": ("decode", "decode.handoff", 3),
-    "decode.tokens": ("decode", "pdmesh.v1.Decode/Generate", 1),
+    ("gateway", "POST /v1/completions"): (("caller", ""), 1),
+    ("gateway", DECODE): (("gateway", "POST /v1/completions"), 1),
+    ("decode", DECODE): (("gateway", DECODE), 1),
+    ("decode", "decode.queue"): (("decode", DECODE), 1),
+    ("decode", PREFILL): (("decode", DECODE), 1),
+    ("prefill", PREFILL): (("decode", PREFILL), 1),
+    ("prefill", "prefill.queue"): (("prefill", PREFILL), 1),
+    ("prefill", "prefill.chunk"): (("prefill", PREFILL), 3),
+    ("decode", "kv.transfer"): (("decode", PREFILL), 3),
+    ("decode", "decode.tokens"): (("decode", DECODE), 1),
 }
 
 
 def traced(mesh, collector, trace, count, **body):
     headers = {"traceparent": f"00-{trace}-{CALLER}-01"}
-    requests.post(mesh.url + "/v1/completions", json=body, headers=headers, timeout=60)
+    reply = requests.post(mesh.url + "/v1/completions", json=body, headers=headers, timeout=60)
+    assert reply.headers["x-trace-id"] == trace
 
     def spans():
         found = [span for span in collector.spans if span.trace == trace]
@@ -34,10 +37,23 @@ def traced(mesh, collector, trace, count, **body):
 def test_one_trace_follows_a_request_through_every_process(mesh, collector):
     mesh.post("/flush_cache")  # Its pages are then consecutive.
     request = {"prompt": tiny.prompt_of(600), "max_tokens": 5, "ignore_eos": True}
-    spans = traced(mesh, collector, "1" * 32, 13, **request)
-    names = {span.id: span.name for span in spans} | {CALLER: "caller"}
-    found = Counter((s.name, s.resource["service.name"], names[s.parent]) for s in spans)
-    assert found == {(name, f"pdmesh-{role}", up): n for name, (role, up, n) in TREE.items()}
+    spans = traced(mesh, collector, "1" * 32, 14, **request)
+    names = {s.id: (s.resource["service.name"].removeprefix("pdmesh-"), s.name) for s in spans}
+    names[CALLER] = "caller", ""
+    found = Counter((names[span.id], names[span.parent]) for span in spans)
+    assert found == {(name, parent): count for name, (parent, count) in TREE.items()}
+    for span in spans:
+        if span.name in (DECODE, PREFILL):
+            keys = "rpc.system.name", "rpc.method", "rpc.response.status_code"
+            assert [span.attributes[key] for key in keys] == ["grpc", span.name, "OK"]
+    (root,) = (span.attributes for span in spans if span.parent == CALLER)
+    assert root.items() >= {
+        ("http.response.status_code", 200),
+        ("gen_ai.operation.name", "text_completion"),
+        ("gen_ai.request.model", "tiny"),
+        ("gen_ai.usage.input_tokens", 600),
+        ("gen_ai.usage.output_tokens", 5),
+    }
     assert all(span.resource["team"] == "tests" and not span.failed for span in spans)
 
     decode = mesh.workers()["decode-0"]

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from pdmesh.engine.limits import Limits
+from pdmesh.engine.sampling import Sampling
 from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Kind, Sampling, Sequence, State
+from pdmesh.engine.sequence import Kind, Sequence, State
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.kv.spans import NO_PAGE, segments
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pdmesh.engine.grammars import Grammars
 from pdmesh.engine.runner import Runner
-from pdmesh.engine.sequence import Sampling
+from pdmesh.engine.sampling import Sampling
 from pdmesh.engine.steps import Batch, Entry
 from pdmesh.errors import StartupError
 from pdmesh.kernels.native import instruction_sets
@@ -129,7 +130,7 @@ def test_a_head_drafts_what_its_reference_does_also_after_a_rejection(checkpoint
     folder, prompt = checkpoint(name), tiny.prompt_of(50)
     answer = tiny.Reference(folder).greedy(prompt, 5)
     loaded = Loaded(folder, speculative_algorithm="nextn", attention_backend=backend)
-    runner, table = Runner(loaded.model, loaded.pool), loaded.table(range(9))
+    runner, table = Runner(loaded.model, loaded.pool, Grammars(None, 0)), loaded.table(range(9))
 
     def step(start, ids, guesses=(), next_token=None):
         span = Span(start, start + len(ids) + len(guesses), table, num_guesses=len(guesses))

@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from pdmesh.engine.sampler import sample, uniform
-from pdmesh.engine.sequence import Sampling
+from pdmesh.engine.sampling import Sampling
 from pdmesh.errors import RequestError
 
 LOGITS = torch.tensor([[1.0, 3.0, -2.0, 2.5, 0.0, 2.0]])

@@ -4,8 +4,9 @@ import pytest
 
 from pdmesh.engine.engine import Engine, run_together
 from pdmesh.engine.limits import Limits
+from pdmesh.engine.sampling import Sampling
 from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Kind, Sampling, Sequence, State
+from pdmesh.engine.sequence import Kind, Sequence, State
 from pdmesh.engine.steps import Outcome
 from pdmesh.errors import Code, RequestError
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout

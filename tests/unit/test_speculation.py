@@ -3,7 +3,8 @@ from array import array
 import pytest
 
 from pdmesh.engine.costs import FIRST_SLICE, StepCosts
-from pdmesh.engine.sequence import Sampling, Sequence
+from pdmesh.engine.sampling import Sampling
+from pdmesh.engine.sequence import Sequence
 from pdmesh.engine.speculation import Speculator, look_up
 
 

@@ -1,0 +1,30 @@
+"""What a checkpoint says about its special tokens, for the gateway and the workers alike."""
+
+from pathlib import Path
+from typing import Any
+
+from pdmesh.checkpoint.files import read_json
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    special = read_json(folder / "special_tokens_map.json")
+    return special | read_json(folder / "tokenizer_config.json")
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """By their names in a chat template, such as `eos_token`."""
+    return {
+        name: value["content"] if isinstance(value, dict) else value
+        for name, value in tokenizer_config(folder).items()
+        if name.endswith("_token") and isinstance(value, str | dict)
+    }
+
+
+def eos_ids(folder: Path, tokenizer: Any) -> set[int]:
+    """Every token that any of its files calls an end of sequence."""
+    ids = [tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))]
+    for name in ("config.json", "generation_config.json"):
+        keys = read_json(folder / name)
+        for value in (keys.get("eos_token_id"), keys.get("text_config", {}).get("eos_token_id")):
+            ids += value if isinstance(value, list) else [value]
+    return {id_ for id_ in ids if isinstance(id_, int) and id_ >= 0}
