@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-slow test-model test-install test-rdma lint protos docs constraints clean
+.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-tools simulate chaos soak lint protos docs constraints clean
 
 install: $(INSTALLED)
 
@@ -37,6 +37,18 @@ test-install: $(INSTALLED)
 # Mooncake and NIXL over verbs, in an emulated machine with Soft-RoCE.
 test-rdma: $(INSTALLED)
 	scripts/rdma-guest.sh env PYTHONPATH=$(CURDIR) $(BIN)/python -m tests.rdma.check
+
+# The real handoff, scheduling and failover code, through 10,000 seeded schedules of faults.
+simulate: $(INSTALLED)
+	$(BIN)/python -m tests.simulation $(ARGS)
+
+# Two workers a side under load, through 100 kills, freezes, restarts and partitions.
+chaos: $(INSTALLED)
+	scripts/offline.sh $(BIN)/pytest -s tests/endurance/test_chaos.py $(ARGS)
+
+# 10,000 requests, and ten times as many at once as fit.
+soak: $(INSTALLED)
+	scripts/offline.sh $(BIN)/pytest -s tests/endurance/test_soak.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

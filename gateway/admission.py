@@ -25,7 +25,8 @@ class Admission:
         self._router = router
         self._max_queued = max_queued
         self.num_answers = 0
-        self.relays: set[Relay] = set()
+        self.relays: dict[Relay, None] = {}
+        """Oldest first."""
         self.is_draining = False
 
     def why_not_ready(self) -> str | None:
@@ -51,11 +52,11 @@ class Admission:
 
     @contextmanager
     def holding(self, relay: Relay) -> Iterator[None]:
-        self.relays.add(relay)
+        self.relays[relay] = None
         try:
             yield
         finally:
-            self.relays.remove(relay)
+            del self.relays[relay]
 
     async def hand_over(self, delay_s: float) -> NoReturn:
         """Moves requests away from workers that have been draining for this long."""

@@ -136,7 +136,8 @@ class Members(_Client):
                 self._apply(update)
                 self._note_answer()
                 sweep = sweep or asyncio.get_running_loop().call_later(
-                    update.lease_s, lambda: self._apply(WatchResponse(departed=self._unconfirmed))
+                    update.lease_s,
+                    lambda: self._apply(WatchResponse(departed=sorted(self._unconfirmed))),
                 )
         finally:
             call.cancel()

@@ -5,6 +5,7 @@ import contextlib
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from pdmesh.kv.leg import Piece
 from pdmesh.kv.plan import Plan
@@ -33,8 +34,13 @@ class Connection:
         try:
             await asyncio.shield(opening)
         except BaseException:
-            opening.add_done_callback(lambda _: self.close())
+            opening.add_done_callback(self._abandon)
             raise
+
+    def _abandon(self, opening: asyncio.Future[Any]) -> None:
+        if not opening.cancelled():
+            opening.exception()  # Nobody waits for it now, and asyncio would log it.
+        self.close()
 
     async def test(self, timeout_s: float) -> None:
         """Repeats the test reads. They wait for any read that is under way."""

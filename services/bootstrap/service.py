@@ -25,12 +25,12 @@ class Watcher:
     """Changes coalesce here, so a slow watcher costs one entry a worker at most."""
 
     role: int
-    changed: set[str] = field(default_factory=set)
+    changed: dict[str, None] = field(default_factory=dict)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
 
     def note(self, record: WorkerRecord) -> None:
         if self.role in (0, record.info.role):
-            self.changed.add(record.info.incarnation)
+            self.changed[record.info.incarnation] = None
             self.wake.set()
 
 
@@ -40,7 +40,7 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
         self._records: dict[str, WorkerRecord] = {}
         self._holders: dict[str, object] = {}
         """Each lease's newest stream. A worker may reconnect before its old stream is seen dead."""
-        self._watchers: set[Watcher] = set()
+        self._watchers: list[Watcher] = []
         self.stopping = False
         """Streams that end because this process does are not departures."""
 
@@ -84,10 +84,10 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
         watcher = Watcher(request.role)
         for record in self._records.values():
             watcher.note(record)
-        self._watchers.add(watcher)
+        self._watchers.append(watcher)
         try:
             while True:
-                changed, watcher.changed = watcher.changed, set()
+                changed, watcher.changed = watcher.changed, {}
                 watcher.wake.clear()
                 workers = [self._records[key] for key in changed if key in self._records]
                 departed = [key for key in changed if key not in self._records]

@@ -1,71 +1,31 @@
 """After each fault the answers equal an undisturbed run's, and the pools are at baseline."""
 
-import json
-import socket
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support import tiny
-from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
-from tests.support.processes import FAULTY, Cluster, events, eventually, streamed_ids
+from tests.support.fault_mesh import Faulty
+from tests.support.needs import need_transport
+from tests.support.processes import eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(100)
 
 
-class Faulty(Cluster):
-    def __init__(self, model, folder, transport):
-        super().__init__(model)
-        self.folder = folder
-        self.common = {"program": FAULTY, "env": {"FAULTS": str(folder)}, "transport": transport}
-
-    def begin(self, chunk_tokens=32, **decode):
-        self.bootstrap()
-        self.gateway()
-        self.start_prefill(chunk_tokens)
-        self.decode = self.worker("decode-0", max_total_tokens=256, **self.common, **decode)
-        self.await_paired("decode-0", "prefill-0")
-
-    def start_prefill(self, chunk_tokens=32, **settings):
-        limits = {
-            "max_total_tokens": 256,
-            "chunked_prefill_size": chunk_tokens,
-            "hold_timeout_s": 3,
-        }
-        self.prefill = self.worker("prefill-0", **limits, **self.common, **settings)
-
-    @contextmanager
-    def fault(self, name):
-        (self.folder / "holding").unlink(missing_ok=True)
-        (self.folder / name).touch()
-        try:
-            yield
-        finally:
-            (self.folder / name).unlink(missing_ok=True)
-
-    def await_held_read(self):
-        eventually((self.folder / "holding").exists, "a read to start")
-
-    def count(self, worker, name):
-        return self.workers()[f"{worker}-0"][name]
-
-    def connect_and_ask(self, prompt, **options):
-        """A raw connection, so that the test can hang up before any reply."""
-        body = json.dumps({"prompt": prompt, "max_tokens": 150, "ignore_eos": True, **options})
-        connection = socket.create_connection(("127.0.0.1", urlsplit(self.url).port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
-        return connection
+VARIANTS = ["mooncake_tcp", "nixl-tcp", "grpc-staged"]
+VARIANTS += [pytest.param(name, marks=pytest.mark.slow) for name in ("nixl-direct", "grpc-direct")]
 
 
-@pytest.fixture(scope="module", params=[*DISTINCT_TRANSPORTS, "grpc-staged"])
+@pytest.fixture(scope="module", params=VARIANTS)
 def running(request, model, tmp_path_factory):
-    transport, _, staged = request.param.partition("-")
+    transport, _, way = request.param.partition("-")
     need_transport(transport)
-    with Faulty(model, tmp_path_factory.mktemp("faults"), transport) as mesh:
-        mesh.begin(kv_layout="hnd" if staged else "nhd")
+    env = {"UCX_TLS": "tcp"} if way == "tcp" else {}
+    with Faulty(model, tmp_path_factory.mktemp("faults"), transport, **env) as mesh:
+        mesh.begin(kv_layout="hnd" if way == "staged" else "nhd")
+        mesh.reads_need_the_peer = request.param != "nixl-direct"
         yield mesh
 
 
@@ -74,9 +34,11 @@ def mesh(running, reference):
     running.post("/flush_cache")
     yield running
     running.await_idle()
+    running.await_paired("decode-0", "prefill-0")
+    computed = running.count("decode", "prompt_tokens_computed")
     prompts = [tiny.prompt_of(40, seed) for seed in range(10)]
     assert running.tokens_at_once(prompts, 8) == [reference.greedy(p, 8) for p in prompts]
-    assert running.count("decode", "prompt_tokens_computed") == 0
+    assert running.count("decode", "prompt_tokens_computed") == computed
     assert "Traceback" not in running.decode.output + running.prefill.output
 
 
@@ -153,50 +115,108 @@ def test_a_read_after_prefill_has_let_go_is_never_used(mesh, reference):
     assert "hold_timeout_s" in mesh.prefill.output
 
 
-def test_prefill_killed_during_a_read_and_restarted_on_its_port(mesh):
+def test_prefill_killed_during_a_read_and_restarted_on_its_port(mesh, reference):
     port = mesh.count("prefill", "address").rpartition(":")[2]
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
-        response = pool.submit(mesh.request, PROMPT, 8)
+        answer = pool.submit(mesh.with_fallback.tokens, PROMPT, 8)
         mesh.await_held_read()
         mesh.prefill.popen.kill()
-        assert response.result().status_code == 503
+        assert answer.result() == reference.greedy(PROMPT, 8)
         eventually(lambda: not mesh.is_ready(), timeout_s=5)
         assert mesh.count("decode", "pages_quarantined") == 2
     mesh.start_prefill(port=port)
-    mesh.await_paired("decode-0", "prefill-0")
 
 
-def test_another_prefill_worker_takes_over_after_the_first_token(model, tmp_path):
-    with Faulty(model, tmp_path, "grpc") as mesh:
-        mesh.begin()
-        mesh.worker("prefill-1")
-        mesh.await_paired("decode-0", "prefill-0", "prefill-1")
-        sampled = {"temperature": 1, "seed": 5}
-        expected = mesh.tokens(PROMPT, 12, **sampled)
-        mesh.post("/flush_cache")
+def test_prefill_frozen_in_a_read_and_thawed_after_the_pool_has_filled_changes_nothing(
+    mesh, reference
+):
+    others = [tiny.prompt_of(60, seed) for seed in range(3)]
+    with ThreadPoolExecutor() as pool:
         with mesh.fault("hold"):
-            stream = events(mesh.request(PROMPT, 12, stream=True, **sampled))
-            first = next(stream)
-            (tmp_path / "fail").touch()
-        chunks = [first, *stream][:-1]
-        assert [chunk["choices"][0]["token_ids"][0] for chunk in chunks] == expected
-        assert mesh.count("decode", "handoffs_failed") == 1
-
+            answer = pool.submit(mesh.with_fallback.tokens, PROMPT, 8)
+            mesh.await_held_read()
+            mesh.prefill.send(signal.SIGSTOP)
+        assert answer.result() == reference.greedy(PROMPT, 8)
+        assert mesh.count("decode", "pages_quarantined") == 2 * mesh.reads_need_the_peer
         with mesh.fault("slow"):
-            stream = events(mesh.request(PROMPT, 100, stream=True))
-            next(stream)
-            mesh.decode.popen.kill()
-            assert list(stream)[-1]["error"]["message"] == "no decode worker is available"
+            answers = [pool.submit(mesh.with_fallback.tokens, p, 40) for p in others]
+            eventually(lambda: mesh.count("decode", "pages_in_use") >= 12)
+            mesh.prefill.send(signal.SIGCONT)
+            eventually(lambda: mesh.count("decode", "pages_quarantined") == 0)
+            assert not all(answer.done() for answer in answers)
+    assert [answer.result() for answer in answers] == [reference.greedy(p, 40) for p in others]
+
+
+def test_reads_that_keep_failing_open_a_breaker_which_closes_by_itself(mesh):
+    with mesh.fault("down"):
+        response = mesh.request(PROMPT, 8, stream=True)
+        eventually(lambda: not mesh.is_ready(), timeout_s=5)
+        (pairing,) = mesh.count("decode", "pairings")
+        assert (pairing["state"], "injected" in pairing["reason"]) == ("suspended", True)
+        response.close()
+
+
+def test_a_draining_prefill_worker_outlives_the_reads_of_its_memory(mesh, reference):
+    failed = mesh.count("decode", "handoffs_failed")
+    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
+        answer = pool.submit(mesh.tokens, PROMPT, 8)
+        mesh.await_held_read()
+        mesh.prefill.send(signal.SIGTERM)
+        eventually(lambda: mesh.count("prefill", "state") == "draining")
+        time.sleep(0.5)
+        assert mesh.request(PROMPT, 8).status_code == 503
+        assert mesh.prefill.popen.poll() is None
+    assert answer.result() == reference.greedy(PROMPT, 8)
+    assert mesh.prefill.wait() == 0
+    assert mesh.count("decode", "handoffs_failed") == failed
+    mesh.start_prefill()
+
+
+@pytest.mark.slow
+def test_a_request_that_is_aborted_in_a_transfer_before_prefill_dies_holds_nothing(mesh):
+    with mesh.fault("hold"):
+        with mesh.connect_and_ask(PROMPT):
+            mesh.await_held_read()
+        eventually(lambda: mesh.count("decode", "pages_quarantined"))
+        mesh.prefill.popen.kill()
+        mesh.prefill.wait()
+    eventually(lambda: "prefill-0" not in mesh.workers())
+    mesh.await_idle()
+    mesh.start_prefill()
+
+
+@pytest.mark.slow
+def test_prefill_restarted_again_and_again_during_handshakes_harms_nobody(mesh):
+    port = mesh.count("prefill", "address").rpartition(":")[2]
+    for _ in range(4):
+        mesh.prefill.popen.kill()
+        mesh.prefill.wait()
+        with mesh.fault("hold"):  # The handshake's test read.
+            mesh.start_prefill(port=port)
+            mesh.await_held_read()
+            mesh.prefill.popen.kill()
+            mesh.prefill.wait()
+    mesh.start_prefill(port=port)
+
+
+@pytest.mark.slow
+def test_when_decode_dies_in_a_handoff_prefill_lets_go_at_once(mesh):
+    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
+        response = pool.submit(mesh.request, PROMPT, 8)
+        mesh.await_held_read()
+        failed = mesh.count("prefill", "handoffs_failed")
+        mesh.decode.popen.kill()
+        assert response.result().status_code == 503
         mesh.await_idle()
+        assert mesh.count("prefill", "handoffs_failed") == failed  # It was no timeout.
+    mesh.decode = mesh.worker("decode-0", max_total_tokens=256, **mesh.common)
 
 
 def test_with_checksums_spoiled_bytes_are_never_decoded_from(model, reference, tmp_path):
     with Faulty(model, tmp_path, "grpc") as mesh:
         mesh.begin(kv_checksum=True, kv_layout="vectorized_5d", page_size=8)
-        mesh.gateway(local_prefill="fallback")
-        mesh.await_paired("decode-0", "prefill-0")
         with mesh.fault("spoil"):
-            assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+            assert mesh.with_fallback.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
         assert "the checksum of tokens 0 to 32 from rank 0 doesn't match" in mesh.decode.output
         assert mesh.count("decode", "fallbacks")["local_prefill"] == 1
         mesh.await_idle()

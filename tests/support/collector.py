@@ -30,6 +30,8 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
                 end=span.end_time_unix_nano,
                 failed=span.status.code == span.status.STATUS_CODE_ERROR,
                 attributes=_plain(span.attributes),
+                status=span.status.message,
+                events=[event.name for event in span.events],
                 resource=_plain(batch.resource.attributes),
             )
             for batch in request.resource_spans

@@ -1,11 +1,16 @@
 """Runs a real worker whose faults are switched by files in the folder $FAULTS.
 
 slow     each model step takes 50 ms longer
+busy     the next step holds the GIL for 3 s, and removes the file
+stuck    model steps wait
+poison   a step that meets token 299 kills the process
+down     every read fails
 hold     a read waits to start, and then lands late; `holding` appears meanwhile
 fail     the next read fails, and removes the file
 spoil    what a read delivers is shifted by a few elements
 """
 
+import ctypes
 import os
 import runpy
 import sys
@@ -22,6 +27,13 @@ real_run, real_link = Runner.run, Transport.link
 def run(self, step):
     if (FAULTS / "slow").exists():
         time.sleep(0.05)
+    if (FAULTS / "busy").exists():
+        (FAULTS / "busy").unlink()
+        ctypes.PyDLL(None).sleep(3)
+    while (FAULTS / "stuck").exists():
+        time.sleep(0.05)
+    if (FAULTS / "poison").exists() and any(299 in entry.token_ids for entry in step.entries):
+        os._exit(1)
     return real_run(self, step)
 
 
@@ -33,6 +45,8 @@ def link(transport, peer):
         while (FAULTS / "hold").exists():
             (FAULTS / "holding").touch()
             time.sleep(0.01)
+        if (FAULTS / "down").exists():
+            raise TransportError("injected")
         if (FAULTS / "fail").exists():
             (FAULTS / "fail").unlink()
             raise TransportError("injected")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from pdmesh.rpc.access import Access
 
@@ -92,7 +93,8 @@ class Process:
 
 
 class Client:
-    url: str
+    def __init__(self, url):
+        self.url = url
 
     def get(self, path):
         return requests.get(self.url + path, timeout=PATIENCE_S)
@@ -116,6 +118,14 @@ class Client:
 
     def workers(self):
         return {worker["id"]: worker for worker in self.get("/mesh").json()["workers"]}
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
     def is_ready(self):
         return self.get("/ready").status_code == 200

@@ -1,0 +1,224 @@
+"""Two workers a side. Whatever happens to one, a stream's tokens are an undisturbed run's."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import tiny
+from tests.support.fault_mesh import Faulty
+from tests.support.processes import Client, events, eventually, streamed_ids
+
+PROMPT = tiny.prompt_of(100, vocab_size=299)
+SAMPLED = {"temperature": 1, "seed": 5, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+COUNT = 100
+NAMES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
+
+
+class Mesh(Faulty):
+    def begin(self):
+        self.bootstrap_process, self.processes = self.bootstrap(lease_s=3), {}
+        self.gateway_process = self.gateway(handover_delay_s=0)
+        self.mend()
+        self.expected = self.tokens(PROMPT, COUNT, **SAMPLED)
+
+    def mend(self):
+        if self.bootstrap_process.popen.poll() is not None:
+            self.bootstrap_process = self.bootstrap(self.address.rpartition(":")[2], lease_s=3)
+        for name in NAMES:
+            if name not in self.processes or self.processes[name].popen.poll() is not None:
+                self.processes[name] = self.worker(name, watchdog_timeout_s=5, **self.common)
+        for name in NAMES[2:]:
+            self.await_paired(name, *NAMES[:2])
+
+    def under_way(self, client=None):
+        """A stream that has begun, a function that finishes and checks it, and its worker."""
+        stream = events((client or self).request(PROMPT, COUNT, stream=True, **SAMPLED))
+        begun = [next(stream) for _ in range(5)]
+        (name,) = (n for n, w in self.workers().items() if "decode" in n and w["requests_active"])
+
+        def finish():
+            (self.folder / "slow").unlink(missing_ok=True)
+            assert streamed_ids([*begun, *stream]) == self.expected
+
+        return finish, self.processes[name]
+
+
+@pytest.fixture(scope="module")
+def running(model, tmp_path_factory):
+    with Mesh(model, tmp_path_factory.mktemp("faults"), "grpc") as mesh:
+        mesh.begin()
+        yield mesh
+
+
+@pytest.fixture
+def mesh(running):
+    running.mend()
+    running.post("/flush_cache")
+    with running.fault("slow"):
+        yield running
+    running.await_idle()
+    assert "Traceback" not in running.gateway_process.output
+
+
+def failovers(mesh, kind):
+    return mesh.metric("pdmesh_failovers_total", kind=kind)
+
+
+def test_a_frozen_decode_worker_loses_its_stream_and_is_used_again_once_thawed(mesh):
+    finish, decode = mesh.under_way()
+    decode.send(signal.SIGSTOP)
+    finish()
+    decode.send(signal.SIGCONT)
+    mesh.gateway_process.expect(r"decode-\d can be reached again")
+    mesh.mend()
+    before = mesh.workers()
+    mesh.tokens_at_once([tiny.prompt_of(40, seed) for seed in range(8)], 20)
+    for name in NAMES[2:]:
+        assert mesh.workers()[name]["kv_bytes_received"] > before[name]["kv_bytes_received"]
+
+
+def test_another_prefill_worker_takes_over_after_the_first_token(mesh):
+    before = failovers(mesh, "handoff_failed")
+    (mesh.folder / "slow").unlink()
+    with mesh.fault("hold"):
+        stream = events(mesh.request(PROMPT, COUNT, stream=True, **SAMPLED))
+        first = next(stream)
+        (mesh.folder / "fail").touch()
+    assert streamed_ids([first, *stream]) == mesh.expected
+    assert failovers(mesh, "handoff_failed") == before + 1
+    stages = mesh.get("/requests").json()["requests"][0]["stages"]
+    assert {stage["worker"] for stage in stages if stage["name"] == "prefill"} == set(NAMES[:2])
+
+
+def test_a_long_step_is_not_taken_for_death(mesh):
+    (mesh.folder / "slow").unlink()
+    before = mesh.metric("pdmesh_failovers_total")
+    with mesh.fault("busy"):
+        assert mesh.tokens(PROMPT, COUNT, **SAMPLED) == mesh.expected
+    assert mesh.metric("pdmesh_failovers_total") == before
+
+
+def test_a_bootstrap_that_thaws_after_every_lease_has_ended_takes_no_worker_away(mesh):
+    (mesh.folder / "slow").unlink()
+    before = mesh.metric("pdmesh_failovers_total")
+    for number, lasts_s in ((signal.SIGSTOP, 3.5), (signal.SIGCONT, 1.5)):
+        mesh.bootstrap_process.send(number)
+        deadline = time.monotonic() + lasts_s
+        while time.monotonic() < deadline:
+            assert mesh.tokens(PROMPT, 3, **SAMPLED) == mesh.expected[:3]
+    assert mesh.metric("pdmesh_failovers_total") == before
+
+
+def test_gateways_run_side_by_side_and_one_that_drains_finishes_its_streams(mesh):
+    first = mesh.url
+    gateway = mesh.gateway()
+    second, mesh.url = Client(mesh.url), first
+    eventually(second.is_ready)
+    finish, _ = mesh.under_way(second)
+    gateway.send(signal.SIGTERM)
+    eventually(lambda: not second.is_ready())
+    assert second.request(PROMPT, 1).status_code == 503
+    assert mesh.tokens(PROMPT, 3, **SAMPLED) == mesh.expected[:3]
+    finish()
+    assert gateway.wait() == 0
+
+
+def test_a_gateway_out_of_time_to_drain_ends_its_streams_with_an_error(mesh):
+    first = mesh.url
+    gateway = mesh.gateway(drain_timeout_s=0.2)
+    second, mesh.url = Client(mesh.url), first
+    eventually(second.is_ready)
+    stream = second.request(PROMPT, 1000, stream=True)
+    gateway.send(signal.SIGTERM)
+    assert "drain_timeout_s" in list(events(stream))[-1]["error"]["message"]
+    assert gateway.wait() == 0
+
+
+def test_draining_hands_a_stream_over_if_it_can_and_finishes_it_if_it_cannot(mesh):
+    finish, first = mesh.under_way()
+    first.send(signal.SIGTERM)
+    assert first.wait() == 0
+    assert failovers(mesh, "handed_over") == 1
+    finish()
+
+    with mesh.fault("slow"):
+        finish, last = mesh.under_way()
+        last.send(signal.SIGTERM)
+        eventually(lambda: not mesh.is_ready(), timeout_s=5)
+        time.sleep(0.5)
+        finish()
+    assert last.wait() == 0
+
+
+def test_with_the_bootstrap_down_a_stream_outlives_one_worker_and_the_last_gives_an_error(mesh):
+    mesh.bootstrap_process.popen.kill()
+    finish, first = mesh.under_way()
+    first.popen.kill()
+    finish()
+    with mesh.fault("slow"):
+        stream = events(mesh.request(PROMPT, COUNT, stream=True))
+        next(stream)
+        for name in NAMES[2:]:
+            mesh.processes[name].popen.kill()
+        eventually(lambda: not mesh.is_ready(), timeout_s=5)
+        mesh.bootstrap_process = mesh.bootstrap(mesh.address.rpartition(":")[2], lease_s=3)
+        error = list(stream)[-1]["error"]
+    assert (error["code"], error["message"]) == ("unavailable", "no decode worker is available")
+    eventually(lambda: set(mesh.workers()) == set(NAMES[:2]))
+
+
+@pytest.mark.slow
+def test_a_stuck_engine_exits_and_its_stream_goes_on(mesh):
+    finish, decode = mesh.under_way()
+    with mesh.fault("stuck"):
+        decode.expect("watchdog_timeout_s")
+    assert decode.wait() == 1
+    assert "faulty.py" in decode.output  # The stack of the step that is stuck.
+    finish()
+
+
+@pytest.mark.slow
+def test_a_poisonous_request_stops_at_its_retries(mesh):
+    first = mesh.url
+    with mesh.fault("poison"):
+        mesh.gateway(max_retries=1, local_prefill="fallback")
+        strict, mesh.url = Client(mesh.url), first
+        eventually(strict.is_ready)
+        time.sleep(0.5)
+        response = strict.request([5, 299], 8)
+    assert (response.status_code, "max_retries" in response.text) == (503, True)
+    assert sum(process.popen.poll() is None for process in mesh.processes.values()) == 2
+    assert mesh.tokens(PROMPT, 3, **SAMPLED) == mesh.expected[:3]
+
+
+@pytest.mark.slow
+def test_a_rolling_restart_to_new_weights_loses_nothing_and_mixes_nothing(mesh, tmp_path):
+    new = tiny.save_model(tmp_path, seed=1)
+    either = [tiny.Reference(folder).greedy(PROMPT, 40) for folder in (mesh.model, new)]
+    answers, is_rolling = [], True
+
+    def ask():
+        while is_rolling:
+            answers.append(streamed_ids(mesh.request(PROMPT, 40, stream=True)))
+
+    with ThreadPoolExecutor() as pool:
+        clients, started = [pool.submit(ask) for _ in range(4)], []
+        try:
+            for index in (0, 1):
+                for role in ("prefill", "decode"):
+                    name = f"{role}-new{index}"
+                    started.append(mesh.worker(name, model=new, revision="2", **mesh.common))
+                mesh.await_paired(name, *(f"prefill-new{i}" for i in range(index + 1)))
+                for role in ("decode", "prefill"):
+                    mesh.processes[f"{role}-{index}"].send(signal.SIGTERM)
+                    assert mesh.processes[f"{role}-{index}"].wait() == 0
+        finally:
+            is_rolling = False
+    for client in clients:
+        client.result()
+    assert {either.index(answer) for answer in answers} == {0, 1}
+    for process in started:
+        process.send(signal.SIGTERM)
+        assert process.wait() == 0

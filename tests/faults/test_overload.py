@@ -1,0 +1,137 @@
+"""Too many requests, and clients that are slow or send too much."""
+
+import contextlib
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import grpc
+import pytest
+import requests
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+from pdmesh.v1.inference_pb2 import GenerateRequest
+from pdmesh.v1.inference_pb2_grpc import InferenceStub
+from tests.support import tiny
+from tests.support.fault_mesh import Faulty
+from tests.support.processes import Client, eventually, streamed_ids
+
+PROMPT = tiny.prompt_of(20)
+
+
+@pytest.fixture(scope="module")
+def running(model, tmp_path_factory):
+    with Faulty(model, tmp_path_factory.mktemp("faults"), "grpc") as mesh:
+        mesh.bootstrap()
+        mesh.gateway(local_prefill="fallback")
+        mesh.roomy = Client(mesh.url)
+        mesh.gateway(local_prefill="fallback", max_queued_requests=1, client_timeout_s=2)
+        mesh.worker("decode-0", max_running_requests=2, max_queued_requests=3, **mesh.common)
+        eventually(lambda: mesh.is_ready() and mesh.roomy.is_ready())
+        yield mesh
+
+
+@pytest.fixture
+def mesh(running):
+    yield running
+    running.await_idle()
+    eventually(lambda: running.metric("pdmesh_answers_active") == 0)
+
+
+def connect(mesh):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.settimeout(20)
+    connection.connect(("127.0.0.1", urlsplit(mesh.url).port))
+    return connection
+
+
+def is_cut_off(connection):
+    with contextlib.suppress(ConnectionResetError):
+        while connection.recv(1 << 16):
+            pass
+    return True
+
+
+@pytest.mark.parametrize(("through", "places"), [("this gateway", 3), ("the worker", 5)])
+def test_a_full_queue_refuses_and_those_in_it_finish(mesh, reference, through, places):
+    client = mesh if through == "this gateway" else mesh.roomy
+    with contextlib.ExitStack() as stack, mesh.fault("stuck"):
+        pool = stack.enter_context(ThreadPoolExecutor(places))
+        admitted = []
+        for count in range(1, places + 1):
+            admitted.append(pool.submit(client.request, PROMPT, 8, stream=True))
+            eventually(lambda count=count: mesh.count("decode", "requests_active") == count)
+        refused = client.request(PROMPT, 8)
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert refused.json()["error"]["type"] == "rate_limit_error"
+        assert "max_queued_requests" in refused.text
+
+        channel = stack.enter_context(grpc.insecure_channel(client.get("/mesh").json()["grpc"]))
+        with pytest.raises(grpc.RpcError) as raised:
+            next(InferenceStub(channel).Generate(GenerateRequest(token_ids=PROMPT)))
+        assert raised.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        (details,) = rpc_status.from_call(raised.value).details
+        assert details.Is(error_details_pb2.RetryInfo.DESCRIPTOR)
+        assert client.is_ready()
+    assert [streamed_ids(a.result()) for a in admitted] == [reference.greedy(PROMPT, 8)] * places
+
+
+def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(mesh, reference):
+    # Far more than the sockets between them can buffer.
+    request = {"prompt": [PROMPT * 200] * 2, "max_tokens": 90, "logprobs": 20, "echo": True}
+    body = json.dumps(request | {"stream": True, "ignore_eos": True}).encode()
+    cancelled = mesh.metric("pdmesh_answers_total", outcome="cancelled")
+    with connect(mesh) as connection:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+        eventually(
+            lambda: mesh.metric("pdmesh_answers_total", outcome="cancelled") > cancelled,
+            timeout_s=30,
+        )
+
+
+def test_clients_that_never_finish_asking_take_no_place_and_are_cut_off(mesh, reference):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(connect(mesh)) for _ in range(9)]
+        for index, connection in enumerate(connections):
+            connection.sendall([b"", head, head + b"Content-Length: 9\r\n\r\n{"][index % 3])
+        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+        assert all(map(is_cut_off, connections))
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b"GET /health HTTP/1.1\r\nX: " + b"a" * 70_000, b"400"),
+        (b"POST /v1/completions HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n", b"413"),
+    ],
+    ids=["headers", "body"],
+)
+def test_what_would_be_too_large_is_refused_before_it_has_arrived(mesh, sent, status):
+    with connect(mesh) as connection:
+        connection.sendall(sent)
+        assert connection.recv(12) == b"HTTP/1.1 " + status
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ('{"prompt": "a", "metadata": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64 deep"),
+        ('{"prompt": ' + "[" * 100_000, "not JSON"),
+        (json.dumps({"prompt": [[]] * 70_000}), "lists and objects"),
+        (json.dumps({"prompt": [0] * (1 << 21)}), "values"),
+        (json.dumps(dict.fromkeys(range(70_000), 0)), "keys"),
+        (json.dumps({"prompt": "a" * 1_000_000}), "1000000 characters can't fit"),
+        (json.dumps({"prompt": [5] * 1_000_000}), "1000000 tokens leave no room"),
+    ],
+    ids=range(7),
+)
+def test_each_limit_says_what_it_is(mesh, body, reason):
+    response = requests.post(mesh.url + "/v1/completions", data=body, timeout=30)
+    assert (response.status_code, reason in response.json()["error"]["message"]) == (400, True)
