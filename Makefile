@@ -44,7 +44,7 @@ simulate: $(INSTALLED)
 
 # Two workers a side under load, through 100 kills, freezes, restarts and partitions.
 chaos: $(INSTALLED)
-	scripts/offline.sh $(BIN)/pytest -s tests/endurance/test_chaos.py $(ARGS)
+	scripts/offline.sh $(BIN)/pytest tests/endurance/test_chaos.py $(ARGS)
 
 # 10,000 requests, and ten times as many at once as fit.
 soak: $(INSTALLED)

@@ -14,7 +14,7 @@ async def together(*parts: Part) -> None:
             for part in parts:
                 group.create_task(part)
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        raise _first(errors) from None
 
 
 async def until(main: Part, *parts: Part) -> None:
@@ -26,4 +26,8 @@ async def until(main: Part, *parts: Part) -> None:
             for task in tasks:
                 task.cancel()
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        raise _first(errors) from None
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -10,7 +10,7 @@ import grpc
 from pdmesh.config.settings import DecodeSettings
 from pdmesh.handoff import negotiation, refusals
 from pdmesh.handoff.pairings import are_peers, describe_terms, is_fake
-from pdmesh.rpc.breaker import FIRST_PAUSE_S, LONGEST_PAUSE_S, Breaker
+from pdmesh.rpc.breaker import FIRST_PAUSE_S, Breaker
 from pdmesh.rpc.options import Heartbeat
 from pdmesh.rpc.roster import Contact, Roster
 from pdmesh.tasks import together
@@ -23,6 +23,7 @@ from pdmesh.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+LONGEST_RETRY_S = 1.0
 UNREACHABLE = "it can't be reached"
 
 
@@ -158,8 +159,7 @@ class Peers:
             if not error:
                 return
             await asyncio.sleep(pause_s)
-            # Trying costs nothing while it is away, and it should be used once it is back.
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S if peer.contact.is_reachable else 1.0)
+            pause_s = min(2 * pause_s, LONGEST_RETRY_S)
 
     async def _test(self, peer: Peer) -> None:
         if peer.connection and peer.contact.is_reachable:

@@ -6,19 +6,17 @@ import psutil
 import pytest
 
 from tests.support import tiny
+from tests.support.hosts import WITH_OWN_SYSFS, need_own_network
 from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
 from tests.support.processes import PDMESH, Process
 
 HERE, THERE = "10.77.0.1", "10.77.0.2"
-# UCX finds interfaces in /sys, which shows those of the namespace that mounted it.
-ON_THIS_HOST = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
-ON_THIS_HOST += PDMESH
+ON_THIS_HOST = [*WITH_OWN_SYSFS, *PDMESH]
 
 
 @pytest.fixture(scope="module")
 def on_other_host():
-    if list(psutil.net_if_stats()) != ["lo"]:
-        pytest.skip("needs a network namespace of its own, which `make test` makes where it can")
+    need_own_network()
     with Process(["unshare", "--net", "sh", "-c", "echo made; exec sleep 600"]) as holder:
         holder.expect("made")
         enter = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]

@@ -1,0 +1,68 @@
+"""Hosts on one switch: network namespaces on a bridge, with no route out."""
+
+import contextlib
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.processes import PDMESH, Process
+
+SWITCH = "10.78.0.1"
+# UCX finds interfaces in /sys, which shows those of the namespace that mounted it.
+WITH_OWN_SYSFS = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
+
+
+def ip(command, prefix=()):
+    subprocess.run([*prefix, "ip", *command.split()], check=True)
+
+
+def need_own_network():
+    if list(psutil.net_if_stats()) != ["lo"]:
+        pytest.skip("needs a network namespace of its own, which `make` makes where it can")
+
+
+class Host:
+    def __init__(self, stack, number):
+        holder = stack.enter_context(
+            Process(["unshare", "--net", "sh", "-c", "echo made; exec sleep 9999"])
+        )
+        holder.expect("made")
+        self._enter = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]
+        self._port, self.address = f"port{number}", f"10.78.0.{10 + number}"
+        self.program = [*self._enter, *WITH_OWN_SYSFS, *PDMESH]
+        ip(f"link add {self._port} type veth peer name eth0 netns {holder.popen.pid}")
+        ip(f"link set {self._port} master switch up")
+        for command in (
+            f"address add {self.address}/24 dev eth0",
+            "link set eth0 up",
+            "link set lo up",
+        ):
+            ip(command, self._enter)
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Its packets vanish, and nobody is told."""
+        ip(f"link set {self._port} nomaster")
+        yield
+        ip(f"link set {self._port} master switch")
+
+    @contextlib.contextmanager
+    def cut_from(self, address):
+        ip(f"route add blackhole {address}/32", self._enter)
+        yield
+        ip(f"route delete blackhole {address}/32", self._enter)
+
+
+@contextlib.contextmanager
+def hosts(count):
+    need_own_network()
+    for command in (
+        "link add switch type bridge",
+        f"address add {SWITCH}/24 dev switch",
+        "link set switch up",
+    ):
+        ip(command)
+    with contextlib.ExitStack() as stack:
+        stack.callback(ip, "link delete switch")
+        yield [Host(stack, number) for number in range(count)]
