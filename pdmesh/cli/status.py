@@ -1,63 +1,67 @@
 """pdmesh status"""
 
 import asyncio
+import contextlib
 import json
+from typing import Annotated
 
 import typer
-from rich import filesize
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
 
 from pdmesh.cli.options import AdminKey, AsJson, Url
-from pdmesh.client.gateway import DEFAULT_URL, Gateway, Json
+from pdmesh.cli.status_view import mesh_view
+from pdmesh.client.gateway import DEFAULT_URL, Gateway, GatewayError
+from pdmesh.errors import StartupError
 
-COLUMNS = ["worker", "state", "address", "active", "pages", "cached", "prefilled", "KV read"]
+REFRESH_S = 1.0
 
 
-def status(url: Url = DEFAULT_URL, admin_api_key: AdminKey = None, as_json: AsJson = False) -> None:
+def status(
+    url: Url = DEFAULT_URL,
+    admin_api_key: AdminKey = None,
+    as_json: AsJson = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it up to date, with recent requests.")
+    ] = False,
+) -> None:
     """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""
+    gateway, console = Gateway(url, admin_api_key), Console(markup=False, highlight=False)
+    if watch and as_json:
+        raise StartupError("--watch can't be used with --json")
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            asyncio.run(_watch(gateway, console))
+        return
 
-    async def ask() -> tuple[Json, str | None]:
-        async with Gateway(url, admin_api_key) as gateway:
-            return await gateway.get("/mesh"), await gateway.why_not_ready()
+    async def show() -> int:
+        async with gateway:
+            mesh, obstacle = await gateway.get("/mesh"), await gateway.why_not_ready()
+        if as_json:
+            print(json.dumps(mesh, indent=2))
+        else:
+            console.print(mesh_view(mesh, obstacle))
+        return 1 if obstacle else 0
 
-    mesh, obstacle = asyncio.run(ask())
-    if as_json:
-        print(json.dumps(mesh, indent=2))
-    else:
-        _print(mesh, obstacle)
-    raise typer.Exit(1 if obstacle else 0)
+    raise typer.Exit(asyncio.run(show()))
 
 
-def _print(mesh: Json, obstacle: str | None) -> None:
-    print(f"{mesh['model']}: " + (f"not ready, {obstacle}" if obstacle else "ready"))
-    print(f"gRPC {mesh['grpc']}, bootstrap {mesh['bootstrap']}\n")
-    table, notes = Table(*COLUMNS, box=None, pad_edge=False), []
-    for worker in mesh["workers"]:
-        name = worker["id"]
-        table.add_row(
-            name,
-            worker["state"],
-            worker["address"],
-            str(worker["requests_active"]),
-            f"{worker['pages_in_use']}/{worker['pages_total']}",
-            str(worker["pages_cached"]),
-            str(worker["prompt_tokens_computed"]),
-            filesize.decimal(worker["kv_bytes_received"]) if worker["role"] == "decode" else "",
-        )
-        for pair in worker["pairings"]:
-            agreed = pair["transport"] and f"{pair['transport']}, {pair['terms']}"
-            detail = pair["reason"] or agreed or "handshake under way"
-            notes.append(f"{pair['prefill']} -> {name}: {pair['state']}, {detail}")
-        notes += [f"{name} fell back: {kind} x{n}" for kind, n in worker["fallbacks"].items()]
-        if checked := worker["guesses_checked"]:
-            notes.append(
-                f"{name} accepted {worker['guesses_accepted'] / checked:.0%} of {checked} guesses"
-            )
-        if worker["requests_retracted"]:
-            notes.append(f"{name} ran out of pages, and retracted x{worker['requests_retracted']}")
-        if worker["pages_quarantined"]:
-            notes.append(f"{name} has {worker['pages_quarantined']} pages in quarantine")
-    Console(markup=False, highlight=False).print(table)
-    if notes:
-        print("", *notes, sep="\n")
+async def _watch(gateway: Gateway, console: Console) -> None:
+    """On a terminal each view replaces the last. Otherwise they follow each other."""
+
+    async def view() -> RenderableType:
+        try:
+            mesh, recent = await gateway.get("/mesh"), await gateway.get("/requests")
+        except GatewayError as error:
+            return Text(str(error))
+        return mesh_view(mesh, await gateway.why_not_ready(), recent["requests"])
+
+    async with gateway:
+        with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
+            while True:
+                if console.is_terminal:
+                    live.update(await view(), refresh=True)
+                else:
+                    console.print(await view(), "")
+                await asyncio.sleep(REFRESH_S)

@@ -32,6 +32,7 @@ class Host:
         self._port, self.address = f"port{number}", f"10.78.0.{10 + number}"
         self.program = [*self._enter, *WITH_OWN_SYSFS, *PDMESH]
         ip(f"link add {self._port} type veth peer name eth0 netns {holder.popen.pid}")
+        stack.callback(ip, f"link delete {self._port}")
         ip(f"link set {self._port} master switch up")
         for command in (
             f"address add {self.address}/24 dev eth0",

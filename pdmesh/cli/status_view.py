@@ -1,0 +1,93 @@
+"""A mesh and its recent requests, for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import filesize
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from pdmesh.client.gateway import Json
+
+COLUMNS = ["worker", "state", "address", "active", "pages", "cached", "prefilled", "KV read"]
+SHOWN_REQUESTS = 10
+WATERFALL_WIDTH = 28
+# Where stages overlap, the later one here is shown.
+MARKS = {
+    "queue": ("q", "bright_black"),
+    "prefill_queue": ("q", "bright_black"),
+    "decode": ("d", "blue"),
+    "prefill": ("p", "yellow"),
+    "transfer": ("t", "magenta"),
+}
+
+
+def _plain(text: str) -> Text:
+    """A peer's words can't move the cursor."""
+    return Text("".join(character if character.isprintable() else " " for character in text))
+
+
+def mesh_view(mesh: Json, obstacle: str | None, requests: Sequence[Json] = ()) -> RenderableType:
+    table = Table(*COLUMNS, box=None, pad_edge=False)
+    for worker in mesh["workers"]:
+        cells = [
+            *(worker[name] for name in ("id", "state", "address", "requests_active")),
+            f"{worker['pages_in_use']}/{worker['pages_total']}",
+            worker["pages_cached"],
+            worker["prompt_tokens_computed"],
+            filesize.decimal(worker["kv_bytes_received"]) if worker["role"] == "decode" else "",
+        ]
+        table.add_row(*(_plain(str(cell)) for cell in cells))
+    notes = [_plain(note) for worker in mesh["workers"] for note in _notes(worker)]
+    parts: list[RenderableType] = [
+        _plain(f"{mesh['model']}: " + (f"not ready, {obstacle}" if obstacle else "ready")),
+        _plain(f"gRPC {mesh['grpc']}, bootstrap {mesh['bootstrap']}"),
+        "",
+        table,
+    ]
+    if notes:
+        parts += ["", *notes]
+    if requests:
+        parts += ["", _requests(requests)]
+    return Group(*parts)
+
+
+def _notes(worker: Json) -> Iterator[str]:
+    name = worker["id"]
+    for pair in worker["pairings"]:
+        agreed = pair["transport"] and f"{pair['transport']}, {pair['terms']}"
+        detail = pair["reason"] or agreed or "handshake under way"
+        yield f"{pair['prefill']} -> {name}: {pair['state']}, {detail}"
+    yield from (f"{name} fell back: {kind} x{n}" for kind, n in worker["fallbacks"].items())
+    if checked := worker["guesses_checked"]:
+        yield f"{name} accepted {worker['guesses_accepted'] / checked:.0%} of {checked} guesses"
+    if worker["requests_retracted"]:
+        yield f"{name} ran out of pages, and retracted x{worker['requests_retracted']}"
+    if worker["pages_quarantined"]:
+        yield f"{name} has {worker['pages_quarantined']} pages in quarantine"
+
+
+def _requests(requests: Sequence[Json]) -> Table:
+    columns = "trace", "tokens", "first", "whole", "outcome", "queue prefill transfer decode"
+    table = Table(*columns, box=None, pad_edge=False)
+    for request in requests[:SHOWN_REQUESTS]:
+        first_s = request["first_token_s"]
+        table.add_row(
+            request["trace_id"][:8],
+            f"{request['prompt_tokens']}+{request['completion_tokens']}",
+            "" if first_s is None else f"{first_s:.2f} s",
+            f"{request['duration_s']:.2f} s",
+            ", ".join([request["outcome"], *request["failovers"]]),
+            _waterfall(request),
+        )
+    return table
+
+
+def _waterfall(request: Json) -> Text:
+    cells, scale = [(" ", "")] * WATERFALL_WIDTH, WATERFALL_WIDTH / request["duration_s"]
+    for stage in sorted(request["stages"], key=lambda stage: list(MARKS).index(stage["name"])):
+        first = min(int(stage["start_s"] * scale), WATERFALL_WIDTH - 1)
+        last = min(round((stage["start_s"] + stage["duration_s"]) * scale), WATERFALL_WIDTH)
+        for at in range(first, max(first + 1, last)):
+            cells[at] = MARKS[stage["name"]]
+    return Text.assemble(*cells)
