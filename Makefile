@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-tools simulate chaos soak lint protos docs constraints clean
+.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-tools simulate chaos soak lint protos release-protos docs constraints clean
 
 install: $(INSTALLED)
 
@@ -24,6 +24,18 @@ test: $(INSTALLED)
 # The whole matrix of features, and the tests that start many ranks.
 test-slow: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
+
+# grpcurl, Jaeger, Prometheus, Chromium, Node's openai package and the TypeScript client.
+test-clients: $(INSTALLED)
+	@scripts/install-clients.sh
+	scripts/offline.sh $(BIN)/pytest tests/clients $(ARGS)
+
+# guidellm and lm-eval against the default model.
+test-tools: $(INSTALLED)
+	[ -d .tools/python ] || $(BIN)/python -m venv .tools/python
+	.tools/python/bin/pip install -q $$(grep '^torch==' constraints.txt) guidellm 'lm-eval[api,hf]'
+	$(BIN)/python -m tests.model.download
+	scripts/offline.sh $(BIN)/pytest tests/tools $(ARGS)
 
 # The default model against transformers, over every transport.
 test-model: $(INSTALLED)
@@ -56,10 +68,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy pdmesh gateway services
 	scripts/lint-imports.sh
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against proto/released.binpb
 	scripts/protos.sh --check
 
 protos: $(INSTALLED)
 	scripts/protos.sh
+
+# At a release: from now on, `make lint` refuses a change that would break today's contract.
+release-protos: $(INSTALLED)
+	$(BIN)/buf build proto --exclude-source-info -o proto/released.binpb
 
 docs: $(INSTALLED)
 	$(BIN)/python -m pdmesh.config.reference > docs/settings.md

@@ -3,20 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-
-# Installs Debian packages if that needs no password, and otherwise names them.
-system_packages() {
-  local reason=$1 sudo=""
-  shift
-  [ "$(id -u)" = 0 ] || sudo="sudo -n"
-  if command -v apt-get >/dev/null && $sudo true 2>/dev/null; then
-    echo "Installing $* ($reason)"
-    { $sudo apt-get update -qq || true; } >/dev/null 2>&1
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" \
-      >/dev/null && return
-  fi
-  echo "note: install these packages, or your system's equivalents ($reason): $*" >&2
-}
+source scripts/system-packages.sh
 
 "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
   echo "pdmesh needs Python 3.11 or newer; name one with: make PYTHON=python3.12" >&2

@@ -38,6 +38,10 @@ def check(cluster, reference, pairs):
         largest = max(logprob_errors(cluster, reference, *pair, PROMPTS, 8))
         print(f"\n{' to '.join(pair)}: largest logprob error {largest:.1e}")
         assert largest < TOLERANCE
+        ((first, _),) = through(cluster, *pair, PROMPTS[-1:], 2, score_prompt=True)
+        exact = reference.logits(PROMPTS[-1]).log_softmax(1)
+        expected = [float(exact[at, token]) for at, token in enumerate(PROMPTS[-1][1:])]
+        assert [token.logprob for token in first.prompt] == pytest.approx(expected, abs=TOLERANCE)
     cluster.await_idle()
 
 

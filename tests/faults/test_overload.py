@@ -6,14 +6,10 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-import grpc
 import pytest
 import requests
-from google.rpc import error_details_pb2
-from grpc_status import rpc_status
 
-from pdmesh.v1.inference_pb2 import GenerateRequest
-from pdmesh.v1.inference_pb2_grpc import InferenceStub
+from pdmesh import client as sdk
 from tests.support import tiny
 from tests.support.fault_mesh import Faulty
 from tests.support.processes import Client, eventually, streamed_ids
@@ -69,12 +65,10 @@ def test_a_full_queue_refuses_and_those_in_it_finish(mesh, reference, through, p
         assert refused.json()["error"]["type"] == "rate_limit_error"
         assert "max_queued_requests" in refused.text
 
-        channel = stack.enter_context(grpc.insecure_channel(client.get("/mesh").json()["grpc"]))
-        with pytest.raises(grpc.RpcError) as raised:
-            next(InferenceStub(channel).Generate(GenerateRequest(token_ids=PROMPT)))
-        assert raised.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
-        (details,) = rpc_status.from_call(raised.value).details
-        assert details.Is(error_details_pb2.RetryInfo.DESCRIPTOR)
+        address = client.get("/mesh").json()["grpc"]
+        with sdk.Client(address) as own, pytest.raises(sdk.OverloadedError) as raised:
+            own.generate(PROMPT)
+        assert raised.value.retry_after_s == 1
         assert client.is_ready()
     assert [streamed_ids(a.result()) for a in admitted] == [reference.greedy(PROMPT, 8)] * places
 

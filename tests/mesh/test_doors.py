@@ -15,6 +15,7 @@ import pytest
 import requests
 import trustme
 
+from pdmesh import client as sdk
 from pdmesh.rpc.access import Access
 from pdmesh.rpc.tls import Tls
 from pdmesh.v1.bootstrap_pb2 import ListWorkersRequest
@@ -127,6 +128,13 @@ def test_grpc_clients_need_tls_and_a_key(locked):
             assert generate(channel, key) == "UNAUTHENTICATED"
     with grpc.insecure_channel(locked.view["grpc"]) as channel:
         assert generate(channel, f"Bearer {KEY}") == "UNAVAILABLE"
+    with sdk.Client(locked.view["grpc"], api_key=KEY, tls=locked.authority) as client:
+        assert client.models()
+    with (
+        sdk.Client(locked.view["grpc"], tls=locked.authority) as client,
+        pytest.raises(sdk.AuthenticationError),
+    ):
+        client.models()
 
 
 def listeners(processes):

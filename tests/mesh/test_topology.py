@@ -1,20 +1,14 @@
 """Processes that come and go, in any order."""
 
 import signal
-import socket
 import time
 
 from pdmesh.errors import RefusedError
 from tests.support import tiny
 from tests.support.needs import need_transport
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 
 PROMPTS = [tiny.prompt_of(300, seed) for seed in range(12)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def check_answers(cluster, reference, prompts=PROMPTS[:1]):

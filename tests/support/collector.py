@@ -1,6 +1,8 @@
 """An OTLP receiver that keeps the spans that it is sent."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import grpc
@@ -11,6 +13,17 @@ def _plain(attributes):
     return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in attributes}
 
 
+class _OverHttp(BaseHTTPRequestHandler):
+    def do_POST(self):
+        assert self.path == "/v1/traces"
+        body = self.rfile.read(int(self.headers["content-length"]))
+        self.server.collector.Export(
+            trace_service_pb2.ExportTraceServiceRequest.FromString(body), None
+        )
+        self.send_response(200)
+        self.end_headers()
+
+
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self):
         self.spans = []
@@ -18,6 +31,9 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self.server)
         self.url = f"http://127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()
+        self.http = ThreadingHTTPServer(("127.0.0.1", 0), _OverHttp)
+        self.http.collector, self.http_url = self, f"http://127.0.0.1:{self.http.server_port}"
+        threading.Thread(target=self.http.serve_forever, daemon=True).start()
 
     def Export(self, request, context):
         self.spans += [

@@ -74,6 +74,11 @@ class Reference:
         """The next tokens, end-of-sequence tokens included."""
         return self._greedy(tuple(prompt), count)
 
+    def reply(self, content, count):
+        chat = [{"role": "user", "content": content}]
+        prompt = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        return self.tokenizer.decode(self.greedy(prompt, count), skip_special_tokens=True)
+
     @torch.no_grad()
     def _generate(self, prompt, count):
         answer, cache = [], None

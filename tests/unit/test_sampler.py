@@ -2,7 +2,12 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from pdmesh.engine.sampler import sample, uniform
 from pdmesh.engine.sampling import Sampling
@@ -25,6 +30,12 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
     counts = Counter(draws(LOGITS, 4000, temperature=temperature, top_k=top_k, top_p=top_p))
     for token, probability in enumerate(scores.softmax(1)[0].tolist()):
         assert counts[token] / 4000 == pytest.approx(probability, abs=0.025 if probability else 0)
+
+
+def test_min_p_keeps_what_transformers_keeps():
+    scores = MinPLogitsWarper(0.5)(None, TemperatureLogitsWarper(2.0)(None, LOGITS))
+    kept = set(scores[0].isfinite().nonzero().flatten().tolist())
+    assert set(draws(LOGITS, 300, temperature=2.0, min_p=0.5)) == kept == {1, 3, 5}
 
 
 def test_top_p_reaches_beyond_its_first_candidates():

@@ -15,6 +15,7 @@ TEXT = tiny.prompt_of(64)
 # Around the ends of pages of 8, 12 and 24 tokens. The last shares three quarters of two chunks.
 PROMPTS = [*(TEXT[:n] for n in (1, 23, 24, 25, 47, 48, 49)), TEXT[:48] + tiny.prompt_of(16)]
 SEEDED = {"temperature": 0.4, "top_p": 0.95, "seed": 11}
+PENALISED = SEEDED | {"frequency_penalty": 0.01, "repetition_penalty": 1.01, "logprobs": 0}
 PLAIN = {"prefix_cache": False}
 GEOMETRIES = {
     "same": ({"page_size": 8}, {"page_size": 8}),
@@ -37,23 +38,25 @@ def cases():
 
 
 async def conversation(mesh):
-    """Cold, then cached and sampled, then as next turns that quote the first.
+    """Cold, then cached and sampled, then scored, then as next turns that quote the first.
 
     Last come two answers that each need the whole of a small pool.
     """
     first = await mesh.answers(PROMPTS, COUNT)
     sampled = await mesh.answers(PROMPTS, COUNT, SEEDED)
+    sampled += await mesh.answers(PROMPTS[-2:], COUNT, {"score_prompt": True})
     pairs = zip(PROMPTS[1::2], first[1::2], strict=True)
     turns = [prompt + [token.id for token in answer] + prompt[-3:] for prompt, answer in pairs]
     later = await mesh.answers(turns, COUNT)
-    return first, sampled, later, await mesh.answers([TEXT[5:8], TEXT[9:12]], 125, SEEDED)
+    return first, sampled, later, await mesh.answers([TEXT[5:8], TEXT[9:12]], 125, PENALISED)
 
 
 async def expected(pair, guessable, kind):
     if kind not in EXPECTED:
         async with pair(guessable[kind], None, PLAIN) as aggregated:
             EXPECTED[kind] = await conversation(aggregated)
-        assert EXPECTED[kind][0] != EXPECTED[kind][1]
+        assert EXPECTED[kind][0] != EXPECTED[kind][1][:-2]
+        assert len(EXPECTED[kind][1][-1][0].prompt) == len(PROMPTS[-1]) - 1
     return EXPECTED[kind]
 
 

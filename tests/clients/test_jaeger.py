@@ -1,0 +1,81 @@
+"""Traces read back from a real Jaeger, which takes them in Zipkin's format."""
+
+import time
+
+import pytest
+
+from tests.support import tiny
+from tests.support.fault_mesh import Faulty
+from tests.support.observers import Jaeger
+from tests.support.processes import events, streamed_ids
+
+ROOT, DECODE, PREFILL = (
+    "POST /v1/completions",
+    "pdmesh.v1.Decode/Generate",
+    "pdmesh.v1.Prefill/Prefill",
+)
+
+
+@pytest.fixture(scope="module")
+def traced(model, tmp_path_factory):
+    with (
+        Jaeger() as jaeger,
+        Faulty(model, tmp_path_factory.mktemp("faults"), "auto", **jaeger.env) as mesh,
+    ):
+        mesh.bootstrap()
+        mesh.gateway(env=jaeger.env)
+        mesh.processes = {
+            n: mesh.worker(n, **mesh.common) for n in ("prefill-0", "decode-0", "decode-1")
+        }
+        for name in ("decode-0", "decode-1"):
+            mesh.await_paired(name, "prefill-0")
+        yield mesh, jaeger
+
+
+def lineage(span, spans):
+    """From the root down, as far as the parents are known."""
+    parents = {reference["spanID"] for reference in span["references"]}
+    above = [
+        name for other in spans if other["spanID"] in parents for name in lineage(other, spans)
+    ]
+    return [*above, f"{span['service'].removeprefix('pdmesh-')} {span['operationName']}"]
+
+
+def test_gateway_decode_prefill_and_transfer_are_nested(traced):
+    mesh, jaeger = traced
+    reply = mesh.request(tiny.prompt_of(100), 5)
+    spans = jaeger.trace(reply.headers["x-trace-id"], lambda spans: len(spans) == 10)
+    found = {span["operationName"]: lineage(span, spans) for span in spans}
+    handoff = [f"gateway {ROOT}", f"gateway {DECODE}", f"decode {DECODE}", f"decode {PREFILL}"]
+    assert found["kv.transfer"] == [*handoff, "decode kv.transfer"]
+    assert found["prefill.chunk"] == [*handoff, f"prefill {PREFILL}", "prefill prefill.chunk"]
+    assert found["decode.tokens"] == [*handoff[:3], "decode decode.tokens"]
+    (root,) = (span for span in spans if not span["references"])
+    assert root["tags"]["gen_ai.response.id"] == reply.json()["id"]
+
+
+def test_a_failover_is_one_trace_with_a_span_for_each_worker(traced):
+    mesh, jaeger = traced
+    with mesh.fault("slow"):
+        reply = mesh.request(tiny.prompt_of(100), 100, stream=True)
+        stream = events(reply)
+        begun = [next(stream)]
+        (lost,) = (n for n, w in mesh.workers().items() if "decode" in n and w["requests_active"])
+        time.sleep(0.3)
+        mesh.processes[lost].popen.kill()
+    assert len(streamed_ids([*begun, *stream])) == 100
+    wanted = {ROOT, "decode.tokens"}
+    spans = jaeger.trace(
+        reply.headers["x-trace-id"], lambda s: wanted <= {x["operationName"] for x in s}
+    )
+    attempts = [s for s in spans if lineage(s, spans) == [f"gateway {ROOT}", f"gateway {DECODE}"]]
+    first, second = (span["tags"] for span in sorted(attempts, key=lambda span: span["startTime"]))
+    assert (first["pdmesh.decode_worker"], first["rpc.response.status_code"]) == (
+        lost,
+        "UNAVAILABLE",
+    )
+    assert second["pdmesh.decode_worker"] != lost
+    assert (first["error"], "error" in second) == (True, False)
+    (root,) = (span for span in spans if span["operationName"] == ROOT)
+    assert "worker_lost" in str(root["logs"])
+    assert "error" not in root["tags"]

@@ -1,0 +1,107 @@
+"""The gateway's page, in headless Chromium."""
+
+import json
+
+import pytest
+import requests
+from playwright.sync_api import expect
+
+from tests.support import tiny
+from tests.support.observers import browser_page
+
+MARKUP = '<img src=x onerror="window.ran = 1"><b>bold</b>'
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def page(keyed):
+    with browser_page() as page:
+        fetched, errors = [], []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(keyed.url)
+        yield page
+        assert not errors
+        assert all(url.startswith(keyed.url + "/") for url in fetched)
+
+
+def unlock(page, key):
+    page.get_by_label("Key").fill(key)
+    page.get_by_role("button", name="Use key").click()
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_role("button", name="Send").click()
+
+
+def test_it_shows_only_what_the_key_opens(page):
+    expect(page.locator("#locked")).to_have_text("A key is needed.")
+    expect(page.get_by_role("status")).to_have_text("ready")
+    say(page, "hello")
+    expect(page.locator(".error")).to_contain_text("the API key is missing")
+    unlock(page, "client-key")
+    expect(page.locator("#locked")).to_contain_text("only with the admin key")
+    assert "decode-0" not in page.content()
+    unlock(page, "admin-key")
+    expect(page.locator(".worker b")).to_have_text(["prefill-0", "decode-0"])
+    expect(page.locator("#pairs td")).to_have_text(
+        ["prefill-0", "decode-0", "agreed", "grpc: direct"]
+    )
+    assert "admin-key" not in page.content() + page.url + page.evaluate(
+        "JSON.stringify(localStorage)"
+    )
+
+
+def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, keyed):
+    unlock(page, "admin-key")
+    body = {"prompt": tiny.prompt_of(600), "max_tokens": 30, "ignore_eos": True}
+    headers = {"Authorization": "Bearer client-key"}
+    reply = requests.post(keyed.url + "/v1/completions", json=body, headers=headers, timeout=60)
+    row = page.locator("#requests tr", has_text=reply.headers["x-trace-id"])
+    expect(row).to_contain_text("600 + 30")
+    expect(row).to_contain_text("length")
+    lefts = [
+        row.locator(f".{name}").first.bounding_box()["x"]
+        for name in ("queue", "prefill", "transfer", "decode")
+    ]
+    assert lefts[0] <= lefts[1] < lefts[2] < lefts[3]
+    assert row.locator(".transfer").count() == 3
+    expect(page.locator(".worker").last).not_to_contain_text(" 0 cached")
+
+
+def test_the_chat_streams_an_answer(page, reference):
+    def greedy_and_short(route):
+        route.continue_(
+            post_data=route.request.post_data_json | {"temperature": 0, "max_tokens": 12}
+        )
+
+    page.route("**/v1/chat/completions", greedy_and_short)
+    unlock(page, "client-key")
+    say(page, MARKUP)
+    expect(page.locator(".user")).to_have_text(MARKUP)
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    assert page.locator(".assistant").text_content() == reference.reply(MARKUP, 12)
+    assert not page.locator("#turns img, #turns b").count()
+
+
+def test_text_from_a_model_or_a_worker_stays_text(page):
+    def hostile_mesh(route):
+        mesh = route.fetch().json() | {"model": MARKUP}
+        for worker in mesh["workers"]:
+            worker |= {"id": MARKUP, "revision": MARKUP}
+            worker["pairings"] = [pair | {"reason": MARKUP} for pair in worker["pairings"]]
+        route.fulfill(json=mesh)
+
+    delta = json.dumps({"choices": [{"delta": {"content": MARKUP, "reasoning_content": MARKUP}}]})
+    error = json.dumps({"error": {"message": MARKUP}})
+    page.route("**/mesh", hostile_mesh)
+    page.route(
+        "**/v1/chat/completions", lambda r: r.fulfill(body=f"data: {delta}\n\ndata: {error}\n\n")
+    )
+    unlock(page, "admin-key")
+    say(page, "hello")
+    expect(page.locator(".assistant")).to_have_text(MARKUP * 3)
+    expect(page.locator("#pairs td").last).to_have_text(MARKUP)
+    assert (page.locator("img").count(), page.evaluate("window.ran")) == (0, None)
+    page.unroute_all(behavior="ignoreErrors")
