@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-tools simulate chaos soak lint protos release-protos docs constraints clean
+.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-tools simulate chaos soak lint protos release-protos docs screenshots constraints clean
 
 install: $(INSTALLED)
 
@@ -80,6 +80,11 @@ release-protos: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m pdmesh.config.reference > docs/settings.md
+
+screenshots: $(INSTALLED)
+	@scripts/install-clients.sh
+	$(BIN)/python -m tests.model.download
+	scripts/offline.sh $(BIN)/python -m scripts.screenshots
 
 # Pins what is in .venv now. Torch's build variant, and what CUDA builds add, are left open.
 constraints:

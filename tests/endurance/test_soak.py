@@ -1,7 +1,9 @@
-"""Nothing grows with the number of requests, and a flood is turned away at once."""
+"""Nothing grows with the number of requests, and a flood or a loss is answered at once."""
 
 import asyncio
+import os
 import random
+import signal
 import statistics
 import time
 
@@ -121,3 +123,20 @@ def test_at_ten_times_capacity_the_admitted_finish_and_the_rest_are_refused_at_o
     )
     assert finished + len(refusals) == len(results)
     assert refusals[-1] < 0.05
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
+def test_ready_turns_503_within_two_seconds_of_the_last_workers_loss(model, number):
+    delays = []
+    with Up(model, "--transport=grpc") as mesh:
+        for turn in range(3 if number is signal.SIGKILL else 8):
+            eventually(mesh.is_ready)
+            time.sleep(1 + turn / 8)  # At another point between two pings each time.
+            pid, started = mesh.workers()["decode-0"]["pid"], time.monotonic()
+            os.kill(pid, number)
+            eventually(lambda: not mesh.is_ready())
+            delays.append(time.monotonic() - started)
+            if number is signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+    print(f"{number.name}: 503 after at most {max(delays):.2f} s")
+    assert max(delays) < 2

@@ -79,6 +79,30 @@ def test_a_frozen_decode_worker_loses_its_stream_and_is_used_again_once_thawed(m
         assert mesh.workers()[name]["kv_bytes_received"] > before[name]["kv_bytes_received"]
 
 
+def test_a_schema_and_prompt_scores_hold_while_every_decode_worker_is_briefly_frozen(mesh):
+    items = {"type": "array", "items": {"enum": ["fox", "dog"]}, "minItems": 12}
+    form = {"type": "json_schema", "json_schema": {"schema": items}}
+    options = SAMPLED | {"response_format": form, "ignore_eos": False, "echo": True, "logprobs": 1}
+
+    def by_choice(stream):
+        *chunks, end = stream
+        assert end is None, end
+        return sorted((chunk["choices"][0] for chunk in chunks), key=lambda c: c["index"])
+
+    lost = failovers(mesh, "worker_lost")
+    stream = events(mesh.request(PROMPT, COUNT, stream=True, n=2, **options))
+    begun = [next(stream) for _ in range(8)]
+    for name in NAMES[2:]:
+        mesh.processes[name].send(signal.SIGSTOP)
+    eventually(lambda: not mesh.is_ready(), timeout_s=5)
+    (mesh.folder / "slow").unlink()
+    for name in NAMES[2:]:
+        mesh.processes[name].send(signal.SIGCONT)
+    found = by_choice([*begun, *stream])
+    assert failovers(mesh, "worker_lost") == lost + 2
+    assert found == by_choice(events(mesh.request(PROMPT, COUNT, stream=True, n=2, **options)))
+
+
 def test_another_prefill_worker_takes_over_after_the_first_token(mesh):
     before = failovers(mesh, "handoff_failed")
     (mesh.folder / "slow").unlink()
@@ -177,6 +201,32 @@ def test_a_stuck_engine_exits_and_its_stream_goes_on(mesh):
     assert decode.wait() == 1
     assert "faulty.py" in decode.output  # The stack of the step that is stuck.
     finish()
+
+
+@pytest.mark.slow
+def test_a_worker_that_answers_only_pings_loses_its_stream_and_then_exits(mesh):
+    finish, decode = mesh.under_way()
+    (mesh.folder / "hang").write_text("170")
+    (mesh.folder / "hang").rename(mesh.folder / "busy")
+    eventually(lambda: not (mesh.folder / "busy").exists())
+    finish()
+    assert decode.popen.poll() is None
+    assert decode.wait() == 1
+    assert "Timeout (" in decode.output
+
+
+@pytest.mark.slow
+def test_a_worker_out_of_time_to_drain_exits_all_the_same(mesh):
+    for name in NAMES[2:]:
+        mesh.processes[name].popen.kill()
+        mesh.processes[name].wait()
+    mesh.processes["decode-0"] = mesh.worker("decode-0", drain_timeout_s=0.2, **mesh.common)
+    mesh.await_paired("decode-0", *NAMES[:2])
+    stream = mesh.request(PROMPT, 1000, stream=True)
+    mesh.processes["decode-0"].send(signal.SIGTERM)
+    assert mesh.processes["decode-0"].wait() == 0
+    assert "leaving 1 requests unfinished" in mesh.processes["decode-0"].output
+    assert list(events(stream))[-1]["error"]["code"] == "unavailable"
 
 
 @pytest.mark.slow

@@ -6,10 +6,13 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import grpc
 import pytest
 import requests
 
 from pdmesh import client as sdk
+from pdmesh.v1.inference_pb2 import GenerateRequest
+from pdmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny
 from tests.support.fault_mesh import Faulty
 from tests.support.processes import Client, eventually, streamed_ids
@@ -85,6 +88,19 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(mesh, refere
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
         eventually(
             lambda: mesh.metric("pdmesh_answers_total", outcome="cancelled") > cancelled,
+            timeout_s=30,
+        )
+
+
+def test_so_is_a_grpc_client(mesh):
+    aborted = mesh.metric("pdmesh_request_errors_total", code="aborted")
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    request = GenerateRequest(token_ids=PROMPT, logprobs=20, ignore_eos=True, max_tokens=2000)
+    with grpc.insecure_channel(mesh.get("/mesh").json()["grpc"], small_window) as channel:
+        call = InferenceStub(channel).Generate(request)
+        next(call)
+        eventually(
+            lambda: mesh.metric("pdmesh_request_errors_total", code="aborted") > aborted,
             timeout_s=30,
         )
 

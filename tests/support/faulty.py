@@ -1,7 +1,7 @@
 """Runs a real worker whose faults are switched by files in the folder $FAULTS.
 
 slow     each model step takes 50 ms longer
-busy     the next step holds the GIL for 3 s, and removes the file
+busy     the next step holds the GIL for 3 s, or as many as the file says, and removes it
 stuck    model steps wait
 poison   a step that meets token 299 kills the process
 down     every read fails
@@ -28,8 +28,9 @@ def run(self, step):
     if (FAULTS / "slow").exists():
         time.sleep(0.05)
     if (FAULTS / "busy").exists():
+        seconds = int((FAULTS / "busy").read_text() or 3)
         (FAULTS / "busy").unlink()
-        ctypes.PyDLL(None).sleep(3)
+        ctypes.PyDLL(None).sleep(seconds)
     while (FAULTS / "stuck").exists():
         time.sleep(0.05)
     if (FAULTS / "poison").exists() and any(299 in entry.token_ids for entry in step.entries):

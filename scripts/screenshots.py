@@ -1,0 +1,36 @@
+"""Takes the README's screenshots, from a real mesh and a real Jaeger. Run by `make screenshots`."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from playwright.sync_api import expect
+
+from pdmesh.config.settings import DEFAULT_MODEL
+from tests.support import tiny
+from tests.support.observers import Jaeger, browser_page
+from tests.support.processes import Up
+
+UNLIKE = {"decode__page_size": 64, "decode__kv_layout": "hnd", "workers__max_total_tokens": 8192}
+
+with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **UNLIKE) as mesh:
+
+    def ask(length: int) -> str:
+        time.sleep(length % 7 / 20)
+        return mesh.request(tiny.prompt_of(length), 48).headers["x-trace-id"]
+
+    trace_id = ask(700)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(ask, [620, 90, 300, 410, 40]))
+    with browser_page(viewport={"width": 1280, "height": 660}) as page:
+        page.goto(mesh.url)
+        page.get_by_label("Message").fill("In one sentence, why is the sky blue?")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#requests tr").first).to_contain_text("stop", timeout=90_000)
+        page.screenshot(path="docs/images/page.png")
+
+        jaeger.trace(trace_id, lambda spans: len(spans) >= 17)
+        page.goto(f"{jaeger.url}/trace/{trace_id}")
+        page.get_by_text("decode.tokens").wait_for()
+        page.set_viewport_size({"width": 1280, "height": 760})
+        time.sleep(1)
+        page.screenshot(path="docs/images/jaeger.png")
