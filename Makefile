@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-tools simulate chaos soak lint protos release-protos docs screenshots constraints clean
+.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-cluster test-tools simulate chaos soak lint protos release-protos docs screenshots constraints clean
 
 install: $(INSTALLED)
 
@@ -29,6 +29,12 @@ test-slow: $(INSTALLED)
 test-clients: $(INSTALLED)
 	@scripts/install-clients.sh
 	scripts/offline.sh $(BIN)/pytest tests/clients $(ARGS)
+
+# A mesh on two Ray nodes in network namespaces, and under Slurm on one node. Needs root.
+test-cluster: $(INSTALLED)
+	@command -v slurmctld >/dev/null || bash -c \
+	  'source scripts/system-packages.sh; system_packages "for Slurm" slurmctld slurmd slurm-client munge'
+	scripts/offline.sh $(BIN)/pytest tests/cluster $(ARGS)
 
 # guidellm and lm-eval against the default model.
 test-tools: $(INSTALLED)
@@ -80,6 +86,7 @@ release-protos: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m pdmesh.config.reference > docs/settings.md
+	$(BIN)/python -m pdmesh.recipes.schema > docs/recipe.schema.json
 
 screenshots: $(INSTALLED)
 	@scripts/install-clients.sh

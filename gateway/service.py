@@ -43,7 +43,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     grpc_address = join_address(host, rpc.port)
 
     folder = await asyncio.to_thread(locate, settings.model, weights=False)
-    vocab_size = read_spec(folder, settings.model).config.vocab_size
+    vocab_size = read_spec(folder, settings.model, settings.model_overrides).config.vocab_size
     generator = Generator(settings, folder, vocab_size)
     heartbeat = Heartbeat(settings.heartbeat_s, settings.heartbeat_timeout_s)
     roster = Roster(settings.bootstrap, access, heartbeat, generator.router.on_member)

@@ -21,7 +21,7 @@ with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **UNLIKE) as mesh:
     trace_id = ask(700)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(ask, [620, 90, 300, 410, 40]))
-    with browser_page(viewport={"width": 1280, "height": 660}) as page:
+    with browser_page(viewport={"width": 1280, "height": 735}) as page:
         page.goto(mesh.url)
         page.get_by_label("Message").fill("In one sentence, why is the sky blue?")
         page.get_by_role("button", name="Send").click()
@@ -29,8 +29,9 @@ with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **UNLIKE) as mesh:
         page.screenshot(path="docs/images/page.png")
 
         jaeger.trace(trace_id, lambda spans: len(spans) >= 17)
+        page.add_init_script("localStorage.setItem('spanNameColumnWidth', '0.36')")
         page.goto(f"{jaeger.url}/trace/{trace_id}")
         page.get_by_text("decode.tokens").wait_for()
-        page.set_viewport_size({"width": 1280, "height": 760})
+        page.set_viewport_size({"width": 1280, "height": 770})
         time.sleep(1)
         page.screenshot(path="docs/images/jaeger.png")

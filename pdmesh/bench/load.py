@@ -35,17 +35,24 @@ class Timing:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
+def ordinary_ids(vocab_size: int) -> range:
+    return range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
+
+
 class Load:
     def __init__(self, gateway: Gateway, model: str, vocab_size: int, seed: int | None) -> None:
         self._gateway = gateway
         self._model = model
-        self._ids = range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
+        self._ids = ordinary_ids(vocab_size)
         self._random = random.Random(seed)
 
     async def request(self, input_len: int, output_len: int) -> Timing:
+        return await self.send(self._random.choices(self._ids, k=input_len), output_len)
+
+    async def send(self, prompt: list[int], output_len: int) -> Timing:
         body = {
             "model": self._model,
-            "prompt": self._random.choices(self._ids, k=input_len),
+            "prompt": prompt,
             "max_tokens": output_len,
             "temperature": 0,
             "ignore_eos": True,

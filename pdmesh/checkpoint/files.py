@@ -1,6 +1,7 @@
 """Finds a model's files in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,24 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"can't read {path}: expected a JSON object")
     return value
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Where the text model has a config of its own, the overrides reach that too."""
+    config, overrides = read_json(folder / "config.json"), dict(overrides or {})
+    if overrides and isinstance(text := config.get("text_config"), dict):
+        inner = overrides.pop("text_config", None) or {}
+        config["text_config"] = _overridden(text, overrides | inner)
+    return _overridden(config, overrides)
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    changed, scaling = config | overrides, overrides.get("rope_scaling")
+    if isinstance(scaling, dict) and isinstance(newer := config.get("rope_parameters"), dict):
+        # The newer key also holds the base frequency, which must not be lost.
+        kept = {key: value for key, value in newer.items() if key != "rope_type"}
+        changed["rope_scaling"] = kept | scaling
+    return changed
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from pdmesh.checkpoint.files import read_json, weight_files
+from pdmesh.checkpoint.files import read_config, weight_files
 from pdmesh.checkpoint.tensors import headers
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
@@ -15,8 +16,8 @@ SAMPLE_BYTES = 1024
 PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
 
 
-def fingerprint(folder: Path) -> ModelFingerprint:
-    config = read_json(folder / "config.json")
+def fingerprint(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelFingerprint:
+    config = read_config(folder, overrides)
     tensors = sorted(entry for path in weight_files(folder) for entry in _tensor_digests(path))
     return ModelFingerprint(
         config=_digest_json({key: config[key] for key in config.keys() - PROVENANCE_KEYS}),

@@ -3,11 +3,11 @@
 import os
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pdmesh.cli import bench, chat, doctor, status, up
+from pdmesh.cli import bench, chat, doctor, jobs, render, run, status, up, validate
 from pdmesh.config.settings import ROLES
 from pdmesh.errors import ExitError
 from pdmesh.launch.child import command
@@ -37,17 +37,23 @@ def _become_service(context: typer.Context) -> None:
 
 
 app.command()(up.up)
+app.command()(validate.validate)
+app.command()(run.run)
+app.command()(render.render)
 app.command()(status.status)
 app.command()(chat.chat)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
+own_flags: dict[str, Any] = {"add_help_option": False, "context_settings": jobs.OWN_FLAGS}
+bench.app.command("sweep", help=jobs.SweepFlags.__doc__, **own_flags)(jobs.sweep)
+app.command("eval", help=jobs.EvalFlags.__doc__, **own_flags)(jobs.evaluate)
+app.command()(jobs.compare)
 for role, kind in ROLES.items():
     app.command(
         role,
         help=kind.__doc__,
         rich_help_panel="One process",
-        add_help_option=False,
-        context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+        **own_flags,
     )(_become_service)
 
 

@@ -1,6 +1,6 @@
 """Options that several commands have."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,4 +18,19 @@ ApiKey = Annotated[
 AdminKey = Annotated[
     str | None,
     typer.Option(envvar="PDMESH_ADMIN_API_KEY", callback=_first, help="The gateway's admin key."),
+]
+RecipeFile = Annotated[str, typer.Argument(metavar="RECIPE", help="pdmesh's own, or srt-slurm's.")]
+Model = Annotated[str | None, typer.Option(help="A Hugging Face model name, or a folder.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="ROLE.KEY=VALUE",
+        help="Any setting, or any key of a recipe; may be repeated.",
+    ),
+]
+Variant = Annotated[str | None, typer.Option(help="One of the recipe's overrides or sweep points.")]
+Launcher = Annotated[
+    Literal["local", "ray"],
+    typer.Option(help="Where workers run: here, or on the Ray cluster that this machine is in."),
 ]

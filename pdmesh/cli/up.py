@@ -9,14 +9,17 @@ from typing import Annotated
 import typer
 
 from pdmesh.cli.chat import print_answer
+from pdmesh.cli.options import Launcher, Overrides, Variant
 from pdmesh.client.gateway import GatewayError
 from pdmesh.config.settings import DEFAULT_HTTP_PORT, DEFAULT_MODEL
 from pdmesh.errors import StartupError
-from pdmesh.launch.cores import this_machine
-from pdmesh.launch.plan import Plan, Wishes, make_plan
+from pdmesh.launch import launchers
+from pdmesh.launch.plan import Wishes, expand, for_supervisor, recipe_of
 from pdmesh.launch.process import until_signal
 from pdmesh.launch.supervisor import Running, Supervisor
-from pdmesh.rpc.options import listen
+from pdmesh.recipes import load, rules
+from pdmesh.recipes.findings import Findings, report
+from pdmesh.recipes.recipe import Recipe
 from pdmesh.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,9 @@ SAMPLE_TOKENS = 128
 
 
 def up(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="The options win over it.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(help="A Hugging Face model name, or a folder.", show_default=DEFAULT_MODEL),
@@ -36,32 +42,44 @@ def up(
     port: Annotated[
         int | None, typer.Option(help="Port of the HTTP API.", show_default=str(DEFAULT_HTTP_PORT))
     ] = None,
-    prefill: Annotated[int, typer.Option(min=0, help="Prefill workers. 0 is aggregated.")] = 1,
-    decode: Annotated[int, typer.Option(min=1, help="Decode workers.")] = 1,
+    prefill: Annotated[
+        int | None, typer.Option(min=0, help="Prefill workers. 0 is aggregated.", show_default="1")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=1, help="Decode workers.", show_default="1")
+    ] = None,
     transport: Annotated[
         str | None,
         typer.Option(help="auto, mooncake, mooncake_tcp, nixl, grpc or fake.", show_default="auto"),
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="ROLE.KEY=VALUE", help="Any setting; may be repeated."),
-    ] = None,
+    overrides: Overrides = None,
+    variant: Variant = None,
+    launcher: Launcher = "local",
     sample: Annotated[
         str | None, typer.Option(metavar="QUESTION", help="Stream an answer to this once ready.")
     ] = None,
 ) -> None:
-    """Start a whole mesh on this machine, and serve until Ctrl-C."""
-    started = time.monotonic()
+    """Start a whole mesh, and serve until Ctrl-C."""
+    started, overrides = time.monotonic(), overrides or []
     configure_logs("up", "info")
-    wishes = Wishes(model, host, port, prefill, decode, transport, overrides or [])
-    plan = make_plan(wishes, this_machine(), os.environ)
-    configure_logs("up", "info", plan.gateway.log_format)
-    _prepare(plan)
+    if file:
+        given = {"gateway.host": host, "gateway.port": port, "workers.transport": transport}
+        given |= {"prefill.count": prefill or None, "decode.count": decode}
+        options = [f"{path}={value}" for path, value in given.items() if value is not None]
+        overrides = [*options, *overrides, *["prefill="] * (prefill == 0)]
+        recipe = load.only(file, load.Changes(model, overrides, variant), os.environ)
+    elif variant:
+        raise StartupError("--variant needs a recipe")
+    else:
+        counts = 1 if prefill is None else prefill, decode or 1
+        recipe = _from_options(Wishes(model, host, port, *counts, transport, overrides))
+    configure_logs("up", "info", recipe.gateway.log_format)
+    chosen = launchers.choose(launcher, for_supervisor(expand(recipe)), recipe.resources)
 
     async def on_ready(mesh: Running) -> None:
         gateway, elapsed_s = mesh.gateway, time.monotonic() - started
         print(
-            f"pdmesh is ready after {elapsed_s:.1f} s, serving {plan.gateway.model_name}\n"
+            f"pdmesh is ready after {elapsed_s:.1f} s, serving {recipe.gateway.model_name}\n"
             f"  page        {gateway.url}/\n"
             f"  OpenAI API  {gateway.url}/v1\n"
             f"  gRPC        {mesh.grpc_address}\n"
@@ -79,16 +97,10 @@ def up(
             log.warning("%s", error)
 
     drain = asyncio.Event()
-    asyncio.run(until_signal(Supervisor(plan, on_ready).run(drain), drain))
+    asyncio.run(until_signal(Supervisor(chosen, on_ready).run(drain), drain))
 
 
-def _prepare(plan: Plan) -> None:
-    """Finds the common mistakes before anything starts, and downloads each model once."""
-    from pdmesh.models.families import fetch  # Loads numpy, which other commands don't need.
-
-    try:
-        listen(plan.gateway.host, plan.gateway.port).close()
-    except OSError as error:
-        raise StartupError(f"{error.strerror}; see --host and --port") from None
-    for name in dict.fromkeys(worker.model for worker in plan.workers):
-        fetch(name)
+def _from_options(wishes: Wishes) -> Recipe:
+    recipe = recipe_of(wishes, os.environ)
+    report(Findings(dict.fromkeys(rules.check(recipe))))
+    return recipe

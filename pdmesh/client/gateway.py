@@ -61,6 +61,12 @@ class Gateway:
                 await _raise_for_status(response)
                 return dict(orjson.loads(await response.read()))
 
+    async def post(self, path: str, body: Json) -> Json:
+        with self._translated():
+            async with self._session.post(self.url + path, json=body) as response:
+                await _raise_for_status(response)
+                return dict(orjson.loads(await response.read()))
+
     async def why_not_ready(self) -> str | None:
         try:
             await self.get("/ready")

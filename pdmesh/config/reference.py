@@ -19,7 +19,7 @@ A setting such as `page_size` can be given in three ways. The first two win over
 | A variable, which every process that has the setting reads | `PDMESH_PAGE_SIZE=32` |
 
 ROLE is `bootstrap`, `gateway`, `prefill`, `decode`, or `workers` for the last two. A second name
-in the table is SGLang's, and works in all three ways.
+in the table is SGLang's, and works in all three ways. Each is also a key of a [recipe](recipes.md).
 
 | Setting | Roles | Default | Meaning |
 |---|---|---|---|

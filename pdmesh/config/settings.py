@@ -1,10 +1,20 @@
 """Every setting, declared once. Its flag, variable, `--set` key and reference entry follow."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from pdmesh.config.values import Address, CpuList, NameList, NumberList, PortRange, Secret
+from pdmesh.config.values import (
+    Address,
+    CpuList,
+    JsonObject,
+    NameList,
+    NumberList,
+    PortRange,
+    Secret,
+    StepRange,
+    parse_object,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -82,17 +92,23 @@ class MemberSettings(Settings):
     """A Hugging Face model name, or a folder."""
     served_model_name: Text | None = None
     """The name that clients use, and within which workers pair. By default, `model` as given."""
+    json_model_override_args: JsonObject | None = None
+    """A JSON object whose keys replace those of the model's config.json."""
     advertise_host: Text | None = None
     """Address that others should dial. By default `host`, or with a wildcard there, the address
     that faces the bootstrap service."""
-    heartbeat_s: Seconds = 0.75
-    """Most time between the pings that a gateway or a decode worker sends to a worker."""
-    heartbeat_timeout_s: Seconds = 1.0
+    heartbeat_s: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
+    """Most time between a gateway's or decode worker's pings to a worker. gRPC's least is 1."""
+    heartbeat_timeout_s: Seconds = 0.75
     """A worker that leaves a ping unanswered for this long is not used until it answers."""
 
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        return parse_object(self.json_model_override_args or "{}")
 
 
 class GatewaySettings(MemberSettings):
@@ -145,7 +161,7 @@ class WorkerSettings(MemberSettings):
     revision: str = ""
     """Workers pair only with the same label, so that new weights can run beside old ones."""
     device: Text = "cpu"
-    """The torch device that holds the model and the cache."""
+    """The torch device for the model and the cache. `auto` is `cuda` where there is a GPU."""
     dtype: FloatType = "auto"
     """Type to compute in. `auto` is float32 on a CPU and bfloat16 elsewhere."""
     attention_backend: Backend = "auto"
@@ -164,6 +180,8 @@ class WorkerSettings(MemberSettings):
     expert_parallel_size: Ranks = 1
     """Sets that the experts are dealt into. Each is split over its share of the
     `tensor_parallel_size` ranks."""
+    ranks_per_node: Ranks | None = None
+    """Under Ray, ranks beyond this many run on other nodes. By default a node's GPUs."""
     cpus: CpuList | None = None
     """CPUs to run on, such as `0-3,8` (Linux only). By default, any."""
     num_threads: Count | None = None
@@ -237,6 +255,12 @@ class WorkerSettings(MemberSettings):
     """MiB in each rank's staging buffer."""
     kv_checksum: bool = False
     """Verify each handoff's KV in the decode worker's pool. Either side can turn it on."""
+    profile_steps: StepRange | None = None
+    """Model steps to profile, as START-STOP. They count from zero, and STOP is left out."""
+    profile_dir: Text = "."
+    """Where each rank writes its torch profile."""
+    profiler: Literal["torch", "nsys"] = "torch"
+    """With `nsys` the worker only marks those steps, for the `nsys profile` that runs it."""
 
     @property
     def num_ranks(self) -> int:
@@ -247,8 +271,21 @@ class WorkerSettings(MemberSettings):
     def ranks_per_replica(self) -> int:
         return self.num_ranks // self.data_parallel_size
 
+    @property
+    def ranks_on_a_node(self) -> int:
+        return min(self.num_ranks, self.ranks_per_node or self.num_ranks)
+
+    @property
+    def num_nodes(self) -> int:
+        return -(-self.num_ranks // self.ranks_on_a_node)
+
     def per_replica(self, limit: int) -> int:
         return -(-limit // self.data_parallel_size) if self.enable_dp_attention else limit
+
+    @property
+    def slots_per_request(self) -> int:
+        strategy = self.mamba_scheduler_strategy
+        return 3 if strategy == "extra_buffer" or (strategy == "auto" and self.prefix_cache) else 1
 
     @property
     def max_guesses(self) -> int:

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NoReturn, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from pdmesh.config.settings import (
@@ -20,7 +20,7 @@ from pdmesh.config.settings import (
 )
 from pdmesh.errors import StartupError
 
-S = TypeVar("S", bound=ClusterSettings)
+S = TypeVar("S", bound=BaseModel)
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
@@ -38,14 +38,27 @@ def spellings(name: str) -> list[str]:
     return [name, *(alias for alias, target in ALIASES.items() if target == name)]
 
 
-def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, str]) -> S:
-    """Settings from `given`, then the environment, then the defaults."""
-    origins = {
+def _variables(kind: type[BaseModel], environ: Mapping[str, str]) -> dict[str, str]:
+    """By setting, the variable that sets it."""
+    if not (given := {key for key in environ if key.startswith("PDMESH_") and environ[key]}):
+        return {}
+    return {
         name: variable(spelling)
         for name in kind.model_fields
         for spelling in reversed(spellings(name))
-        if environ.get(variable(spelling)) and name not in given
+        if variable(spelling) in given
     }
+
+
+def from_environment(kind: type[ClusterSettings], environ: Mapping[str, str]) -> dict[str, str]:
+    """For one of several processes. A port could suit only the gateway."""
+    values = {name: environ[key] for name, key in _variables(kind, environ).items()}
+    return {k: v for k, v in values.items() if k != "port" or "grpc_port" in kind.model_fields}
+
+
+def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, str]) -> S:
+    """Settings from `given`, then the environment, then the defaults."""
+    origins = {name: key for name, key in _variables(kind, environ).items() if name not in given}
     try:
         return kind.model_validate(
             {name: environ[key] for name, key in origins.items()} | {**given}
@@ -53,8 +66,13 @@ def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, st
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            name = str(problem["loc"][0])
             reason = problem["msg"].removeprefix("Value error, ")
+            if not problem["loc"] or problem["type"] == "missing":
+                problems.append(
+                    f"{flag(str(problem['loc'][0]))} is needed" if problem["loc"] else reason
+                )
+                continue
+            name = str(problem["loc"][0])
             value = "not valid" if name in SECRETS else repr(problem["input"])
             problems.append(
                 f"{origins.get(name, flag(name))} is {value}: {reason[0].lower()}{reason[1:]}"
@@ -72,12 +90,16 @@ def from_flags(kind: type[S], role: str, argv: Sequence[str], environ: Mapping[s
         prog=f"pdmesh {role}",
         usage="%(prog)s [--SETTING VALUE]...",
         description=kind.__doc__,
-        epilog="Each flag is also a variable: --log-level is PDMESH_LOG_LEVEL.",
+        epilog="Each flag is also a variable: --log-level is PDMESH_LOG_LEVEL." * (role in ROLES),
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     for name, field in kind.model_fields.items():
-        default = "" if field.default in (None, "") else f" [default: {field.default}]"
+        default = (
+            ""
+            if field.is_required() or field.default in (None, "", [])
+            else f" [default: {field.default}]"
+        )
         parser.add_argument(
             *map(flag, spellings(name)),
             nargs="?" if field.annotation is bool else None,

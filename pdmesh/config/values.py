@@ -1,7 +1,8 @@
 """Setting values that have a syntax: addresses, port ranges and lists."""
 
+import json
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, SecretStr
 
@@ -45,6 +46,25 @@ def split_keys(keys: SecretStr | None) -> tuple[str, ...]:
     return tuple(keys.get_secret_value().split(",")) if keys else ()
 
 
+def parse_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("expected a JSON object, as text")
+    return value
+
+
+def parse_steps(text: str) -> range:
+    match = re.fullmatch(r"(\d+)-(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("expected START-STOP, rising")
+    return range(int(match[1]), int(match[2]))
+
+
+JsonObject = Annotated[str, AfterValidator(lambda text: json.dumps(parse_object(text)))]
+StepRange = Annotated[str, AfterValidator(lambda text: parse_steps(text) and text)]
 Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
 Address = Annotated[str, AfterValidator(lambda text: split_address(text) and text)]
 PortRange = Annotated[str, AfterValidator(lambda text: parse_ports(text) and text)]

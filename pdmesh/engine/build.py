@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 
 def _device(settings: WorkerSettings, rank: int) -> torch.device:
-    name = settings.device
+    name, rank = settings.device, rank % settings.ranks_on_a_node
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         if (device := torch.device(name)).type == "cuda":
             name = f"cuda:{(device.index or 0) + rank}"

@@ -58,11 +58,6 @@ class _Sizer:
                     "a rank's pools get %s, less than --mem-fraction-static allows", self._source
                 )
         has_state = geometry.state_pool is not None
-        takes_checkpoints = {
-            "auto": settings.prefix_cache,
-            "extra_buffer": True,
-            "no_buffer": False,
-        }
         self._base = Limits(
             pool_pages=(),
             chunk_tokens=settings.per_replica(
@@ -72,7 +67,7 @@ class _Sizer:
             max_waiting=settings.per_replica(settings.max_queued_requests),
             max_receiving=0,
             prefix_cache=settings.prefix_cache and settings.transport != "fake",
-            slots_per_request=3 if takes_checkpoints[settings.mamba_scheduler_strategy] else 1,
+            slots_per_request=settings.slots_per_request,
             track_interval=self._track_interval() if has_state else 0,
             max_guesses=settings.max_guesses,
         )

@@ -7,6 +7,9 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
 
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.config.sources import secret_variables, to_flags
@@ -27,23 +30,45 @@ def command(role: str, flags: list[str]) -> list[str]:
 
 
 class Child:
-    def __init__(self, role: str, settings: Settings) -> None:
+    def __init__(
+        self, role: str, settings: Settings, environment: Mapping[str, str], log_file: Path | None
+    ) -> None:
         self.role = role
         self.settings = settings
-        self.name = settings.worker_id if isinstance(settings, WorkerSettings) else role
+        self.environment = environment
+        self._log_file = log_file
+        self.name = str(settings.worker_id) if isinstance(settings, WorkerSettings) else role
         self._process: asyncio.subprocess.Process | None = None
         self._line: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    def open_log(self) -> contextlib.AbstractContextManager[BinaryIO | None]:
+        if self._log_file is None:
+            return contextlib.nullcontext()
+        self._log_file.parent.mkdir(parents=True, exist_ok=True)
+        return self._log_file.open("ab")
+
+    def _profiler(self) -> list[str]:
+        """The worker itself says when to record."""
+        own = self.settings
+        if not (isinstance(own, WorkerSettings) and own.profile_steps and own.profiler == "nsys"):
+            return []
+        Path(own.profile_dir).mkdir(parents=True, exist_ok=True)
+        capture = ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
+        return ["nsys", "profile", *capture, f"--output={Path(own.profile_dir, self.name)}"]
 
     async def start(self) -> None:
         ours, theirs = socket.socketpair()
         # numpy's BLAS would start a thread for every core, and is never used.
         environ = {"OPENBLAS_NUM_THREADS": "1", **os.environ, SUPERVISOR_FD: str(theirs.fileno())}
-        environ |= secret_variables(self.settings)
-        with theirs:
+        environ |= {**self.environment, **secret_variables(self.settings)}
+        with theirs, self.open_log() as log_file:
             self._process = await asyncio.create_subprocess_exec(
+                *self._profiler(),
                 *command(self.role, to_flags(self.settings)),
                 env=environ,
                 stdin=asyncio.subprocess.DEVNULL,
+                stdout=log_file,
+                stderr=log_file,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only `up`, which stops them in order.
             )

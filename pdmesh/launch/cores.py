@@ -21,6 +21,7 @@ class Machine:
     quota: int | None = None
     """Cores' worth of time that the cgroup allows."""
     can_pin: bool = True
+    num_gpus: int = 0
 
     @property
     def num_threads(self) -> int:
@@ -41,7 +42,15 @@ def this_machine() -> Machine:
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(_read(siblings) or str(cpu), []).append(cpu)
-    return Machine(tuple(map(tuple, cores.values())), _quota())
+    return Machine(tuple(map(tuple, cores.values())), _quota(), num_gpus=_num_gpus())
+
+
+def _num_gpus() -> int:
+    """Found without torch."""
+    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, sum(name not in ("", "-1") for name in visible.split(",")))
 
 
 def _read(path: Path) -> str:

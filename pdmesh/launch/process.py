@@ -12,10 +12,13 @@ from typing import NoReturn, TypeVar
 
 import uvloop
 
-from pdmesh.config.settings import Settings, WorkerSettings
+from pdmesh.config.settings import BootstrapSettings, GatewaySettings, Settings, WorkerSettings
 from pdmesh.config.sources import from_flags
 from pdmesh.errors import ExitError
 from pdmesh.launch.cores import pin
+from pdmesh.recipes.findings import Findings, report
+from pdmesh.recipes.recipe import Group, Recipe
+from pdmesh.recipes.rules import check_worker
 from pdmesh.telemetry.logs import configure_logs
 from pdmesh.telemetry.tracing import FLUSH_TIMEOUT_S, configure_tracing
 
@@ -45,6 +48,10 @@ def run_service(
             settings = settings.model_copy(update={"worker_id": name})
             pin(settings.cpus)  # Before any library starts a thread.
         configure_logs(name, settings.log_level, settings.log_format)
+        if isinstance(settings, WorkerSettings) and SUPERVISOR_FD not in os.environ:
+            group = Group(role, name, 1, settings, os.environ)
+            alone = Recipe(BootstrapSettings(), GatewaySettings(), [group])
+            report(Findings(dict.fromkeys(check_worker(alone, group))))
         flush_spans = configure_tracing(role, name)
         loop, drain = uvloop.new_event_loop(), asyncio.Event()
         loop.run_until_complete(until_signal(serve(settings, drain), drain))

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pdmesh.client.gateway import Gateway
-from pdmesh.config.settings import MemberSettings, PrefillSettings
+from pdmesh.config.settings import MemberSettings
 from pdmesh.config.values import join_address, split_address, split_keys
 from pdmesh.errors import ExitError, RefusedError, StartupError
 from pdmesh.launch.child import Child
-from pdmesh.launch.plan import Plan
+from pdmesh.launch.launchers import Launcher
+from pdmesh.launch.plan import role_of
 from pdmesh.rpc import token_file
 from pdmesh.rpc.addresses import is_wildcard
 from pdmesh.tasks import together, until
@@ -31,6 +32,7 @@ class ChildExitError(ExitError):
 
     def __init__(self, child: Child, code: int) -> None:
         super().__init__(f"{child.name} {_fate(code)}")
+        self.name = child.name
         self.exit_code = code if code > 0 else 1
 
 
@@ -47,8 +49,15 @@ class Running:
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, on_ready: Callable[[Running], Awaitable[None]]) -> None:
-        self._plan = plan
+    def __init__(
+        self,
+        launcher: Launcher,
+        on_ready: Callable[[Running], Awaitable[None]],
+        restarts: bool = True,
+    ) -> None:
+        self._launcher = launcher
+        self._plan = launcher.plan
+        self._restarts = restarts
         self._on_ready = on_ready
         self._children: list[Child] = []
         self._was_ready = False
@@ -66,20 +75,20 @@ class Supervisor:
                 await asyncio.gather(*(c.stop() for c in self._children if c.role in roles))
 
     async def _run(self) -> None:
-        bootstrap = await self._start(Child("bootstrap", self._plan.bootstrap))
+        bootstrap = await self._start(self._launcher.child("bootstrap", self._plan.bootstrap))
         host, port = split_address((await self._pin_ports(bootstrap, port="grpc"))["grpc"])
         address = join_address("127.0.0.1" if is_wildcard(host) else host, port)
         token_path = self._publish_token(port)
 
         def member(role: str, settings: MemberSettings) -> Child:
-            return Child(role, settings.model_copy(update={"bootstrap": address}))
+            return self._launcher.child(role, settings.model_copy(update={"bootstrap": address}))
 
         gateway = await self._start(member("gateway", self._plan.gateway))
         for settings in self._plan.workers:
-            role = "prefill" if isinstance(settings, PrefillSettings) else "decode"
-            await self._start(member(role, settings))
+            await self._start(member(role_of(settings), settings))
         doors = await self._pin_ports(gateway, port="http", grpc_port="grpc")
-        key = next(iter(split_keys(self._plan.gateway.api_key)), None)
+        keys = self._plan.gateway.admin_api_key or self._plan.gateway.api_key
+        key = next(iter(split_keys(keys)), None)
         client = Gateway(doors["http"], key, self._plan.gateway.tls_cert)
         running = Running(client, doors["grpc"], address, token_path)
         await together(self._await_ready(running), *map(self._keep_alive, self._children))
@@ -124,7 +133,9 @@ class Supervisor:
             started = time.monotonic()
             code = await child.wait()
             is_worker = child.role in ("prefill", "decode")
-            if not self._was_ready or (code in FINAL_EXIT_CODES and not is_worker):
+            if not (self._was_ready and self._restarts) or (
+                code in FINAL_EXIT_CODES and not is_worker
+            ):
                 raise ChildExitError(child, code)
             if code in FINAL_EXIT_CODES:
                 log.warning("%s %s, and won't be restarted", child.name, _fate(code))

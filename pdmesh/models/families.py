@@ -1,13 +1,13 @@
 """The supported architectures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from pdmesh.checkpoint.files import locate, read_json
+from pdmesh.checkpoint.files import locate, read_config
 from pdmesh.checkpoint.tensors import tensor_sizes
 from pdmesh.errors import StartupError
 from pdmesh.models import deepseek, llama, mimo, mistral, qwen, qwen3_5
@@ -52,8 +52,8 @@ def _with_quantisation(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
     return replace(spec, scale_block=stated.weight_block_size or spec.scale_block)
 
 
-def read_spec(folder: Path, model: str) -> ModelSpec:
-    config = read_json(folder / "config.json")
+def read_spec(folder: Path, model: str, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    config = read_config(folder, overrides)
     architecture = str((config.get("architectures") or ["not named"])[0])
     try:
         if architecture not in FAMILIES:
@@ -71,9 +71,9 @@ def read_spec(folder: Path, model: str) -> ModelSpec:
     raise StartupError(f"can't serve model {model}: {reason}")
 
 
-def fetch(model: str) -> tuple[Path, ModelSpec]:
+def fetch(model: str, overrides: Mapping[str, Any] | None = None) -> tuple[Path, ModelSpec]:
     """The model's folder and spec. An unsupported model is refused before its weights download."""
-    spec = read_spec(locate(model, weights=False), model)
+    spec = read_spec(locate(model, weights=False), model, overrides)
     folder = locate(model, weights=True)
     if spec.head and f"{spec.head.projection}.weight" not in tensor_sizes(folder):
         spec = replace(spec, head=None)  # A checkpoint that transformers saved has lost it.

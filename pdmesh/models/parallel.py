@@ -12,6 +12,7 @@ from functools import reduce
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from pdmesh.kv.geometry import heads_on_rank
 
@@ -41,17 +42,15 @@ class Parallel:
     def world_size(self) -> int:
         return self.num_replicas * self.size
 
-    def join(self, meeting_file: str, device: torch.device) -> None:
-        """Waits for the other ranks, which are on this host."""
+    def join(self, store: Store, device: torch.device, interface: str | None) -> None:
+        """Waits for the other ranks. Without an interface they are all on this host."""
         self._device = device
-        if self.world_size == 1:
-            return
         for library in ("GLOO", "NCCL"):
             loopback = "lo" if sys.platform == "linux" else "lo0"
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface or loopback)
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
-            backend, f"file://{meeting_file}", rank=self.world_rank, world_size=self.world_size
+            backend, store=store, rank=self.world_rank, world_size=self.world_size
         )
         if self.num_replicas > 1 and self.size > 1:
             self._group, _ = distributed.new_subgroups(self.size)  # type: ignore[no-untyped-call]

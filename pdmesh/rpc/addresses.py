@@ -3,6 +3,8 @@
 import ipaddress
 import socket
 
+import psutil
+
 from pdmesh.config.settings import MemberSettings
 from pdmesh.config.values import split_address
 from pdmesh.errors import StartupError
@@ -39,6 +41,15 @@ def is_wildcard(host: str) -> bool:
 
 def is_loopback(host: str) -> bool:
     return (address := _resolve(host)) is not None and address.is_loopback
+
+
+def interface_of(host: str) -> str | None:
+    """The one interface that `host` names; None for a wildcard."""
+    address = str(socket.getaddrinfo(host, None)[0][4][0])
+    if ipaddress.ip_address(address).is_loopback:
+        return "lo"
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if address in (a.address for a in own)), None)
 
 
 def advertised_host(settings: MemberSettings) -> str:

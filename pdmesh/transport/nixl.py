@@ -3,10 +3,8 @@
 It uses NIXL's bindings and not its Python agent, whose progress thread spins while idle.
 """
 
-import ipaddress
 import logging
 import os
-import socket
 import threading
 import uuid
 from collections import Counter
@@ -15,10 +13,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from pdmesh.kv.ranges import Ranges
+from pdmesh.rpc.addresses import interface_of
 from pdmesh.transport.available import rdma_ports
 from pdmesh.transport.base import Connection, Network, Poller, Transport, TransportError
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
@@ -39,15 +37,6 @@ def _translated(action: str) -> Iterator[None]:
         raise TransportError(f"NIXL couldn't {action}: {error}") from error
 
 
-def _interface_of(host: str) -> str | None:
-    """The one interface that `host` names; None for a wildcard."""
-    address = str(socket.getaddrinfo(host, None)[0][4][0])
-    if ipaddress.ip_address(address).is_loopback:
-        return "lo"
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if address in (a.address for a in own)), None)
-
-
 class NixlTransport(Transport):
     name = "nixl"
 
@@ -55,7 +44,7 @@ class NixlTransport(Transport):
         super().__init__(memory)
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
-        nics, interface = rdma_ports(network.rdma_device), _interface_of(network.host)
+        nics, interface = rdma_ports(network.rdma_device), interface_of(network.host)
         if network.rdma_gid_index:
             os.environ["UCX_IB_GID_INDEX"] = network.rdma_gid_index
         if network.rdma_device:

@@ -44,10 +44,16 @@ async def load_ranks(
     context_length = build.choose_context(settings, spec)
     on_cpu = first.kernels.device.type == "cpu"
     await asyncio.to_thread(
-        check_model_fits, settings, spec, folder, first.memory(), len(ranks) if on_cpu else 1
+        check_model_fits,
+        settings,
+        spec,
+        folder,
+        first.memory(),
+        settings.ranks_on_a_node if on_cpu else 1,
     )
     with tempfile.TemporaryDirectory(prefix="pdmesh-") as meeting_folder:
-        assignment = Assignment(folder, spec, geometries, context_length, meeting_folder)
+        place = first.open_meeting() if settings.num_nodes > 1 else meeting_folder
+        assignment = Assignment(folder, spec, geometries, context_length, place)
         weights = max(await asyncio.gather(*(rank.call("load", assignment) for rank in ranks)))
     memories = await asyncio.gather(*(rank.call("memory") for rank in ranks))
     sizes = choose_sizes(

@@ -108,20 +108,23 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
     async def run(self, drain: asyncio.Event | None = None) -> None:
         """Returns once it has drained."""
         self.life.drain = drain or self.life.drain
-        children = [
-            ChildRank(f"{self.info.id}/rank-{i}", self._settings.log_format)
-            for i in range(1, self._settings.num_ranks)
-        ]
-        for index, child in enumerate(children, 1):
-            arguments = self._settings, index, Counter[str]()
-            await child.start(self._settings.log_level, f"{Shard.__module__}:Shard", *arguments)
+        settings, factory = self._settings, f"{Shard.__module__}:Shard"
+        children, nodes = [], []
+        for index in range(1, settings.ranks_on_a_node):
+            children.append(ChildRank(f"{self.info.id}/rank-{index}", settings.log_format))
+            await children[-1].start(settings.log_level, factory, settings, index, Counter[str]())
+        if settings.num_nodes > 1:
+            from pdmesh.worker.ray_ranks import start_nodes
+
+            nodes = await start_nodes(settings, factory)
         try:
             # Registering first tells peers that it is on its way, before they give up.
             await until(
                 self._drain(),
                 self.registration.run(),
-                self._load_and_serve(children),
+                self._load_and_serve([*children, *(r for node in nodes for r in node.ranks)]),
                 *(child.run() for child in children),
+                *(node.run() for node in nodes),
             )
         finally:
             await self.rpc.stop()
@@ -152,8 +155,8 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
 
     async def _load(self, children: Sequence[Rank]) -> None:
         settings = self._settings
-        folder, spec = await asyncio.to_thread(fetch, settings.model)
-        model_fingerprint = await asyncio.to_thread(fingerprint, folder)
+        folder, spec = await asyncio.to_thread(fetch, settings.model, settings.model_overrides)
+        model_fingerprint = await asyncio.to_thread(fingerprint, folder, settings.model_overrides)
         spec, ranks = build.choose_spec(settings, spec), [LocalRank(self._shard), *children]
         geometries, sizes = await lanes.load_ranks(settings, folder, spec, self._shard, ranks)
         limits, size = sizes.limits, len(geometries)

@@ -1,6 +1,7 @@
 """Nothing grows with the number of requests, and a flood or a loss is answered at once."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
@@ -112,7 +113,9 @@ def test_at_ten_times_capacity_the_admitted_finish_and_the_rest_are_refused_at_o
     with Up(model, **limits) as mesh:
         started = time.monotonic()
         capacity = len(asyncio.run(flood(mesh.url, None, 10))) / (time.monotonic() - started)
+        gc.disable()  # A full collection here, with torch loaded, would be timed as the gateway's.
         results = asyncio.run(flood(mesh.url, 10 * capacity, 20))
+        gc.enable()
         mesh.await_idle()
     refusals = sorted(seconds for status, seconds, _ in results if status == 429)
     finished = sum(is_whole for *_, is_whole in results)

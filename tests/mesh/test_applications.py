@@ -1,9 +1,7 @@
 """Choices, penalties, echo, schemas, tools and reasoning, through the openai package."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import jsonschema
 import openai
@@ -13,6 +11,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.processes import Cluster, events, eventually
+from tests.support.shared import shared_data
 
 CHAT = [{"role": "user", "content": "the quick brown fox"}]
 PROMPT = tiny.prompt_of(20)
@@ -194,10 +193,9 @@ def with_nulls(schema):
     return {"anyOf": [rest, {"type": "null"}]} if schema.get("nullable") is True else rest
 
 
-@pytest.mark.skipif("OPENAI_OPENAPI" not in os.environ, reason="OPENAI_OPENAPI names no file")
 def test_replies_validate_against_openais_openapi_document(mesh):
     components = with_nulls(
-        json.loads(Path(os.environ["OPENAI_OPENAPI"]).read_text())["components"]
+        json.loads((shared_data("openai") / "openapi.json").read_text())["components"]
     )
 
     def check(name, reply):

@@ -30,7 +30,8 @@ class Host:
         holder.expect("made")
         self._enter = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]
         self._port, self.address = f"port{number}", f"10.78.0.{10 + number}"
-        self.program = [*self._enter, *WITH_OWN_SYSFS, *PDMESH]
+        self.enter = [*self._enter, *WITH_OWN_SYSFS]
+        self.program = [*self.enter, *PDMESH]
         ip(f"link add {self._port} type veth peer name eth0 netns {holder.popen.pid}")
         stack.callback(ip, f"link delete {self._port}")
         ip(f"link set {self._port} master switch up")

@@ -1,0 +1,142 @@
+"""The evaluation tasks: their rows as questions, and how an answer is read from a reply."""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from pdmesh.bench.rows import read_rows
+from pdmesh.errors import StartupError
+from pdmesh.recipes.sections import Evaluation
+
+DEFAULT_SHOTS = 5
+LETTERS = "ABCD"
+NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
+HUB_FILES = {
+    "gsm8k": ("openai/gsm8k", "main/test-00000-of-00001.parquet"),
+    "gsm8k shots": ("openai/gsm8k", "main/train-00000-of-00001.parquet"),
+    "gpqa": ("Idavidrein/gpqa", "gpqa_diamond.csv"),
+    "longbench_v2": ("THUDM/LongBench-v2", "data.json"),
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str
+    expected: str
+
+
+@dataclass(frozen=True)
+class Task:
+    questions: list[Question]
+    read_answer: Callable[[str], str | None]
+    is_chat: bool = True
+    stop: Sequence[str] = ()
+
+
+class Row(BaseModel, coerce_numbers_to_str=True):
+    pass
+
+
+class Gsm8kRow(Row):
+    question: str
+    answer: Annotated[str, Field(pattern=rf"####\s*{NUMBER}\s*$")]
+
+
+class GpqaRow(Row):
+    question: str = Field(alias="Question")
+    right: str = Field(alias="Correct Answer")
+    wrong_1: str = Field(alias="Incorrect Answer 1")
+    wrong_2: str = Field(alias="Incorrect Answer 2")
+    wrong_3: str = Field(alias="Incorrect Answer 3")
+
+
+class LongBenchRow(Row):
+    context: str
+    question: str
+    choice_A: str
+    choice_B: str
+    choice_C: str
+    choice_D: str
+    answer: Literal["A", "B", "C", "D"]
+
+
+def last_number(text: str) -> str | None:
+    """The one after ####, if there is that."""
+    found = re.findall(rf"####\s*\$?({NUMBER})", text)[:1] or re.findall(NUMBER, text)
+    return f"{Decimal(found[-1].replace(',', '')).normalize():f}" if found else None
+
+
+def chosen_letter(text: str) -> str | None:
+    found = re.findall(r"(?i:answer)(?: is)?[\s:*$(]*(?:\\boxed\{)?([A-D])\b", text)
+    return str(found[-1]) if found else None
+
+
+def _file(given: str | None, name: str) -> Path:
+    if given:
+        return Path(given)
+    from huggingface_hub import hf_hub_download
+
+    repository, file = HUB_FILES[name]
+    try:
+        return Path(hf_hub_download(repository, file, repo_type="dataset"))
+    except Exception as error:  # noqa: BLE001 - the hub's HTTP client has errors of its own
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"the hub didn't supply {repository} ({cause}); set HF_TOKEN if it is gated, "
+            "or name a file with `data`"
+        ) from None
+
+
+def _gsm8k(settings: Evaluation) -> Task:
+    rows, shots = read_rows(_file(settings.data, "gsm8k"), Gsm8kRow), []
+    if count := DEFAULT_SHOTS if settings.shots is None else settings.shots:
+        if settings.data and not settings.shots_data:
+            rows, shots = rows[:-count], rows[-count:]
+        else:
+            shots = read_rows(_file(settings.shots_data, "gsm8k shots"), Gsm8kRow)[:count]
+        if len(shots) < count or not rows:
+            raise StartupError(f"there are too few rows for {count} shots; see `shots`")
+    head = "".join(f"Question: {row.question}\nAnswer: {row.answer}\n\n" for row in shots)
+    questions = [
+        Question(f"{head}Question: {row.question}\nAnswer:", str(last_number(row.answer)))
+        for row in rows
+    ]
+    return Task(questions, last_number, is_chat=False, stop=["Question:"])
+
+
+def _multiple_choice(question: str, options: Sequence[str]) -> str:
+    lines = "\n".join(f"{a}. {option.strip()}" for a, option in zip(LETTERS, options, strict=True))
+    ending = 'Work it out, and end with a line of the form "Answer: LETTER".'
+    return f"{question.strip()}\n\n{lines}\n\n{ending}"
+
+
+def _gpqa(settings: Evaluation) -> Task:
+    questions = []
+    for row in read_rows(_file(settings.data, "gpqa"), GpqaRow):
+        place = random.Random(row.question).randrange(len(LETTERS))  # The same in every run.
+        options = [row.wrong_1, row.wrong_2, row.wrong_3]
+        options.insert(place, row.right)
+        questions.append(Question(_multiple_choice(row.question, options), LETTERS[place]))
+    return Task(questions, chosen_letter)
+
+
+def _longbench(settings: Evaluation) -> Task:
+    questions = []
+    for row in read_rows(_file(settings.data, "longbench_v2"), LongBenchRow):
+        text, most = row.context, settings.max_context_characters or len(row.context)
+        if len(text) > most:
+            text = text[: most - most // 2] + text[len(text) - most // 2 :]
+        options = [row.choice_A, row.choice_B, row.choice_C, row.choice_D]
+        questions.append(
+            Question(f"{text}\n\n{_multiple_choice(row.question, options)}", row.answer)
+        )
+    return Task(questions, chosen_letter)
+
+
+TASKS = {"gsm8k": _gsm8k, "gpqa": _gpqa, "longbench_v2": _longbench}

@@ -1,0 +1,1 @@
+"""Recipes: reading them, and finding their mistakes. Nothing here loads torch or a model."""

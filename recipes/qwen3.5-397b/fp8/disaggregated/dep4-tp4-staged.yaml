@@ -1,0 +1,34 @@
+version: 1
+name: qwen3.5-dep4-tp4-staged
+description: Each prefill replica has all the heads, and packs a block for each decode rank.
+model: Qwen/Qwen3.5-397B-A17B-FP8
+
+resources:
+  nodes: 2
+  gpus_per_node: 4
+
+workers:
+  tensor_parallel_size: 4
+  kv_cache_dtype: fp8_e4m3
+  context_length: 32768
+  max_running_requests: 128
+  kv_staging: always
+prefill:
+  data_parallel_size: 4
+  expert_parallel_size: 4
+  enable_dp_attention: true
+decode:
+  count: 1
+gateway:
+  reasoning_parser: qwen3
+
+benchmark:
+  input_len: 1024
+  output_len: 512
+  concurrency: 1x16x128
+
+overrides:
+  mooncake:
+    workers: {transport: mooncake}
+  nixl:
+    workers: {transport: nixl}

@@ -1,0 +1,31 @@
+version: 1
+name: qwen3.5-tp4-tp4
+description: Equal geometries, so decode reads prefill's pool in place.
+model: Qwen/Qwen3.5-397B-A17B-FP8
+
+resources:
+  nodes: 2
+  gpus_per_node: 4
+
+workers:
+  tensor_parallel_size: 4
+  kv_cache_dtype: fp8_e4m3
+  context_length: 32768
+  max_running_requests: 128
+prefill:
+  count: 1
+decode:
+  count: 1
+gateway:
+  reasoning_parser: qwen3
+
+benchmark:
+  input_len: 1024
+  output_len: 512
+  concurrency: 1x16x128
+
+overrides:
+  mooncake:
+    workers: {transport: mooncake}
+  nixl:
+    workers: {transport: nixl}

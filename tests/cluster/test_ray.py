@@ -1,0 +1,111 @@
+"""Two Ray nodes, each in a network namespace with no route out."""
+
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import tiny
+from tests.support.hosts import SWITCH, WITH_OWN_SYSFS, hosts
+from tests.support.processes import (
+    PDMESH,
+    Process,
+    Up,
+    events,
+    eventually,
+    has_ended,
+    run_cli,
+    streamed_ids,
+)
+
+pytestmark = pytest.mark.timeout(500)
+
+RAY = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats"]
+SMALL = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=100000000"]
+ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": f"{SWITCH}:6379", "UCX_TLS": "tcp"}
+PROMPT = tiny.prompt_of(300)
+
+
+@pytest.fixture(scope="module")
+def other_node():
+    """This namespace is the head. Gives the other's address."""
+    with hosts(1) as (host,), tempfile.TemporaryDirectory(prefix="ray") as folder:
+        head = [
+            "--head",
+            f"--node-ip-address={SWITCH}",
+            "--include-dashboard=false",
+            f"--temp-dir={folder}",
+        ]
+        with Process(
+            [*WITH_OWN_SYSFS, *RAY, *SMALL, *head], ENV | {"PYTHONUNBUFFERED": "1"}
+        ) as first:
+            first.expect("Ray runtime started")
+            joining = [f"--address={ENV['RAY_ADDRESS']}", f"--node-ip-address={host.address}"]
+            with Process(
+                [*host.enter, *RAY, *SMALL, *joining], ENV | {"PYTHONUNBUFFERED": "1"}
+            ) as second:
+                second.expect("Ray runtime started")
+                yield host.address
+                second.send(signal.SIGTERM)
+                second.wait()
+            first.send(signal.SIGTERM)
+            first.wait()
+
+
+def on_ray(model, *options, **settings):
+    return Up(
+        model, "--launcher=ray", *options, program=[*WITH_OWN_SYSFS, *PDMESH], env=ENV, **settings
+    )
+
+
+def test_a_mesh_serves_across_nodes_and_outlives_a_workers_death(model, reference, other_node):
+    with on_ray(model, "--prefill=2", "--decode=2") as mesh:
+        workers = mesh.workers()
+        assert {w["address"].rpartition(":")[0] for w in workers.values()} == {SWITCH, other_node}
+        prompts = [tiny.prompt_of(100, seed) for seed in range(8)]
+        assert mesh.tokens_at_once(prompts, 8) == [reference.greedy(p, 8) for p in prompts]
+
+        expected = mesh.tokens(PROMPT, 2000)
+        stream = events(mesh.request(PROMPT, 2000, stream=True))
+        begun = [next(stream)]
+        (lost,) = (
+            w for w in mesh.workers().values() if w["role"] == "decode" and w["requests_active"]
+        )
+        psutil.Process(lost["pid"]).parent().kill()  # Its actor, which takes it along.
+        assert streamed_ids([*begun, *stream]) == expected
+        assert mesh.metric("pdmesh_failovers_total", kind="worker_lost") == 1
+        eventually(
+            lambda: mesh.workers().get(lost["id"], lost)["incarnation"] != lost["incarnation"]
+        )
+        eventually(lambda: {worker["state"] for worker in mesh.workers().values()} == {"ready"})
+        processes = [psutil.Process(worker["pid"]) for worker in mesh.workers().values()]
+    eventually(lambda: all(map(has_ended, processes)), timeout_s=10)
+
+
+def test_one_workers_ranks_span_both_nodes_and_come_back_together(model, reference, other_node):
+    spanning = {"workers__tp_size": 2, "workers__ranks_per_node": 1, "decode__kv_layout": "hnd"}
+    with on_ray(model, **spanning) as mesh:
+        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+        first = mesh.workers()["decode-0"]
+        (rank,) = (
+            p
+            for p in psutil.process_iter(["cmdline"])
+            if "decode-0/rank-1" in (p.info["cmdline"] or ())
+        )
+        assert os.readlink(f"/proc/{rank.pid}/ns/net") != os.readlink(
+            f"/proc/{first['pid']}/ns/net"
+        )
+        rank.kill()
+        eventually(lambda: not mesh.is_ready())
+        eventually(mesh.is_ready)
+        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+
+
+def test_a_mesh_that_the_cluster_has_no_room_for_is_refused(model, other_node):
+    options = "--launcher=ray", "--port=0", "--model", model, "--decode=4"
+    result = run_cli("up", *options, env=os.environ | ENV)
+    assert (result.returncode, "decode-3 needs 1 nodes" in result.stderr) == (2, True)
