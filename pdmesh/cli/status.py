@@ -25,11 +25,17 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep it up to date, with recent requests.")
     ] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Only wait until it is ready, which needs no key.")
+    ] = False,
 ) -> None:
     """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""
     gateway, console = Gateway(url, admin_api_key), Console(markup=False, highlight=False)
-    if watch and as_json:
-        raise StartupError("--watch can't be used with --json")
+    if watch + wait + as_json > 1:
+        raise StartupError("give only one of --watch, --wait and --json")
+    if wait:
+        asyncio.run(_wait(gateway))
+        return
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
             asyncio.run(_watch(gateway, console))
@@ -45,6 +51,17 @@ def status(
         return 1 if obstacle else 0
 
     raise typer.Exit(asyncio.run(show()))
+
+
+async def _wait(gateway: Gateway) -> None:
+    async with gateway:
+        said = None
+        while obstacle := await gateway.why_not_ready():
+            if obstacle != said:
+                print(f"not ready: {obstacle}", flush=True)
+            said = obstacle
+            await asyncio.sleep(REFRESH_S)
+    print(f"pdmesh is ready at {gateway.url}")
 
 
 async def _watch(gateway: Gateway, console: Console) -> None:

@@ -31,11 +31,7 @@ keep() {
   done
 }
 
-await_ready() {
-  until on 0 pdmesh status >"$results/status.txt" 2>&1; do sleep 2; done
-  touch "$results/ready"
-  echo "pdmesh is ready at $PDMESH_URL"
-}
+trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 """
 
 
@@ -69,6 +65,10 @@ def _keep(name: str, node: int, role: str, settings: Settings, variables: Mappin
     line = shlex.join(["keep", name, str(node), *environment, "pdmesh", role, *to_flags(settings)])
     if isinstance(settings, WorkerSettings) and settings.profile_steps:
         line += ' --profile-dir="$results/profiles"'
+    if isinstance(settings, WorkerSettings) and not (node or settings.advertise_host):
+        line += (
+            ' --advertise-host="${nodes[0]}"'  # There, loopback may be what faces the bootstrap.
+        )
     return f"{line} &"
 
 
@@ -144,12 +144,7 @@ def render(recipe: Recipe) -> str:
         lines.append(
             _keep(str(own.worker_id), node, role_of(own), own, plan.environments[own.worker_id])
         )
-    lines += [
-        "",
-        "main() {",
-        "  await_ready",
-        *(f"  {job}" for job in jobs or ["sleep infinity"]),
-        "}",
-    ]
+    steps = ["on 0 pdmesh status --wait", 'touch "$results/ready"', *(jobs or ["sleep infinity"])]
+    lines += ["", "main() {", *(f"  {step}" for step in steps), "}"]
     lines += ["main &", "wait -n  # For the job, or for the first process that can't go on."]
     return "\n".join(lines) + "\n"

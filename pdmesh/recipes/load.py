@@ -62,7 +62,8 @@ def _load(loaded: Loaded, changes: Changes, environ: Mapping[str, str]) -> None:
         raise UnreadableError(
             "version", version.line, message, f"write `version: {VERSION}`, or upgrade pdmesh"
         )
-    trees = dict(variants.srt_slurm(root) if is_foreign else variants.own(root))
+    fixed = {canonical(override.partition("=")[0]) for override in changes.overrides}
+    trees = dict(variants.srt_slurm(root) if is_foreign else variants.own(root, fixed))
     chosen = {k: v for k, v in trees.items() if changes.variant in (None, k, k.partition(",")[0])}
     if not chosen:
         remedy = f"it has {', '.join(filter(None, trees)) or 'only the one'}"
@@ -93,6 +94,9 @@ def _changed(tree: Node, changes: Changes) -> Node:
         if not equals:
             raise UnreadableError("bad-value", 0, f"--set {path} has no value", "write PATH=VALUE")
         section, _, key = path.partition(".")
+        if section in ("sweep", "overrides") and (key or value):
+            message = f"--set can only remove {section}"
+            raise UnreadableError("bad-value", 0, message, "change the file, or see --variant")
         if section == "workers":  # It wins over what the file gives a group.
             for role in ROLES.keys() & tree.entries.keys():
                 tree = tree.with_value([role, canonical(key)], Node(None))

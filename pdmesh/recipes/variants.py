@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 
 from pdmesh.recipes.findings import Findings, UnreadableError
@@ -16,16 +16,19 @@ Variant = tuple[str, Node]
 """Its label, which is empty if the file has only the one."""
 
 
-def own(root: Node) -> Iterator[Variant]:
-    """Each override, or else the file itself, at each combination of its sweep's values."""
-    overrides = _mapping(root.get("overrides")).values()
+def own(root: Node, fixed: Set[str]) -> Iterator[Variant]:
+    """Each override, or else the file itself, at each combination of its sweep's values.
+
+    `fixed` has the paths that the command line sets, which are then not varied.
+    """
+    overrides = [] if "overrides" in fixed else list(_mapping(root.get("overrides")).values())
     base = root.without("overrides")
     for label, tree in [(o.key, base.merged(o)) for o in overrides] or [("", base)]:
         if not isinstance(tree.value, dict):
             raise UnreadableError(
                 "bad-value", tree.line, f"{label} is no mapping", "indent its keys"
             )
-        axes = list(_mapping(tree.get("sweep")).values())
+        axes = [x for path, x in _mapping(tree.get("sweep")).items() if not {path, "sweep"} & fixed]
         choices = [_values(axis) for axis in axes]
         if math.prod(map(len, choices)) > MAX_VARIANTS:
             message = f"the sweep has over {MAX_VARIANTS} combinations"

@@ -1,6 +1,7 @@
 """Two Ray nodes, each in a network namespace with no route out."""
 
 import os
+import secrets
 import signal
 import sys
 import tempfile
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.timeout(500)
 RAY = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats"]
 SMALL = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=100000000"]
 ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": f"{SWITCH}:6379", "UCX_TLS": "tcp"}
+ENV |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 PROMPT = tiny.prompt_of(300)
 
 

@@ -129,6 +129,8 @@ def test_overrides_times_sweeps(read):
         "as-is,long.page_size=32": [32, 32, 64],
         "alone": [32],
     }
+    for fixing in ("long.page-size=8", "sweep="):
+        assert list(read(text, fixing, variant="as-is").recipes) == ["as-is"]
     assert len(read(text, variant="as-is").recipes) == 2
     assert "it has as-is" in read(text, variant="other").findings.errors[0].remedy
 
