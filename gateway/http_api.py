@@ -80,16 +80,18 @@ class Api:
         return json_response(self._model_card())
 
     async def _tokenize(self, http: HttpRequest) -> Response:
+        data = await self._bodies.read(http)
         with self._generator.admission.admitted(1):
-            body = TokenizeBody.parse(await self._bodies.read(http))
+            body = TokenizeBody.parse(data)
             self._generator.check_model(body.model)
             ids = await self._generator.prompts.tokenize(*body.to_prompt(), body.add_special_tokens)
         context = self._router.context_length() or None
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": context})
 
     async def _detokenize(self, http: HttpRequest) -> Response:
+        data = await self._bodies.read(http)
         with self._generator.admission.admitted(1):
-            body = DetokenizeBody.parse(await self._bodies.read(http))
+            body = DetokenizeBody.parse(data)
             self._generator.check_model(body.model)
             text = await self._generator.prompts.detokenize(body.tokens, "tokens")
         return json_response({"prompt": text})

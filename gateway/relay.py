@@ -69,7 +69,9 @@ class Relay:
         self._span = span
         self._timeline = timeline
         self._history = History()
-        self._failures = 0
+        self._failures = self._cached_tokens = 0
+        self._max_tokens = request.max_tokens
+        """Of the attempt under way."""
         self._was_admitted = False
         self._give_up_at: float | None = None
         self._pause_s = FIRST_PAUSE_S

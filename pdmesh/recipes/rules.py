@@ -105,6 +105,11 @@ def _timeouts(recipe: Recipe, name: str, settings: BaseModel) -> Found:
 
 
 def _models(recipe: Recipe) -> Found:
+    first, served = recipe.groups[0], recipe.gateway.model_name
+    if (own := first.settings.served_model_name) not in (None, served):
+        message = f"served_model_name is {own} on {first.name} and {served} on the gateway"
+        line = recipe.line(f"{first.name}.served_model_name")
+        yield Finding("error", "different-models", line, message, "make them alike")
     for a, b in combinations(recipe.groups, 2):
         for setting in ("model", "served_model_name", "model_overrides"):
             ours, theirs = getattr(a.settings, setting), getattr(b.settings, setting)

@@ -28,6 +28,12 @@ CASES = [
         "prefill.served_model_name=a decode.served_model_name=b",
         "decode.served_model_name=a",
     ),
+    (
+        "different-models",
+        "error",
+        "workers.served_model_name=a gateway.served_model_name=b",
+        "gateway.served_model_name=",
+    ),
     ("fake-prefill", "error", "workers.transport=fake", "prefill="),
     ("fake-with-cache", "error", f"{FAKE} decode.prefix_cache=true", "decode.prefix_cache="),
     ("fake-decode", "warning", "decode.transport=fake", "prefill="),
