@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -37,6 +37,7 @@ class Task:
     read_answer: Callable[[str], str | None]
     is_chat: bool = True
     stop: Sequence[str] = ()
+    earlier_turns: Sequence[Mapping[str, str]] = ()
 
 
 class Row(BaseModel, coerce_numbers_to_str=True):
@@ -102,6 +103,14 @@ def _gsm8k(settings: Evaluation) -> Task:
             shots = read_rows(_file(settings.shots_data, "gsm8k shots"), Gsm8kRow)[:count]
         if len(shots) < count or not rows:
             raise StartupError(f"there are too few rows for {count} shots; see `shots`")
+    if settings.chat:
+        turns = [
+            {"role": role, "content": content}
+            for row in shots
+            for role, content in (("user", row.question), ("assistant", row.answer))
+        ]
+        questions = [Question(row.question, str(last_number(row.answer))) for row in rows]
+        return Task(questions, last_number, earlier_turns=turns)
     head = "".join(f"Question: {row.question}\nAnswer: {row.answer}\n\n" for row in shots)
     questions = [
         Question(f"{head}Question: {row.question}\nAnswer:", str(last_number(row.answer)))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import json
 
 from pdmesh.bench.datasets import TASKS, Question
 from pdmesh.client.gateway import Gateway, GatewayError, Json
@@ -19,7 +20,7 @@ class Exam:
         context = (await gateway.get("/v1/models"))["data"][0].get("max_model_len")
 
         async def ask(index: int, question: Question, seed: int) -> Json:
-            digest = hashlib.sha256(question.prompt.encode()).hexdigest()[:16]
+            digest = hashlib.sha256(json.dumps(self._prompt(question)).encode()).hexdigest()[:16]
             item = {
                 "index": index,
                 "seed": seed,
@@ -49,15 +50,19 @@ class Exam:
             "items": items,
         }
 
+    def _prompt(self, question: Question) -> Json:
+        if not self._task.is_chat:
+            return {"prompt": question.prompt}
+        turn = {"role": "user", "content": question.prompt}
+        return {"messages": [*self._task.earlier_turns, turn]}
+
     async def _ask(
         self, gateway: Gateway, model: str, context: int | None, question: Question, seed: int
     ) -> Json:
         settings, task = self._settings, self._task
-        body: Json = {"model": model, "prompt": question.prompt}
-        if task.is_chat:
-            body = {"model": model, "messages": [{"role": "user", "content": question.prompt}]}
+        body = {"model": model, **self._prompt(question)}
         max_tokens = settings.max_tokens
-        if context and len(question.prompt.encode()) + max_tokens > context / 2:
+        if context and len(json.dumps(body)) + max_tokens > context / 2:
             with contextlib.suppress(GatewayError):  # Not every server can count tokens.
                 count = (await gateway.post("/tokenize", body))["count"]
                 max_tokens = max(1, min(max_tokens, context - count))

@@ -108,6 +108,8 @@ class Evaluation(Section):
     """Worked examples before each GSM8K question. By default 5."""
     shots_data: Text | None = None
     """Where those come from. By default the hub's training set, or the end of `data`."""
+    chat: bool = False
+    """Ask GSM8K through the chat template, with the shots as earlier turns."""
     max_tokens: Count = 512
     """In each answer, as far as the context allows."""
     max_context_characters: Count | None = None
@@ -125,7 +127,8 @@ class Evaluation(Section):
 
     @model_validator(mode="after")
     def _options_fit_the_task(self) -> Self:
-        owners = {"shots": "gsm8k", "shots_data": "gsm8k", "max_context_characters": "longbench_v2"}
+        owners = dict.fromkeys(["shots", "shots_data", "chat"], "gsm8k")
+        owners["max_context_characters"] = "longbench_v2"
         for name, task in owners.items():
             if getattr(self, name) and self.task != task:
                 raise ValueError(f"{name} is for {task} only")

@@ -8,8 +8,10 @@ import pyarrow.parquet
 import pytest
 
 from pdmesh.bench import datasets
+from pdmesh.bench.evaluate import Exam
 from pdmesh.bench.load import Timing
 from pdmesh.bench.sweep import Job, Sweep, figures
+from pdmesh.client.gateway import GatewayError
 from pdmesh.errors import StartupError
 from pdmesh.recipes.sections import Benchmark, Evaluation
 
@@ -46,6 +48,8 @@ def test_every_form_gives_the_same_questions_and_none_is_among_its_shots(tmp_pat
     assert [question.expected for question in questions] == ["0", "2000", "4000"]
     shot, asked = (f"Question: {SUMS[at]['question']}\nAnswer:" for at in (3, 1))
     assert questions[1].prompt == f"{shot} Add.\n#### 6,000\n\n{asked}"
+    chat = task("gsm8k", tmp_path / f"data.{suffix}", shots=1, chat=True)
+    assert [turn["content"] for turn in chat.earlier_turns] == list(SUMS[3].values())
 
 
 @pytest.mark.parametrize(
@@ -115,3 +119,20 @@ def test_a_rate_spaces_requests_and_a_ratio_varies_their_lengths():
     )
     assert jobs[-1].due_s == pytest.approx(40, rel=0.1)
     assert {job.input_len for job in jobs} == {4, 5, 6, 7, 8}
+
+
+async def test_accuracy_counts_right_answers_and_a_failure_is_not_one(tmp_path):
+    class Server:
+        async def get(self, path):
+            return {"data": [{}]}
+
+        async def post(self, path, body):
+            n = int(body["prompt"].split()[3])
+            if n == 3:
+                raise GatewayError("lost")
+            return {"choices": [{"text": f" ${min(n, 1) * 2000:,}.", "finish_reason": "stop"}]}
+
+    settings = Evaluation(task="gsm8k", data=str(save(tmp_path / "data.json", SUMS)), shots=0)
+    outcome = await Exam(settings).take(Server(), "model")
+    assert [item["is_right"] for item in outcome["items"]] == [True, True, False, False]
+    assert (outcome["accuracy"], outcome["failed"], outcome["error"]) == (0.5, 1, "lost")

@@ -9,5 +9,6 @@ aggregated:
 evaluation:
   task: gsm8k
   data: ${GSM8K:-}  # A local file. Without one, the hub's.
+  chat: true
   examples: 100
   max_tokens: 128

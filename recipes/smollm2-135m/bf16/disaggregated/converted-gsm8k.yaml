@@ -15,5 +15,6 @@ gateway:
 evaluation:
   task: gsm8k
   data: ${GSM8K:-}  # A local file. Without one, the hub's.
+  chat: true
   examples: 100
   max_tokens: 128
