@@ -2,14 +2,19 @@
 
 import asyncio
 import gc
+import itertools
+import json
 import os
 import random
+import re
 import signal
 import statistics
 import time
+from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
+import uvloop
 
 from tests.support import tiny
 from tests.support.processes import Up, eventually
@@ -77,44 +82,56 @@ def test_memory_sockets_and_threads_stay_flat(model):
         assert last[2] <= threads + 2, role  # Pools of threads fill as calls happen to overlap.
 
 
-async def flood(url, rate, seconds):
-    """Requests at random times. For each: its status, how long that took, and if it finished."""
-    chance = random.Random(0)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+class Flood:
+    """A bare HTTP client, since a library's would take the cores that are being measured."""
 
-        async def ask():
-            body = {"prompt": tiny.prompt_of(64, chance.random()), "max_tokens": 64}
-            started = time.monotonic()
-            async with session.post(url + "/v1/completions", json=body | {"ignore_eos": True}) as r:
-                reply = await r.json()
-            is_whole = r.status == 200 and reply["usage"]["completion_tokens"] == 64
-            return r.status, time.monotonic() - started, is_whole
+    def __init__(self, url):
+        self._port, self._idle = urlsplit(url).port, []
+        options = {"max_tokens": 64, "ignore_eos": True}
+        bodies = (json.dumps({"prompt": tiny.prompt_of(64, n), **options}) for n in range(2000))
+        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n"
+        self._requests = itertools.cycle([(head.format(len(x)) + x).encode() for x in bodies])
 
-        if rate is None:  # As many as fit, all the time.
+    async def ask(self):
+        """Its status, how long that took, and whether it has all its tokens."""
+        started = time.monotonic()
+        line = (
+            self._idle.pop()
+            if self._idle
+            else await asyncio.open_connection("127.0.0.1", self._port)
+        )
+        line[1].write(next(self._requests))
+        head = await line[0].readuntil(b"\r\n\r\n")
+        body = await line[0].readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        self._idle.append(line)
+        return int(head[9:12]), time.monotonic() - started, b'"completion_tokens":64' in body
 
-            async def client():
-                deadline, results = time.monotonic() + seconds, []
-                while time.monotonic() < deadline:
-                    results.append(await ask())
-                return results
+    async def run(self):
+        """The rate that it serves with every place taken, and the outcomes at ten times that."""
+        started, finished = time.monotonic(), []
 
-            clients = await asyncio.gather(*(client() for _ in range(RUNNING + QUEUED)))
-            return [result for results in clients for result in results]
-        at, tasks = time.monotonic(), []
-        for _ in range(int(rate * seconds)):
-            at += chance.expovariate(rate)
+        async def client():
+            while time.monotonic() < started + 10:
+                finished.append(await self.ask())
+
+        await asyncio.gather(*(client() for _ in range(RUNNING + QUEUED)))
+        capacity = sum(is_whole for *_, is_whole in finished) / (time.monotonic() - started)
+        chance, at, tasks = random.Random(0), time.monotonic(), []
+        for _ in range(int(10 * capacity * 20)):
+            at += chance.expovariate(10 * capacity)
             await asyncio.sleep(at - time.monotonic())
-            tasks.append(asyncio.create_task(ask()))
-        return await asyncio.gather(*tasks)
+            tasks.append(asyncio.create_task(self.ask()))
+        outcomes = [await task for task in tasks]
+        for _, writer in self._idle:
+            writer.close()
+        return capacity, outcomes
 
 
 def test_at_ten_times_capacity_the_admitted_finish_and_the_rest_are_refused_at_once(model):
     limits = {"decode__max_running_requests": RUNNING, "gateway__max_queued_requests": QUEUED}
     with Up(model, **limits) as mesh:
-        started = time.monotonic()
-        capacity = len(asyncio.run(flood(mesh.url, None, 10))) / (time.monotonic() - started)
         gc.disable()  # A full collection here, with torch loaded, would be timed as the gateway's.
-        results = asyncio.run(flood(mesh.url, 10 * capacity, 20))
+        capacity, results = uvloop.run(Flood(mesh.url).run())
         gc.enable()
         mesh.await_idle()
     refusals = sorted(seconds for status, seconds, _ in results if status == 429)
