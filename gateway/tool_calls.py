@@ -57,7 +57,7 @@ def _dump(value: object) -> str:
 
 
 def read_call(text: str, tools: Sequence[Tool]) -> ToolCall | None:
-    """What stood between the markers: JSON, or Qwen3.5's tags. None unless it calls a tool."""
+    """What stood between the markers: JSON, or `<function=` tags. None unless it calls a tool."""
     by_name = {tool.name: tool for tool in tools}
     if tagged := re.fullmatch(r"\s*<function=([^>]*)>(.*)</function>\s*", text, re.DOTALL):
         name = tagged[1]

@@ -99,7 +99,7 @@ def test_a_schema_and_prompt_scores_hold_while_every_decode_worker_is_briefly_fr
     for name in NAMES[2:]:
         mesh.processes[name].send(signal.SIGCONT)
     found = by_choice([*begun, *stream])
-    assert failovers(mesh, "worker_lost") == lost + 2
+    assert failovers(mesh, "worker_lost") >= lost + 2  # A retry can meet the other frozen one.
     assert found == by_choice(events(mesh.request(PROMPT, COUNT, stream=True, n=2, **options)))
 
 

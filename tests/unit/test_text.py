@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pdmesh.gateway.request import Chat
 from pdmesh.gateway.text import TextStream
 from pdmesh.gateway.tokenizer import Tokenizer
 
@@ -59,7 +60,7 @@ def test_tokens_give_back_their_exact_bytes(tokenizer):
 
 def test_a_chat_is_tokenized_as_transformers_does(tokenizer, reference):
     expected = reference.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)
-    assert tokenizer.encode_chat(CHAT) == expected["input_ids"]
+    assert tokenizer.encode(tokenizer.render(Chat(CHAT)), False) == expected["input_ids"]
     assert tokenizer.eos_ids == {tiny.EOS}
 
 
@@ -75,4 +76,4 @@ def test_a_template_that_cannot_render_is_the_requests_error(model, tmp_path, te
     folder = shutil.copytree(model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(RequestError, match=message):
-        Tokenizer(folder).encode_chat(CHAT)
+        Tokenizer(folder).render(Chat(CHAT))
