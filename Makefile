@@ -1,12 +1,15 @@
 PYTHON ?= python3
 # Options for `pdmesh up` in `make run`, and for pytest in `make test`.
 ARGS ?=
+# For `make bench`: where the peers are built, and what is served.
+PEERS ?= $(HOME)/.cache/pdmesh/peers
+MODELS ?= HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-cluster test-tools simulate chaos soak lint protos release-protos docs screenshots constraints clean
+.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-cluster test-tools test-gpu test-neon bench simulate chaos soak lint protos release-protos docs screenshots constraints clean
 
 install: $(INSTALLED)
 
@@ -55,6 +58,21 @@ test-install: $(INSTALLED)
 # Mooncake and NIXL over verbs, in an emulated machine with Soft-RoCE.
 test-rdma: $(INSTALLED)
 	scripts/rdma-guest.sh env PYTHONPATH=$(CURDIR) $(BIN)/python -m tests.rdma.check
+
+# The Triton kernels, CUDA graphs and whole meshes, on a real GPU.
+test-gpu: $(INSTALLED)
+	TEST_ON_GPU=1 scripts/offline.sh $(BIN)/pytest tests/gpu -m "" $(ARGS)
+
+# The Arm build of the CPU kernels, in QEMU.
+test-neon: $(INSTALLED)
+	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-g++ >/dev/null || bash -c \
+	  'source scripts/system-packages.sh; system_packages "for Arm" g++-aarch64-linux-gnu qemu-user'
+	$(BIN)/pytest tests/neon $(ARGS)
+
+# pdmesh beside llama.cpp and vLLM. It rewrites the comparisons in docs/performance.md.
+bench: $(INSTALLED)
+	scripts/install-peers.sh $(PEERS) $(MODELS)
+	scripts/offline.sh $(BIN)/python benchmarks/compare.py --peers $(PEERS) --models $(MODELS) $(ARGS)
 
 # The real handoff, scheduling and failover code, through 10,000 seeded schedules of faults.
 simulate: $(INSTALLED)

@@ -1,8 +1,7 @@
 """The routing policies. Each gives a replica a cost; of equals, the longest unused is chosen."""
 
 from collections.abc import Callable
-
-from .members import Prompt, Target
+from typing import NamedTuple
 
 MISS_WEIGHT = 4
 """A token computed again also delays whatever comes after it, and takes room in a second cache."""
@@ -10,14 +9,19 @@ HIT_WORTH_REQUESTS = 4
 """A decode replica that has a whole prompt may be this much busier than one that has none."""
 
 
-def _cache_aware(target: Target, prompt: Prompt) -> float:
-    if target.member.is_decode:
-        return target.load + HIT_WORTH_REQUESTS * target.uncached_tokens / len(prompt.token_ids)
-    return target.load + MISS_WEIGHT * target.uncached_tokens
+class Weights(NamedTuple):
+    """What a replica's load costs, and each token of the prompt that it lacks."""
+
+    load: float
+    uncached_token: float
 
 
-POLICIES: dict[str, Callable[[Target, Prompt], float]] = {
-    "round_robin": lambda target, prompt: 0,
-    "least_load": lambda target, prompt: target.load,
+def _cache_aware(is_decode: bool, prompt_tokens: int) -> Weights:
+    return Weights(prompt_tokens, HIT_WORTH_REQUESTS) if is_decode else Weights(1, MISS_WEIGHT)
+
+
+POLICIES: dict[str, Callable[[bool, int], Weights]] = {
+    "round_robin": lambda is_decode, prompt_tokens: Weights(0, 0),
+    "least_load": lambda is_decode, prompt_tokens: Weights(1, 0),
     "cache_aware": _cache_aware,
 }

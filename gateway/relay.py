@@ -22,7 +22,9 @@ from pdmesh.v1.decode_pb2 import DecodeGenerateRequest, DecodeGenerateResponse
 from pdmesh.v1.decode_pb2_grpc import DecodeStub
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 
-from .members import Member, Prompt
+from .cache_index import Prompt
+from .feed import Slot
+from .members import Member
 from .router import History, Route, Router
 from .timelines import Timeline
 
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 Call = grpc.aio.UnaryStreamCall[DecodeGenerateRequest, DecodeGenerateResponse]
 
 METHOD = "pdmesh.v1.Decode/Generate"
+OUT_OF_BOUNDS = "it sent a token outside the vocabulary, or beyond max_tokens"
 FIRST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 0.25
 MAX_FULL_WORKERS = 3
@@ -76,6 +79,8 @@ class Relay:
         self._give_up_at: float | None = None
         self._pause_s = FIRST_PAUSE_S
         self._call: Call | None = None
+        self._slot = Slot(0, 0)
+        self._is_on_feed = self._is_fake = False
         self._is_moved = False
         self._stopped: RequestError | None = None
         self.member: Member | None = None
@@ -111,13 +116,15 @@ class Relay:
     def _attempt(self, route: Route) -> Iterator[Call]:
         member, info = route.decode.member, route.decode.member.record.info
         attributes = {"pdmesh.decode_worker": info.id}
+        message, feed = self._to_decode(route), member.feed
         with (
             route,
             member.contact.in_use() as channel,
+            feed.slot(message.max_tokens) as self._slot,
             tracing.rpc_client_span(METHOD, self._span, info.address, attributes) as span,
         ):
-            metadata = tracing.to_metadata(span)
-            call = DecodeStub(channel).Generate(self._to_decode(route), metadata=metadata)
+            message.feed, message.feed_slot, self._is_on_feed = feed.name, self._slot.number, False
+            call = DecodeStub(channel).Generate(message, metadata=tracing.to_metadata(span))
             self._timeline.on_attempt(info.id)
             self._history.tried.add(info.incarnation)
             self._call, self._is_moved, self.member = call, False, member
@@ -154,6 +161,11 @@ class Relay:
         return message
 
     async def _next(self, call: Call, route: Route) -> DecodeGenerateResponse:
+        if self._is_on_feed:
+            if (token_id := await self._slot.next()) is not None:
+                return self._fed(token_id)
+            if not (self._slot.is_whole or self._is_moved):
+                raise _LostError("its feed broke off")
         while (reply := await self._read(call)).failed_prefill:
             self._history.tried.add(reply.failed_prefill)
             self._note("handoff_failed", route.decode.member)
@@ -165,18 +177,31 @@ class Relay:
         if reply.finish_reason not in (0, FINISH_REASON_STOP, FINISH_REASON_LENGTH):
             raise _LostError("it sent an unknown finish reason")
         if not is_in_vocabulary(token, self._vocab_size) or (is_last and not reply.finish_reason):
-            raise _LostError("it sent a token outside the vocabulary, or beyond max_tokens")
+            raise _LostError(OUT_OF_BOUNDS)
         num_scores = len(self._request.token_ids) - 1 if self._request.sampling.score_prompt else 0
         if len(token.prompt) != (0 if answer else num_scores):
             raise _LostError("it sent the wrong number of prompt logprobs")
         if not answer:
             self._history.fingerprint = route.decode.member.record.info.fingerprint
-            self._request.max_tokens, self._cached_tokens = self._max_tokens, reply.cached_tokens
+            self._request.max_tokens = self._max_tokens
+            self._cached_tokens = min(reply.cached_tokens, len(self._request.token_ids))
         answer.append(token.id)
         route.prompt_done()
         self._was_admitted, self._give_up_at = True, None
-        reply.cached_tokens = min(self._cached_tokens, len(self._request.token_ids))
+        reply.cached_tokens = self._cached_tokens
+        self._is_on_feed, self._is_fake = reply.continues_on_feed, reply.fake
+        if self._is_on_feed and self._request.sampling.HasField("logprobs"):
+            raise _LostError("it sent tokens without their logprobs")
         self._timeline.on_token(reply.cached_tokens)
+        return reply
+
+    def _fed(self, token_id: int) -> DecodeGenerateResponse:
+        if token_id >= self._vocab_size or len(self._history.answer) + 1 >= self._max_tokens:
+            raise _LostError(OUT_OF_BOUNDS)
+        self._history.answer.append(token_id)
+        self._timeline.on_token(self._cached_tokens)
+        reply = DecodeGenerateResponse(fake=self._is_fake, cached_tokens=self._cached_tokens)
+        reply.token.id = token_id
         return reply
 
     async def _read(self, call: Call) -> DecodeGenerateResponse:
@@ -237,12 +262,16 @@ class Relay:
             other = self._route().decode
         except RequestError:
             return False
-        if other.load < other.member.places_per_replica and self._call:
-            self._is_moved = True
-            return self._call.cancel()
-        return False
+        return other.load < other.member.places_per_replica and self._leave()
 
     def stop(self, error: RequestError) -> None:
-        self._stopped, self._is_moved = error, True
-        if self._call:
-            self._call.cancel()
+        self._stopped = error
+        self._leave()
+
+    def _leave(self) -> bool:
+        """Ends the attempt under way, unless it has ended by itself."""
+        if not (self._call and self._call.cancel()):
+            return False
+        self._is_moved = True
+        self._slot.end(is_whole=False)
+        return True

@@ -1,24 +1,30 @@
 """Which workers can serve, and which should serve the next request."""
 
 import asyncio
+import heapq
 import logging
 import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
-from pdmesh.handoff.pairings import is_fake
 from pdmesh.rpc.roster import Contact
 from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
 from pdmesh.v1.worker_pb2 import WORKER_STATE_DRAINING, ModelFingerprint, WorkerRecord
 
-from .members import Member, Prompt, Target
+from .cache_index import CacheIndex, Prompt
+from .members import Member, Seat
 from .policies import POLICIES
 
 log = logging.getLogger(__name__)
 
 MAX_PREFILL_CHOICES = 3
+
+_Rank = tuple[int, float, int, int, Seat]
+"""Doubts about it, its cost, its last turn and its age. The least is the best."""
 
 
 @dataclass
@@ -32,44 +38,58 @@ class History:
     """Incarnations that it would rather not meet again."""
 
 
-@dataclass
 class Route:
     """The chosen replicas, which are charged with the request within a `with` block."""
 
-    decode: Target
-    prefills: list[Target]
-    """Best first."""
-    prompt_tokens: int = 0
-    """Those still charged to the first prefill worker."""
-
-    def __post_init__(self) -> None:
+    def __init__(self, decode: Seat, prefills: dict[Seat, int]) -> None:
+        """`prefills` has the tokens that each lacks, best first."""
+        self.decode = decode
+        self.prefills = list(prefills)
         self.choices = [
             PrefillChoice(
-                incarnation=target.member.record.info.incarnation,
-                replica=target.replica,
-                backlog_tokens=target.load,
-                uncached_tokens=target.uncached_tokens,
+                incarnation=seat.member.incarnation,
+                replica=seat.replica,
+                backlog_tokens=seat.load,
+                uncached_tokens=uncached_tokens,
             )
-            for target in self.prefills
+            for seat, uncached_tokens in prefills.items()
         ]
+        self._prompt_tokens = 0
+        """Those still charged to the first prefill worker."""
 
     def __enter__(self) -> Self:
-        self.decode.charge(1)
+        self.decode.sent += 1
         self.decode.take_turn()
         for prefill in self.prefills[:1]:
-            self.prompt_tokens = prefill.uncached_tokens
-            prefill.charge(self.prompt_tokens)
+            self._prompt_tokens = self.choices[0].uncached_tokens
+            prefill.sent += self._prompt_tokens
             prefill.take_turn()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.prompt_done()
-        self.decode.charge(-1)
+        self.decode.sent -= 1
 
     def prompt_done(self) -> None:
-        if self.prompt_tokens:
-            self.prefills[0].charge(-self.prompt_tokens)
-        self.prompt_tokens = 0
+        if self._prompt_tokens:
+            self.prefills[0].sent -= self._prompt_tokens
+            self._prompt_tokens = 0
+
+
+class _View:
+    """The usable workers. It is made again when one changes in more than its load."""
+
+    def __init__(self, members: Collection[Member]) -> None:
+        decodes = [member for member in members if member.is_decode and not member.obstacle]
+        # Fake ones serve only where no other has joined, ready or not.
+        real = [member for member in decodes if not member.is_fake]
+        self.decodes = [member for member in real or decodes if member.is_usable]
+        self.prefills = {m.incarnation for m in members if m.is_usable and not m.is_decode}
+        self.shortest_prefill = min(
+            (m.context_length for m in members if m.incarnation in self.prefills), default=0
+        )
+        self.places = sum(member.record.info.max_running_requests for member in self.decodes)
+        self.context_length = max((member.context_length for member in self.decodes), default=0)
 
 
 class Router:
@@ -84,7 +104,12 @@ class Router:
         )
         self.local_prefill = LocalPrefill.Value(f"LOCAL_PREFILL_{mode}")
         self.members: dict[str, Member] = {}
+        self.caches = CacheIndex()
         self.changed = asyncio.Event()
+
+    @cached_property
+    def _view(self) -> _View:
+        return _View(self.members.values())
 
     def on_member(self, incarnation: str, contact: Contact | None) -> None:
         if contact is None:
@@ -94,14 +119,17 @@ class Router:
         else:
             record = contact.record
             if (member := self.members.get(incarnation)) is None:
-                member = self.members[incarnation] = Member(contact)
+                member = self.members[incarnation] = Member.of(incarnation, contact)
             if record.status.state == WORKER_STATE_DRAINING and member.draining_since is None:
                 member.draining_since = time.monotonic()
                 self._draining.add(incarnation)
             if not member.obstacle and (obstacle := self._obstacle(record)):
                 member.obstacle = f"{record.info.id} {obstacle}"
                 log.warning("not routing to %s", f"{record.info.id}: it {obstacle}")
-            self._all_joined = self._all_joined or not self._yet_to_join()
+            if not member.refresh():
+                return
+        vars(self).pop("_view", None)
+        self._all_joined = self._all_joined or not self._yet_to_join()
         (self.has_draining.set if self._draining else self.has_draining.clear)()
         self.changed.set()
 
@@ -111,7 +139,7 @@ class Router:
         if settings.routing_policy == "cache_aware" or settings.local_prefill == "auto":
             for member in self.members.values():
                 if member.is_usable and not member.watch:
-                    member.watch = asyncio.create_task(member.watch_cache())
+                    member.watch = asyncio.create_task(self.caches.watch(member))
 
     def _obstacle(self, record: WorkerRecord) -> str:
         info, name = record.info, self._settings.model_name
@@ -124,46 +152,33 @@ class Router:
             )
         return ""
 
-    def _decodes(self) -> list[Member]:
-        """Fake ones serve only where no other has joined, ready or not."""
-        decodes = [m for m in self.members.values() if m.is_decode and not m.obstacle]
-        real = [member for member in decodes if not is_fake(member.record.info)]
-        return [member for member in real or decodes if member.is_usable]
-
     def _needs_no_prefill(self, decode: Member) -> bool:
-        return bool(self.local_prefill) or is_fake(decode.record.info)
-
-    def _partners(self, decode: Member) -> list[Member]:
-        agreed = (
-            p.prefill_incarnation
-            for p in decode.record.status.pairings
-            if p.transport and not p.error
-        )
-        return [m for key in agreed if (m := self.members.get(key)) is not None and m.is_usable]
+        return bool(self.local_prefill) or decode.is_fake
 
     def _yet_to_join(self) -> str:
         """A worker has joined when it is paired, so that a refusal comes before readiness."""
-        partners = [self._partners(decode) for decode in self._decodes()]
-        prefills = len({prefill for group in partners for prefill in group})
+        partners = [decode.agreed & self._view.prefills for decode in self._view.decodes]
+        prefills = len(frozenset[str]().union(*partners))
         decodes = sum(bool(group) or not self._settings.expect_prefill for group in partners)
         expected = self._settings.expect_prefill, self._settings.expect_decode
         if prefills >= expected[0] and decodes >= expected[1]:
             return ""
         return f"{prefills} of {expected[0]} prefill and {decodes} of {expected[1]} decode workers"
 
-    def _serving(self) -> list[tuple[Member, list[Member]]]:
-        """Each decode worker that can take a request, with its prefill workers."""
-        decodes = self._decodes()
-        if not decodes:
+    def _serving(self) -> list[Member]:
+        """The decode workers that can take a request."""
+        view = self._view
+        if not view.decodes:
             obstacles = [m.obstacle for m in self.members.values() if m.is_decode and m.obstacle]
             reasons = ["no decode worker is available", *obstacles[:1]]
             raise RequestError(Code.UNAVAILABLE, ": ".join(reasons))
-        options = [(decode, self._partners(decode)) for decode in decodes]
-        options = [option for option in options if option[1] or self._needs_no_prefill(option[0])]
-        if not options:
+        if self.local_prefill:
+            return view.decodes
+        serving = [m for m in view.decodes if m.is_fake or not m.agreed.isdisjoint(view.prefills)]
+        if not serving:
             reason = "no prefill worker is available, and gateway.local_prefill is never"
             raise RequestError(Code.UNAVAILABLE, reason)
-        return options
+        return serving
 
     def why_not_ready(self) -> str | None:
         if not self._all_joined and (joined := self._yet_to_join()):
@@ -188,44 +203,54 @@ class Router:
 
     def places(self) -> int:
         """Requests that the decode workers can run at once."""
-        return sum(decode.record.info.max_running_requests for decode in self._decodes())
+        return self._view.places
 
     def context_length(self) -> int:
-        return max((decode.record.info.context_length for decode in self._decodes()), default=0)
+        return self._view.context_length
 
     def route(
         self, prompt: Prompt, answer_tokens: int, history: History | None = None
     ) -> Route | None:
         """None if it fits no worker. `prompt` includes the answer so far."""
-        history, now = history or History(), time.monotonic()
-        length, cost = len(prompt.token_ids), POLICIES[self._settings.routing_policy]
-
-        def rank(target: Target) -> tuple[float, int]:
-            return cost(target, prompt), target.last_turn
-
-        def doubts(target: Target) -> tuple[bool, bool]:
-            member = target.member
-            was_tried = member.record.info.incarnation in history.tried
-            return was_tried, bool(member.breaker.pause_left_s(now))
-
-        def best_replica(member: Member) -> Target:
-            return min(Target.each_of(member, prompt), key=rank)
-
-        serving, options = self._serving(), []
-        serving = [
-            x for x in serving if history.fingerprint in (None, x[0].record.info.fingerprint)
-        ]
-        if not serving:
+        history, length, members = history or History(), len(prompt.token_ids), self.members
+        decodes, fitting = self._serving(), self._view.prefills
+        if history.fingerprint is not None:
+            decodes = [m for m in decodes if m.record.info.fingerprint == history.fingerprint]
+        if not decodes:
             raise RequestError(Code.UNAVAILABLE, "no decode worker with the same weights is left")
-        for member, partners in serving:
-            # If only its answer makes it too long for them, the decode worker computes it.
-            asked = length - len(history.answer)
-            fitting = [p for p in partners if p.record.info.context_length >= asked]
-            fits = member.record.info.context_length >= length + answer_tokens
-            if fits and (fitting or self._needs_no_prefill(member)):
-                options.append((best_replica(member), fitting))
-        if not options:
+        # If only its answer makes it too long for them, the decode worker computes it.
+        if (asked := length - len(history.answer)) > self._view.shortest_prefill:
+            fitting = {key for key in fitting if members[key].context_length >= asked}
+        decodes = [member for member in decodes if member.context_length >= length + answer_tokens]
+        alone = {member for member in decodes if member.agreed.isdisjoint(fitting)}
+        decodes = [m for m in decodes if m not in alone or self._needs_no_prefill(m)]
+        if not decodes:
             return None
-        decode, fitting = min(options, key=lambda x: (doubts(x[0]), not x[1], rank(x[0])))
-        prefills = sorted(map(best_replica, fitting), key=lambda x: (doubts(x), rank(x)))
-        return Route(decode, prefills[:MAX_PREFILL_CHOICES])
+        cached, now, tried = self.caches.cached_tokens(prompt), time.monotonic(), history.tried
+
+        def ranks(candidates: Iterable[Member], is_decode: bool) -> list[_Rank]:
+            """It runs for every replica, so it calls nothing."""
+            per_load, per_token = POLICIES[self._settings.routing_policy](is_decode, length)
+            return [
+                (
+                    4 * (member.incarnation in tried)
+                    + 2 * (member.breaker.open_until > now)
+                    + (member in alone),
+                    per_load * (seat.sent if seat.sent > seat.reported else seat.reported)
+                    - per_token * (cached[seat] if seat in cached else 0),  # noqa: SIM401
+                    seat.last_turn,
+                    seat.order,
+                    seat,
+                )
+                for member in candidates
+                for seat in member.seats
+            ]
+
+        decode = min(ranks(decodes, True))[-1]
+        partners = ranks(map(members.__getitem__, decode.member.agreed & fitting), False)
+        heapq.heapify(partners)
+        best: dict[Member, Seat] = {}
+        while partners and len(best) < MAX_PREFILL_CHOICES:
+            seat = heapq.heappop(partners)[-1]
+            best.setdefault(seat.member, seat)
+        return Route(decode, {seat: length - cached.get(seat, 0) for seat in best.values()})

@@ -46,7 +46,9 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     vocab_size = read_spec(folder, settings.model, settings.model_overrides).config.vocab_size
     generator = Generator(settings, folder, vocab_size)
     heartbeat = Heartbeat(settings.heartbeat_s, settings.heartbeat_timeout_s)
-    roster = Roster(settings.bootstrap, access, heartbeat, generator.router.on_member)
+    roster = Roster(
+        settings.bootstrap, access, heartbeat, generator.router.on_member, follows_loads=True
+    )
 
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(generator), rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, serving=False)

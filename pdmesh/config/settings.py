@@ -40,7 +40,7 @@ Ranks = Annotated[int, Field(gt=0, le=1024)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc", "fake"]
-Backend = Literal["auto", "torch", "native"]
+Backend = Literal["auto", "torch", "native", "triton"]
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -164,8 +164,11 @@ class WorkerSettings(MemberSettings):
     """The torch device for the model and the cache. `auto` is `cuda` where there is a GPU."""
     dtype: FloatType = "auto"
     """Type to compute in. `auto` is float32 on a CPU and bfloat16 elsewhere."""
+    weight_dtype: Literal["auto", "int8"] = "auto"
+    """`auto` keeps weights as stored. `int8` rounds float ones as they load, for faster answers on
+    a CPU. Workers pair only with the same."""
     attention_backend: Backend = "auto"
-    """Kernels for attention and linear layers. `auto` is `native` wherever that can run."""
+    """Kernels for attention and linear layers. `auto` is `native` on a CPU, `triton` on a GPU."""
     prefill_attention_backend: Backend = "auto"
     """Kernels for attention over prompts. `auto` is `attention_backend`."""
     decode_attention_backend: Backend = "auto"
@@ -346,6 +349,8 @@ class DecodeSettings(WorkerSettings):
     """With `gateway.local_prefill=auto`, it computes any prompt of which it lacks no more."""
     target_gap_ms: Seconds = 100.0
     """The gap between tokens that it tries to keep while it computes such prompts."""
+    cuda_graphs: bool = True
+    """On a GPU, replay steps of answers as CUDA graphs, where the model allows."""
     handshake_timeout_s: Seconds = 15.0
     """Time allowed for a handshake and its test read."""
     handoff_timeout_s: Seconds = 600.0

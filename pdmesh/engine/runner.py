@@ -1,12 +1,18 @@
 """Runs one rank's part of a step: the model, on rank 0 the sampler, and any head."""
 
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
+
 import torch
 from torch import Tensor
 
+from pdmesh.engine.batch_sampler import Draw, sample_batch, score_batch
 from pdmesh.engine.drafter import draft
 from pdmesh.engine.grammars import GrammarError, Grammars
+from pdmesh.engine.graphs import Graphs
 from pdmesh.engine.sampler import sample, score
 from pdmesh.engine.steps import Batch, Entry, Outcome
+from pdmesh.kv.device import settle, to_device
 from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.pool import KvPool
 from pdmesh.models.decoder import Decoder
@@ -18,8 +24,13 @@ SCORED_ROWS_AT_ONCE = 64
 
 
 class Runner:
-    def __init__(self, model: Decoder, pool: KvPool, grammars: Grammars) -> None:
+    def __init__(
+        self, model: Decoder, pool: KvPool, grammars: Grammars, graphs: Graphs | None = None
+    ) -> None:
         self._grammars = grammars
+        self._graphs = graphs
+        self._in_batches = pool.device.type != "cpu"
+        """On a GPU, each look at a row would wait for the device."""
         self._model = model
         self._pool = pool
 
@@ -32,7 +43,11 @@ class Runner:
         wanted = [index for index, entry in enumerate(entries) if entry.sampling]
         scored = [index for index, entry in enumerate(entries) if entry.num_scores is not None]
         token_ids = [id_ for entry in entries for id_ in entry.token_ids]
-        hidden, logits = model.forward(step, token_ids, wanted, every_row=bool(scored))
+        graphs = None if any(span.is_prompt for span in step.spans) else self._graphs
+        if graphs and (replayed := graphs.run(step.spans, token_ids)) is not None:
+            hidden, logits = replayed, model.logits(replayed)
+        else:
+            hidden, logits = model.forward(step, token_ids, wanted, every_row=bool(scored))
         scores: list[list[Token]] = [[] for _ in entries]
         for index in scored:
             scores[index] = self._score(entries[index], hidden[step.first_rows[index] :])
@@ -40,15 +55,15 @@ class Runner:
         errors = [""] * len(entries)
         self._grammars.keep_only({entry.key for entry in entries})
         if logits is not None:
-            by_entry = logits.split_with_sizes([entries[i].span.num_guesses + 1 for i in wanted])
-            for index, rows in zip(wanted, by_entry, strict=True):
-                tokens[index], errors[index] = self._accept(entries[index], rows)
+            accepted = self._accept(logits, [entries[index] for index in wanted])
+            for index, outcome in zip(wanted, accepted, strict=True):
+                tokens[index], errors[index] = outcome
         drafts: list[list[int]] = [[] for _ in entries]
         if model.head or any(entry.span.num_guesses for entry in entries):
             following = self._following(step, entries, tokens)
             step.commit(list(map(len, following)))
             drafts = draft(model, step, batch, hidden, following)
-        self._pool.settle()
+        settle(self._pool.device)
         return list(map(Outcome, tokens, drafts, scores, errors))
 
     def _score(self, entry: Entry, hidden: Tensor) -> list[Token]:
@@ -57,30 +72,56 @@ class Runner:
         scores = []
         for start in range(0, len(targets), SCORED_ROWS_AT_ONCE):
             ids = targets[start : start + SCORED_ROWS_AT_ONCE]
-            if (logits := self._model.logits(hidden[start : start + len(ids)])) is not None:
+            if (logits := self._model.logits(hidden[start : start + len(ids)])) is None:
+                continue
+            if self._in_batches:
+                where = to_device(torch.tensor(ids), logits.device)
+                scores += score_batch(logits, where, [entry.num_scores] * len(ids))
+            else:
                 pairs = zip(logits, ids, strict=True)
                 scores += [score(row, id_, entry.num_scores or 0) for row, id_ in pairs]
         return scores
 
-    def _accept(self, entry: Entry, logits: Tensor) -> tuple[list[Token], str]:
-        """Draws at each row in turn, while the draw is the guess that the next row assumed."""
+    def _draws(self, entry: Entry, first_row: int) -> Iterator[Draw]:
+        """Each assumes that the guesses before it were right."""
         sampling, history, allowed = entry.sampling, entry.history, None
         assert sampling
-        tokens, first = list[Token](), entry.span.end - entry.span.num_guesses
-        guesses = [*entry.token_ids[first - entry.span.start :], None]
-        for index, guess in enumerate(guesses):
+        first = entry.span.end - entry.span.num_guesses
+        for index, guess in enumerate([*entry.guesses, None]):
             if sampling.grammar:
                 answer = history[sampling.answer_start :]
                 try:
-                    mask = self._grammars.allowed(entry.key, sampling.grammar, answer)
-                except GrammarError as error:  # After a guess, the next step will meet it again.
-                    return (tokens, "") if tokens else ([Token()], str(error))
-                allowed = torch.from_numpy(mask)
-            tokens.append(sample(logits[index], sampling, first + index, history, allowed))
-            if tokens[-1].id != guess:
-                break
-            history = history and [*history, tokens[-1].id]
-        return tokens, ""
+                    allowed = self._grammars.allowed(entry.key, sampling.grammar, answer)
+                except GrammarError:
+                    if index:  # After a guess, the next step will meet it again.
+                        return
+                    raise
+            yield Draw(first_row + index, sampling, first + index, history, allowed)
+            if guess is None or (allowed is not None and not allowed[guess]):
+                return
+            history = history and [*history, guess]
+
+    def _accept(self, logits: Tensor, entries: list[Entry]) -> list[tuple[list[Token], str]]:
+        """Each entry's tokens, up to the first that isn't its guess, and any grammar's error."""
+
+        def alone(draw: Draw) -> Token:
+            allowed = None if draw.allowed is None else torch.from_numpy(draw.allowed)
+            return sample(logits[draw.row], draw.sampling, draw.position, draw.history, allowed)
+
+        errors, drawn, planned = [""] * len(entries), [[Token()] for _ in entries], {}
+        first_rows = accumulate((entry.span.num_guesses + 1 for entry in entries), initial=0)
+        for index, (entry, first_row) in enumerate(zip(entries, first_rows, strict=False)):
+            try:
+                if self._in_batches:
+                    planned[index] = list(self._draws(entry, first_row))
+                else:
+                    drawn[index] = _standing(map(alone, self._draws(entry, first_row)), entry)
+            except GrammarError as error:
+                errors[index] = str(error)
+        tokens = iter(sample_batch(logits, [draw for own in planned.values() for draw in own]))
+        for index, own in planned.items():
+            drawn[index] = _standing(list(islice(tokens, len(own))), entries[index])
+        return list(zip(drawn, errors, strict=True))
 
     def _share_latents(self, pages: list[int]) -> None:
         """A handoff brings a latent to the first rank alone."""
@@ -111,3 +152,12 @@ class Runner:
             + (ids or [entry.next_token])
             for entry, ids in zip(entries, drawn, strict=True)
         ]
+
+
+def _standing(tokens: Iterable[Token], entry: Entry) -> list[Token]:
+    standing = []
+    for token, guess in zip(tokens, [*entry.guesses, None], strict=False):
+        standing.append(token)
+        if token.id != guess:
+            break
+    return standing

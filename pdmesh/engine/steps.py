@@ -57,6 +57,10 @@ class Entry:
     num_scores: int | None = None
     """If its prompt is scored, the likeliest tokens to report with each."""
 
+    @property
+    def guesses(self) -> list[int]:
+        return self.token_ids[self.span.rows - self.span.num_guesses :]
+
     @classmethod
     def of(cls, work: Work) -> Self:
         sequence, tokens, sampling = work.sequence, work.sequence.tokens, work.sequence.sampling

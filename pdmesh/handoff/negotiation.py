@@ -54,11 +54,13 @@ def common_transports(prefill: WorkerInfo, request: HandshakeRequest) -> list[st
 def agree(prefill: WorkerInfo, request: HandshakeRequest) -> Plan:
     """Raises MismatchError with every reason that the two can't pair."""
     model, theirs = prefill.fingerprint, request.fingerprint
+    weight_types = model.weight_dtype or "auto", theirs.weight_dtype or "auto"
     comparisons: list[Comparison] = [
         ("protocol_version", prefill.protocol_version, request.protocol_version, "upgrade pdmesh"),
         ("fingerprint.config", model.config, theirs.config, SAME_MODEL),
         ("fingerprint.tokenizer", model.tokenizer, theirs.tokenizer, SAME_MODEL),
         ("fingerprint.weights", model.weights, theirs.weights, SAME_MODEL),
+        ("fingerprint.weight_dtype", *weight_types, "set --weight-dtype alike"),
     ]
     if not common_transports(prefill, request):
         ours, offered = (" or ".join(side.transports) for side in (prefill, request))

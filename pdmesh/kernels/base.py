@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from pdmesh.kernels.matrix import Matrix
-from pdmesh.kv.pool import LayerCache
+from pdmesh.kv.pool import KvPool, LayerCache
 from pdmesh.kv.spans import Segment, Span
 from pdmesh.kv.views import Copy, convert
 
@@ -40,6 +41,13 @@ class Attention(Protocol):
         """
 
 
+class RefillableAttention(Attention, Protocol):
+    """For single tokens. Its arrays keep their addresses, as a CUDA graph needs."""
+
+    def refill(self, spans: Sequence[Span]) -> None:
+        """The rows after these spans are padding, as all are at first."""
+
+
 class Recurrence(Protocol):
     """A gated delta net's work on one batch's segments. Rows outside them come back as zeros."""
 
@@ -59,6 +67,36 @@ class Gates(NamedTuple):
     """[head]"""
     strengths: Tensor
     """[row, head]: the share of its error that a token corrects."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    kernels: "Kernels"
+    weight: Tensor
+    epsilon: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.epsilon)
+
+
+class DenseLayer(NamedTuple):
+    """Plain grouped-query attention and a gated MLP, each after a norm, on one rank."""
+
+    mixer_norm: Norm
+    qk_norms: Sequence[Norm]
+    mlp_norm: Norm
+    linears: Sequence[Callable[[Tensor], Tensor]]
+    """To Q, K and V; from attention; the gate and up projections; and down."""
+    rope: Tensor
+    slot: tuple[int, int]
+    """Its cache group, and its place in that."""
+    heads: int
+    scale: float
+
+
+class Stack(Protocol):
+    def __call__(self, x: Tensor, attention: Attention) -> bool:
+        """Takes x through its layers, in place. False if that attention is not its own kind."""
 
 
 class Kernels(ABC):
@@ -104,6 +142,14 @@ class Kernels(ABC):
 
     @abstractmethod
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence: ...
+
+    def refillable_attention(self, rows: int, page_size: int, pages: int) -> RefillableAttention:
+        """`pages` is the most that its rows' page tables hold together."""
+        raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
+
+    def stack(self, layers: Sequence[DenseLayer], pool: KvPool) -> Stack | None:
+        """The layers as one operation, if it has such a thing for them."""
+        return None
 
     def copy_tokens(self, copies: Sequence[Copy]) -> None:
         """Copies between any geometries. All have the same types, layers and number of tokens."""

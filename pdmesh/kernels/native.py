@@ -9,13 +9,24 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from pdmesh.kernels.base import Attention, Gates, Kernels, Linear, Recurrence, Table
+from pdmesh.kernels.base import (
+    Attention,
+    DenseLayer,
+    Gates,
+    Kernels,
+    Linear,
+    Recurrence,
+    Stack,
+    Table,
+)
 from pdmesh.kernels.matrix import Matrix
 from pdmesh.kernels.native_args import CacheView, SlabArguments, address, rows_address
+from pdmesh.kernels.native_attention import NativeAttention
 from pdmesh.kernels.native_linear import NativeLinear
-from pdmesh.kv.pool import LayerCache, allocate_bytes
+from pdmesh.kernels.native_stack import NativeStack
+from pdmesh.kv.pool import KvPool, LayerCache, allocate_bytes
 from pdmesh.kv.spans import Segment, Span
-from pdmesh.kv.views import FP8, Copy, convert
+from pdmesh.kv.views import Copy
 
 ARENA_BYTES = 256 << 20
 CACHE_LINE = 64
@@ -29,69 +40,6 @@ def instruction_sets() -> list[str]:
         return []
     names = [*portable.cpu_instruction_sets(), "portable"]
     return [name for name in names if importlib.util.find_spec(f"pdmesh.kernels._{name}")]
-
-
-class _Attention:
-    def __init__(self, kernels: "NativeKernels", spans: Sequence[Span], page_size: int) -> None:
-        self._kernels = kernels
-        self._page_size = page_size
-        self._spans = spans
-        self._rows = first_page = 0
-        self._fields = array("q")
-        for span in spans:
-            self._fields.extend((self._rows, span.rows, span.start, first_page))
-            self._rows += span.rows
-            first_page += -(-span.end // page_size)
-        self._pages: dict[int, array[int]] = {}
-
-    def _tables(self, cache: LayerCache, view: CacheView) -> tuple[int, int]:
-        if cache.pool not in self._pages:
-            size, flat = self._page_size, array("q")
-            for span in self._spans:
-                pages = span.pages[cache.pool][: -(-span.end // size)]
-                if len(pages) * size < span.end:
-                    raise ValueError(f"{span.end} tokens don't fit in {len(pages)} pages")
-                live = pages[max(0, span.start + 1 - (cache.window or span.end)) // size :]
-                if size != view.page_size or not 0 <= min(live) <= max(live) < view.num_pages:
-                    raise ValueError("the batch's pages are not in this cache")
-                flat.extend(pages)
-            self._pages[cache.pool] = flat
-        return self._fields.buffer_info()[0], self._pages[cache.pool].buffer_info()[0]
-
-    def write(self, cache: LayerCache, keys: Tensor, values: Tensor | None) -> None:
-        scales = cache.key_scale, cache.value_scale
-        for view, x, scale in zip(self._kernels.views(cache), (keys, values), scales, strict=True):
-            if x is not None:
-                x = convert(x, view.dtype, scale)
-                self._kernels.module.write_cache(
-                    rows_address(x, view.dtype, self._rows, view.heads, view.width),
-                    view.address,
-                    *self._tables(cache, view),
-                    x.stride(0),
-                    len(self._spans),
-                )
-
-    def attend(
-        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
-    ) -> Tensor:
-        keys, values = self._kernels.views(cache)
-        heads = queries.shape[1] // keys.heads * keys.heads
-        out = queries.new_empty((self._rows, heads * values.width))
-        self._kernels.module.attend(
-            rows_address(queries, torch.float32, self._rows, heads, keys.width),
-            out.data_ptr(),
-            keys.address,
-            values.address,
-            *self._tables(cache, keys),
-            0 if sinks is None else address(sinks, heads),
-            queries.stride(0),
-            heads,
-            len(self._spans),
-            cache.window,
-            self._kernels.num_threads,
-            float(scale * cache.key_scale if keys.dtype is FP8 else scale),
-        )
-        return out.mul_(cache.value_scale) if values.dtype is FP8 else out
 
 
 class _Recurrence:
@@ -223,7 +171,12 @@ class NativeKernels(Kernels):
         )
 
     def attention(self, spans: Sequence[Span], page_size: int) -> Attention:
-        return _Attention(self, spans, page_size)
+        return NativeAttention(self, spans, page_size)
+
+    def stack(self, layers: Sequence[DenseLayer], pool: KvPool) -> Stack | None:
+        if not NativeStack.suits(layers, pool):
+            return None
+        return NativeStack(self.module.run_stack, self.views, layers, pool)
 
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
         return _Recurrence(self, segments)

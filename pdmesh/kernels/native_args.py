@@ -9,6 +9,7 @@ from pdmesh.kv.views import FP8, Slab
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 FP4_CODE = 4
+INT8_CODE = 5
 
 
 def address(x: Tensor, *shape: int) -> int:

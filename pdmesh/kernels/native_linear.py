@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdmesh.kernels.matrix import Matrix, Quantised
-from pdmesh.kernels.native_args import DTYPE_CODES, FP4_CODE, address
+from pdmesh.kernels.native_args import DTYPE_CODES, FP4_CODE, INT8_CODE, address
 from pdmesh.kv.views import FP8
 
 HALF_PANEL = 16
@@ -48,16 +48,24 @@ class NativeLinear:
         quantisation = 0, 0, 0
         if isinstance(weight, Quantised):
             codes, dtype = by_input(weight.codes), DTYPE_CODES[FP8]
-            if weight.bits == 4:
+            if codes.dtype is torch.int8:
+                if weight.group % HALF_PANEL:
+                    raise ValueError(f"int8 groups must be multiples of {HALF_PANEL} long")
+                dtype = INT8_CODE
+            elif weight.bits == 4:
                 codes, dtype = codes[:, :, 0] | codes[:, :, 1] << 4, FP4_CODE
-            scales = (keep(by_input(x)) for x in (weight.scales, weight.row_scales[:, None]))
-            self._panels = keep(codes)
-            quantisation = next(scales).data_ptr(), next(scales).data_ptr(), weight.group
+            self._scales = keep(by_input(weight.scales))
+            row_scales = keep(by_input(weight.row_scales[:, None]))
+            self._panels, self._group = keep(codes), weight.group
+            quantisation = self._scales.data_ptr(), row_scales.data_ptr(), weight.group
         elif weight.dtype is torch.bfloat16:  # Its halves are interleaved.
             self._panels, dtype = keep(by_input(weight).mT).mT, DTYPE_CODES[weight.dtype]
         else:
             self._panels, dtype = keep(by_input(weight)), DTYPE_CODES[weight.dtype]
         self._fixed = self._depth, self._columns, dtype, int(gated), num_threads, *quantisation
+        self.shape = self._columns, self._depth
+        self.fields = 0, self._panels.data_ptr(), self._bias, 0, 0, 0, *self._fixed
+        """Its LinearArgs, without a batch."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
@@ -74,6 +82,10 @@ class NativeLinear:
         return out
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Of a weight in floats."""
+        """Of a weight in floats or in int8."""
         half = ids // HALF_PANEL
-        return self._panels[half // 2, :, half % 2, ids % HALF_PANEL].float().contiguous()
+        places = half // 2, slice(None), half % 2, ids % HALF_PANEL
+        rows = self._panels[places].float()
+        if self._panels.dtype is torch.int8:
+            rows *= self._scales[places].repeat_interleave(self._group, 1)[:, : self._depth]
+        return rows.contiguous()

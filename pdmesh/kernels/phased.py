@@ -16,6 +16,7 @@ class PhasedAttention:
 
     def __init__(self, prefill: Kernels, decode: Kernels) -> None:
         self._by_phase = {True: prefill, False: decode}
+        self.decode = decode
 
     def __call__(self, spans: Sequence[Span], page_size: int) -> Attention:
         runs = [(k, list(run)) for k, run in groupby(spans, lambda s: self._by_phase[s.is_prompt])]

@@ -16,6 +16,7 @@ from pdmesh.kv.views import convert, read_tokens, write_tokens
 
 # Weights of another type are converted in slices of this size, which stay in the CPU's cache.
 CONVERT_ELEMENTS = 1 << 20
+GPU_FACTOR = 64
 
 
 class _Linear:
@@ -43,7 +44,7 @@ class _Linear:
         if isinstance(self._weight, Tensor) and self._weight.dtype == x.dtype:
             out = functional.linear(x, self._weight)
         else:
-            size = max(1, CONVERT_ELEMENTS // x.shape[1])
+            size = max(1, CONVERT_ELEMENTS * (1 if x.is_cpu else GPU_FACTOR) // x.shape[1])
             slices = (self.rows(slice(at, at + size)) for at in range(0, self._shape[0], size))
             out = torch.cat([functional.linear(x, rows) for rows in slices], dim=1)
         if self._bias is not None:

@@ -15,6 +15,16 @@ from pdmesh.kernels.reference import TorchKernels
 log = logging.getLogger(__name__)
 
 
+def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+    from pdmesh.kernels.gpu.kernels import TritonKernels, is_interpreted
+
+    if device.type != "cuda" and not is_interpreted():
+        raise ImportError(f"it needs --device cuda, and that is {device}")
+    if is_interpreted() and dtype is torch.bfloat16:
+        raise ImportError("Triton's interpreter can't compute in bfloat16; see --dtype")
+    return TritonKernels(device, dtype)
+
+
 def select_kernels(
     setting: str,
     backend: str,
@@ -23,6 +33,14 @@ def select_kernels(
     num_threads: int,
     fallbacks: Counter[str],
 ) -> Kernels:
+    if backend == "triton" or (backend == "auto" and device.type == "cuda"):
+        try:
+            return _triton(device, dtype)
+        except ImportError as error:
+            if backend == "triton":
+                raise StartupError(f"{flag(setting)} triton can't run: {error}") from None
+            log.warning("using the slower torch kernels instead of Triton's: %s", error)
+            fallbacks["kernels"] += 1
     suits_native = device.type == "cpu" and dtype is torch.float32
     if backend == "native" and not suits_native:
         raise StartupError(

@@ -82,11 +82,6 @@ class KvPool:
                 ]
             )
 
-    def settle(self) -> None:
-        """Returns once the device has done all that it was told, so that a peer may read."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
 
 def _values(views: list[Tensor], group: CacheGroup) -> Tensor:
     if group.kind is not GroupKind.LATENT:

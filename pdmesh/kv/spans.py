@@ -59,3 +59,16 @@ def segments(span: Span, first_row: int, state_pool: int, kept_rows: int | None)
         parts.append(Segment(first_row + position - span.start, stop - position, source, target))
         position, source = stop, target
     return parts
+
+
+def checked_pages(
+    span: Span, pool: int, window: int, page_size: int, num_pages: int
+) -> Sequence[int]:
+    """Its pages up to its end. Kernels trust that those within its window are in the pool."""
+    pages = span.pages[pool][: -(-span.end // page_size)]
+    if len(pages) * page_size < span.end:
+        raise ValueError(f"{span.end} tokens don't fit in {len(pages)} pages")
+    live = pages[max(0, span.start + 1 - (window or span.end)) // page_size :]
+    if not 0 <= min(live) <= max(live) < num_pages:
+        raise ValueError("the batch's pages are not in this cache")
+    return pages

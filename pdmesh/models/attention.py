@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from pdmesh.kernels.base import DenseLayer, Linear, Norm
 from pdmesh.models.parts import Outputs, Parts, elements
 from pdmesh.models.passes import Pass
 from pdmesh.models.spec import AttentionSpec
@@ -40,6 +41,14 @@ class GroupedAttention:
         if spec.sinks:
             key = f"{name}.sinks" if f"{name}.sinks" in weights else f"{name}.attention_sink_bias"
             self._sinks = parts.keep(weights.get(key, spec.heads)[heads])
+
+    def as_dense(self, mixer_norm: Norm, mlp_norm: Norm, *mlp: Linear) -> DenseLayer | None:
+        """Its layer, unless it has more to it than that can say."""
+        spec, linears = self._spec, (self._qkv, self._output, *mlp)
+        if spec.output_gate or spec.sinks or spec.value_scale != 1:
+            return None
+        own = self._rope, self._slot, self._shapes[0][0], spec.key_dim**-0.5
+        return DenseLayer(mixer_norm, self._qk_norms, mlp_norm, linears, *own)
 
     def fill(self, x: Tensor, step: Pass) -> list[Tensor]:
         spec, rows, gate = self._spec, x.shape[0], list[Tensor]()

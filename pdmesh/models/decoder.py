@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pdmesh.kernels.base import Stack
 from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.pool import KvPool, Scales
 from pdmesh.kv.spans import Span
@@ -54,19 +55,28 @@ class Decoder:
         self._tokens = own = self.parallel.part(self._vocab_size)
         shape = self._vocab_size, parts.hidden
         table = weights.get("model.embed_tokens.weight", *shape)
-        self._embedding = self._lm_head = kernels.linear(table[own.start : own.stop])
+        self._embedding = self._lm_head = parts.linear(table[own.start : own.stop])
         del table
         weights.unmap()
         if not spec.config.tie_word_embeddings:
-            self._lm_head = kernels.linear(weights.matrix("lm_head", *shape, own))
+            self._lm_head = parts.linear(weights.matrix("lm_head", *shape, own))
         self._norm = parts.norm("model.norm", parts.hidden)
         self._layers = [Layer(parts, spec.layers[i]) for i in progress(range(len(spec.layers)))]
         self.head = Head(parts, spec.head, drafts) if spec.head else None
+        self._stacks: dict[KvPool, Stack | None] = {}
         self.kv_scales = _kv_scales(parts)
         weights.unmap()
 
     def begin(self, pool: KvPool, spans: Sequence[Span]) -> Pass:
         return Pass(self._kernels, self._attention, self.parallel, pool, spans)
+
+    def _stack(self, pool: KvPool) -> Stack | None:
+        """All but the last layer as one operation, if they are dense and the kernels have one."""
+        if pool not in self._stacks:
+            dense = [found for layer in self._layers[:-1] if (found := layer.as_dense())]
+            is_whole = dense and len(dense) == len(self._layers) - 1
+            self._stacks[pool] = self._kernels.stack(dense, pool) if is_whole else None
+        return self._stacks[pool]
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.parallel.size == 1:
@@ -81,6 +91,13 @@ class Decoder:
             return None
         return self.parallel.gather_columns(self._lm_head(hidden), self._vocab_size)
 
+    def hidden_states(self, step: Pass, ids: Tensor) -> Tensor:
+        """Caches every token, and gives every row's last hidden state."""
+        x = self.embed(ids)
+        for layer in self._layers:
+            x = layer.finish(layer.fill(x, step), step)
+        return self._norm(x)
+
     def forward(
         self, step: Pass, token_ids: Sequence[int], wanted: Sequence[int], every_row: bool = False
     ) -> tuple[Tensor, Tensor | None]:
@@ -90,8 +107,9 @@ class Decoder:
         """
         x = self.embed(step.indices(token_ids))
         *layers, last = self._layers
-        for layer in layers:
-            x = layer.finish(layer.fill(x, step), step)
+        if not (step.spans and (stack := self._stack(step.pool)) and stack(x, step.attention)):
+            for layer in layers:
+                x = layer.finish(layer.fill(x, step), step)
         carried, (ends, rows) = last.fill(x, step), step.ends(wanted)
         if self.head or every_row:
             # Replicas that share experts must all count their rows again, as `ends` makes them.

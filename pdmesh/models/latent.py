@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pdmesh.kernels.matrix import as_floats
-from pdmesh.models.parts import Outputs, Parts, elements
+from pdmesh.models.parts import Function, Outputs, Parts, elements
 from pdmesh.models.passes import Pass
 from pdmesh.models.spec import LatentSpec
 
@@ -34,6 +34,7 @@ class LatentAttention:
             return Outputs(f"{name}.{projection}", spec.heads * dim, elements(heads, dim))
 
         query_dim = spec.plain_dim + spec.rotary_dim
+        self._to_queries: list[Function]
         if rank := spec.query_rank:
             self._to_queries = [
                 parts.outputs(whole("q_a_proj", rank), parts.hidden, spec.bias),

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pdmesh.kernels.base import DenseLayer
 from pdmesh.models.attention import GroupedAttention
 from pdmesh.models.delta import DeltaNet
 from pdmesh.models.latent import LatentAttention
@@ -42,6 +43,16 @@ class Layer:
             self._mlp_norm = parts.norm(f"{spec.prefix}.{spec.mlp_norm}", parts.hidden)
             self._mlp = Moe(parts, mlp, name) if isinstance(mlp, MoeSpec) else Mlp(parts, mlp, name)
         parts.weights.unmap()
+
+    def as_dense(self) -> DenseLayer | None:
+        mixer, mlp = self._mixer, self._mlp
+        if (
+            self._parallel.size == 1
+            and isinstance(mixer, GroupedAttention)
+            and isinstance(mlp, Mlp)
+        ):
+            return mixer.as_dense(self._mixer_norm, self._mlp_norm, mlp.gate_and_up, mlp.down)
+        return None
 
     def fill(self, x: Tensor, step: Pass) -> list[Tensor]:
         """Caches x, [row, hidden], and returns what `finish` needs, by row."""

@@ -33,10 +33,10 @@ class Mlp:
     def __init__(self, parts: Parts, spec: MlpSpec, name: str) -> None:
         self._parallel = parts.parallel
         units = _units(spec.size, self._parallel.rank, self._parallel.size)
-        self._gate_and_up, self._down = _load(parts, name, spec, units)
+        self.gate_and_up, self.down = _load(parts, name, spec, units)
 
     def part(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._down(self._gate_and_up(x), residual)
+        return self.down(self.gate_and_up(x), residual)
 
     def __call__(self, x: Tensor, residual: Tensor, step: Pass) -> Tensor:
         return self._parallel.sum(self.part(x, None if self._parallel.rank else residual))
@@ -106,7 +106,7 @@ class Moe:
         both = weights.get(f"{name}.gate_up_proj", count, 2 * size, parts.hidden)[index]
         down = weights.get(f"{name}.down_proj", count, parts.hidden, size)[index]
         gate_and_up = both.view(2, size, -1)[:, units].flatten(0, 1)
-        return self._kernels.gated_linear(gate_and_up), self._kernels.linear(down[:, units])
+        return parts.gated_linear(gate_and_up), parts.linear(down[:, units])
 
     def _routed(self, x: Tensor) -> Tensor:
         """This rank's part. Each row sums its experts in the order of their numbers."""

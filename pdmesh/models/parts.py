@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pdmesh.errors import StartupError
-from pdmesh.kernels.base import Kernels, Linear
-from pdmesh.kernels.matrix import Matrix, stacked, storage
+from pdmesh.kernels.base import Kernels, Linear, Norm, Table
+from pdmesh.kernels.matrix import Matrix, stacked, storage, to_int8
 from pdmesh.models.config import RopeSpec
 from pdmesh.models.parallel import Parallel
 from pdmesh.models.rope import rope_table
@@ -40,6 +40,7 @@ class Parts:
         kernels: Kernels,
         parallel: Parallel,
         context_length: int,
+        in_int8: bool = False,
     ) -> None:
         self.spec = spec
         self.weights = weights
@@ -47,6 +48,7 @@ class Parts:
         self.parallel = parallel
         self.hidden = spec.config.hidden_size
         self._context_length = context_length
+        self._in_int8 = in_int8
         self._rope_tables: dict[tuple[RopeSpec, int], Tensor] = {}
 
     def keep(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -55,6 +57,15 @@ class Parts:
         kept = x.to(kernels.device, dtype or kernels.dtype, copy=True).contiguous()
         kernels.weight_bytes += kept.nbytes
         return kept
+
+    def _stored(self, weight: Matrix) -> Matrix:
+        return to_int8(weight) if self._in_int8 and isinstance(weight, Tensor) else weight
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Table:
+        return self.kernels.linear(self._stored(weight), bias)
+
+    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        return self.kernels.gated_linear(self._stored(weight), bias)
 
     def rope(self, spec: RopeSpec, head_dim: int) -> Tensor:
         key = spec, int(head_dim * spec.partial_rotary_factor)
@@ -66,11 +77,10 @@ class Parts:
 
     def norm(
         self, name: str, width: int, epsilon: float | None = None, offset: float | None = None
-    ) -> Function:
+    ) -> Norm:
         stored = self.weights.get(f"{name}.weight", width).float()
         weight = self.keep(stored + (self.spec.norm_offset if offset is None else offset))
-        rms_norm, epsilon = self.kernels.rms_norm, epsilon or self.spec.config.rms_norm_eps
-        return lambda x: rms_norm(x, weight, epsilon)
+        return Norm(self.kernels, weight, epsilon or self.spec.config.rms_norm_eps)
 
     def _read(self, part: Outputs, inputs: int) -> Matrix:
         name, count, wanted, row_scales = part
@@ -85,16 +95,14 @@ class Parts:
         layers = []
         for _, run in groupby(read, lambda pair: storage(pair[1])):
             alike, matrices = zip(*run, strict=True)
-            layers.append(
-                self.kernels.linear(stacked(matrices), self._bias(alike) if bias else None)
-            )
+            layers.append(self.linear(stacked(matrices), self._bias(alike) if bias else None))
         return layers[0] if len(layers) == 1 else lambda x: torch.cat([f(x) for f in layers], 1)
 
     def inputs(self, name: str, count: int, wanted: range, bias: bool = False) -> Linear:
         """A layer to the hidden size, for some of its inputs. The first part has the bias."""
         weight = self.weights.matrix(name, self.hidden, count, columns=wanted)
         has_bias = bias and not wanted.start
-        return self.kernels.linear(
+        return self.linear(
             weight, self.weights.get(f"{name}.bias", self.hidden) if has_bias else None
         )
 
@@ -104,4 +112,4 @@ class Parts:
             weight = stacked([self._read(part, self.hidden) for part in parts])
         except ValueError as error:
             raise StartupError(f"can't load gate_proj and up_proj of {prefix}: {error}") from None
-        return self.kernels.gated_linear(weight, self._bias(parts) if bias else None)
+        return self.gated_linear(weight, self._bias(parts) if bias else None)

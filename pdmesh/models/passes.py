@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pdmesh.kernels.base import Attention, Kernels, Recurrence
+from pdmesh.kv.device import to_device
 from pdmesh.kv.pool import KvPool, LayerCache
 from pdmesh.kv.spans import Span, segments
 from pdmesh.models.parallel import Parallel
@@ -32,7 +33,7 @@ class Pass:
         return list(accumulate((span.rows for span in self.spans), initial=0))
 
     def indices(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.kernels.device)
+        return to_device(torch.tensor(values, dtype=torch.int64), self.kernels.device)
 
     def ends(self, wanted: Sequence[int]) -> tuple["Pass", Tensor]:
         """A pass over what these spans predict from: each one's last known token and its guesses.
@@ -49,10 +50,13 @@ class Pass:
     def cache(self, slot: tuple[int, int]) -> LayerCache:
         return self.pool.layers[slot[0]][slot[1]]
 
+    @cached_property
+    def positions(self) -> Tensor:
+        return self.indices([at for span in self.spans for at in range(span.start, span.end)])
+
     def cos_sin(self, table: Tensor) -> Tensor:
         if id(table) not in self._cos_sin:
-            positions = [at for span in self.spans for at in range(span.start, span.end)]
-            self._cos_sin[id(table)] = table[self.indices(positions)]
+            self._cos_sin[id(table)] = table[self.positions]
         return self._cos_sin[id(table)]
 
     @cached_property

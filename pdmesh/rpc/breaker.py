@@ -14,18 +14,18 @@ class Breaker:
     def __init__(self) -> None:
         self._failures = 0
         self._pause_s = FIRST_PAUSE_S
-        self._open_until = float("-inf")
+        self.open_until = float("-inf")
 
     def pause_left_s(self, now: float) -> float:
-        return max(0.0, self._open_until - now)
+        return max(0.0, self.open_until - now)
 
     def on_failure(self, now: float) -> None:
         if self.pause_left_s(now):
             return  # It began before the breaker opened.
         self._failures += 1
         if self._failures >= FAILURES_TO_OPEN:
-            self._open_until = now + self._pause_s
+            self.open_until = now + self._pause_s
             self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
 
     def on_success(self) -> None:
-        self._failures, self._pause_s, self._open_until = 0, FIRST_PAUSE_S, float("-inf")
+        self._failures, self._pause_s, self.open_until = 0, FIRST_PAUSE_S, float("-inf")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import grpc
@@ -14,7 +15,7 @@ from pdmesh.rpc.records import check_record
 from pdmesh.rpc.status import refusal
 from pdmesh.v1.bootstrap_pb2 import RegisterRequest, WatchRequest, WatchResponse
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
-from pdmesh.v1.worker_pb2 import Role, WorkerRecord
+from pdmesh.v1.worker_pb2 import Role, WorkerRecord, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -66,17 +67,37 @@ class _Client:
         self.synced.set()
 
 
+@dataclass(frozen=True)
+class _Changes:
+    of_any_kind: asyncio.Event = field(default_factory=asyncio.Event)
+    of_record: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class Registration(_Client):
     """Keeps a worker's record at the bootstrap."""
 
-    def __init__(self, address: str, access: Access, record: Callable[[], WorkerRecord]) -> None:
+    def __init__(
+        self,
+        address: str,
+        access: Access,
+        record: Callable[[], WorkerRecord],
+        load: Callable[[], WorkerStatus],
+    ) -> None:
+        """`load` gives the record's status without its pairings."""
         super().__init__(address, access)
         self._record = record
-        self._changed = asyncio.Event()
+        self._load = load
+        self._load_interval_s = 0.0
+        self._changes = _Changes()
 
     def touch(self) -> None:
-        """Has the record sent again soon."""
-        self._changed.set()
+        """Has the load sent again, as soon as the bootstrap allows."""
+        self._changes.of_any_kind.set()
+
+    def revise(self) -> None:
+        """Has the whole record sent again soon."""
+        self._changes.of_any_kind.set()
+        self._changes.of_record.set()
 
     async def run(self) -> NoReturn:
         await self._keep(self._hold_lease)
@@ -87,6 +108,7 @@ class Registration(_Client):
         try:
             async for granted in call:
                 self._note_answer()
+                self._load_interval_s = granted.load_interval_s
                 if not lease_s.done():
                     lease_s.set_result(max(granted.lease_s, MIN_REPORT_INTERVAL_S))
         finally:
@@ -94,16 +116,25 @@ class Registration(_Client):
             lease_s.cancel()
 
     async def _renewals(self, granted: Awaitable[float]) -> AsyncIterator[RegisterRequest]:
-        changed = self._changed = asyncio.Event()  # An earlier stream's may still be awaited.
-        yield RegisterRequest(worker=self._record())
-        lease_s = await granted
+        changes = self._changes = _Changes()  # An earlier stream's may still be awaited.
+        record = self._record()
+        yield RegisterRequest(worker=record)
+        lease_s, clock = await granted, asyncio.get_running_loop().time
         while True:
+            sent_at = clock()
             await asyncio.sleep(min(MIN_REPORT_INTERVAL_S, lease_s / 6))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(lease_s / 3):
-                    await changed.wait()
-            changed.clear()
-            yield RegisterRequest(worker=self._record())
+                    await changes.of_any_kind.wait()
+                    async with asyncio.timeout_at(sent_at + self._load_interval_s):
+                        await changes.of_record.wait()
+            changes.of_any_kind.clear()
+            load = self._load()
+            if changes.of_record.is_set() or load.established != record.status.established:
+                changes.of_record.clear()
+                yield RegisterRequest(worker=(record := self._record()))
+            else:
+                yield RegisterRequest(load=load)
 
 
 class Members(_Client):
@@ -115,10 +146,12 @@ class Members(_Client):
         access: Access,
         on_change: Callable[[str, WorkerRecord | None], None],
         role: Role.ValueType = Role.ROLE_UNSPECIFIED,
+        on_load: Callable[[str, WorkerStatus], None] | None = None,
     ) -> None:
         """`on_change` gets an incarnation and its record, or None once it has left."""
         super().__init__(address, access)
         self._on_change = on_change
+        self._on_load = on_load
         self._role = role
         self.records: dict[str, WorkerRecord] = {}
         self._unconfirmed: set[str] = set()
@@ -127,7 +160,9 @@ class Members(_Client):
         await self._keep(self._watch)
 
     async def _watch(self, channel: grpc.aio.Channel) -> None:
-        call = BootstrapStub(channel).Watch(WatchRequest(role=self._role))
+        call = BootstrapStub(channel).Watch(
+            WatchRequest(role=self._role, loads=bool(self._on_load))
+        )
         # A restarted bootstrap starts empty. Workers get one lease to register again.
         self._unconfirmed = set(self.records)
         sweep = None
@@ -143,8 +178,8 @@ class Members(_Client):
             call.cancel()
             if sweep:
                 sweep.cancel()
-            for record in self.records.values():
-                record.status.ClearField("replicas")  # An old load would mislead routing.
+            # An old load would mislead routing.
+            self._apply(WatchResponse(loads=dict.fromkeys(self.records, WorkerStatus())))
 
     def _apply(self, update: WatchResponse) -> None:
         changes: dict[str, WorkerRecord | None] = {}
@@ -161,3 +196,6 @@ class Members(_Client):
         self._unconfirmed -= changes.keys()
         for incarnation, changed in changes.items():
             self._on_change(incarnation, changed)
+        for incarnation, load in update.loads.items():
+            if self._on_load:
+                self._on_load(incarnation, load)

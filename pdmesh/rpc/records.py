@@ -2,9 +2,16 @@
 
 from pdmesh.config.values import split_address
 from pdmesh.errors import invalid
-from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_STARTING, WorkerRecord
+from pdmesh.v1.worker_pb2 import (
+    ROLE_DECODE,
+    ROLE_PREFILL,
+    WORKER_STATE_STARTING,
+    WorkerRecord,
+    WorkerStatus,
+)
 
 MAX_RECORD_BYTES = 1 << 20
+MAX_LOAD_BYTES = 1 << 16
 MAX_NAME_CHARACTERS = 256
 MAX_REPLICAS = 1024
 
@@ -29,3 +36,8 @@ def check_record(record: WorkerRecord) -> None:
     is_sized = info.geometries and all(geometry.page_size for geometry in info.geometries)
     if record.status.state != WORKER_STATE_STARTING and not is_sized:
         raise invalid("worker.info.geometries", "a worker that has started must give its page size")
+
+
+def check_load(load: WorkerStatus) -> None:
+    if load.pairings or load.ByteSize() > MAX_LOAD_BYTES:
+        raise invalid("load", f"must have no pairings, and at most {MAX_LOAD_BYTES} bytes")

@@ -26,6 +26,7 @@ from pdmesh.v1.worker_pb2 import (
     Role,
     WatchStateRequest,
     WorkerRecord,
+    WorkerStatus,
 )
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
@@ -43,6 +44,8 @@ class Contact:
         self, record: WorkerRecord, access: Access, heartbeat: Heartbeat = PATIENT
     ) -> None:
         self.record = record
+        self.loads = record.status.replicas
+        """By replica. They can be newer than the record."""
         self.is_reachable = False
         self.unlisted = asyncio.Event()
         """Set while the bootstrap says that its lease has ended."""
@@ -68,7 +71,7 @@ class Contact:
     def take(self, record: WorkerRecord) -> None:
         """Records come by two ways, and the slower must not undo the faster."""
         if record.status.epoch >= self.record.status.epoch:
-            self.record = record
+            self.record, self.loads = record, record.status.replicas
 
     async def follow(self, on_change: Callable[[], None]) -> None:
         """Returns once the worker has lost its lease and doesn't answer."""
@@ -131,13 +134,15 @@ class Roster:
         on_change: Callable[[str, Contact | None], None],
         role: Role.ValueType = ROLE_UNSPECIFIED,
         is_wanted: Callable[[WorkerRecord], bool] = lambda record: True,
+        follows_loads: bool = False,
     ) -> None:
         """`on_change` gets an incarnation and its contact, or None once it has gone."""
         self._access = access
         self._heartbeat = heartbeat
         self._on_change = on_change
         self._is_wanted = is_wanted
-        self._members = Members(bootstrap, access, self._on_member, role)
+        on_load = self._on_load if follows_loads else None
+        self._members = Members(bootstrap, access, self._on_member, role, on_load)
         self._tasks = asyncio.TaskGroup()
         self._followed: set[str] = set()
         self.synced = self._members.synced
@@ -162,6 +167,12 @@ class Roster:
             if record.status.state != WORKER_STATE_STARTING and incarnation not in self._followed:
                 self._followed.add(incarnation)
                 self._tasks.create_task(self._follow(incarnation, contact))
+            self._on_change(incarnation, contact)
+
+    def _on_load(self, incarnation: str, load: WorkerStatus) -> None:
+        if contact := self.contacts.get(incarnation):
+            # A copy, or it would keep alive the whole message that it came in.
+            contact.loads = WorkerStatus(replicas=load.replicas).replicas
             self._on_change(incarnation, contact)
 
     async def _follow(self, incarnation: str, contact: Contact) -> None:

@@ -25,25 +25,29 @@ _sym_db = _symbol_database.Default()
 from pdmesh.v1 import worker_pb2 as pdmesh_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/bootstrap.proto\x12\tpdmesh.v1\x1a\x16pdmesh/v1/worker.proto\":\n\x0fRegisterRequest\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\"#\n\x10RegisterResponse\x12\x0f\n\x07lease_s\x18\x01 \x01(\x01\"-\n\x0cWatchRequest\x12\x1d\n\x04role\x18\x01 \x01(\x0e\x32\x0f.pdmesh.v1.Role\"\\\n\rWatchResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12\x10\n\x08\x64\x65parted\x18\x02 \x03(\t\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\"\x14\n\x12ListWorkersRequest\"?\n\x13ListWorkersResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord2\xe0\x01\n\tBootstrap\x12G\n\x08Register\x12\x1a.pdmesh.v1.RegisterRequest\x1a\x1b.pdmesh.v1.RegisterResponse(\x01\x30\x01\x12<\n\x05Watch\x12\x17.pdmesh.v1.WatchRequest\x1a\x18.pdmesh.v1.WatchResponse0\x01\x12L\n\x0bListWorkers\x12\x1d.pdmesh.v1.ListWorkersRequest\x1a\x1e.pdmesh.v1.ListWorkersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/bootstrap.proto\x12\tpdmesh.v1\x1a\x16pdmesh/v1/worker.proto\"a\n\x0fRegisterRequest\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus\"<\n\x10RegisterResponse\x12\x0f\n\x07lease_s\x18\x01 \x01(\x01\x12\x17\n\x0fload_interval_s\x18\x02 \x01(\x01\"<\n\x0cWatchRequest\x12\x1d\n\x04role\x18\x01 \x01(\x0e\x32\x0f.pdmesh.v1.Role\x12\r\n\x05loads\x18\x02 \x01(\x08\"\xd7\x01\n\rWatchResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12\x10\n\x08\x64\x65parted\x18\x02 \x03(\t\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\x12\x32\n\x05loads\x18\x04 \x03(\x0b\x32#.pdmesh.v1.WatchResponse.LoadsEntry\x1a\x45\n\nLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus:\x02\x38\x01\"\x14\n\x12ListWorkersRequest\"?\n\x13ListWorkersResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord2\xe0\x01\n\tBootstrap\x12G\n\x08Register\x12\x1a.pdmesh.v1.RegisterRequest\x1a\x1b.pdmesh.v1.RegisterResponse(\x01\x30\x01\x12<\n\x05Watch\x12\x17.pdmesh.v1.WatchRequest\x1a\x18.pdmesh.v1.WatchResponse0\x01\x12L\n\x0bListWorkers\x12\x1d.pdmesh.v1.ListWorkersRequest\x1a\x1e.pdmesh.v1.ListWorkersResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pdmesh.v1.bootstrap_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_WATCHRESPONSE_LOADSENTRY']._loaded_options = None
+  _globals['_WATCHRESPONSE_LOADSENTRY']._serialized_options = b'8\001'
   _globals['_REGISTERREQUEST']._serialized_start=64
-  _globals['_REGISTERREQUEST']._serialized_end=122
-  _globals['_REGISTERRESPONSE']._serialized_start=124
-  _globals['_REGISTERRESPONSE']._serialized_end=159
-  _globals['_WATCHREQUEST']._serialized_start=161
-  _globals['_WATCHREQUEST']._serialized_end=206
-  _globals['_WATCHRESPONSE']._serialized_start=208
-  _globals['_WATCHRESPONSE']._serialized_end=300
-  _globals['_LISTWORKERSREQUEST']._serialized_start=302
-  _globals['_LISTWORKERSREQUEST']._serialized_end=322
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=324
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=387
-  _globals['_BOOTSTRAP']._serialized_start=390
-  _globals['_BOOTSTRAP']._serialized_end=614
+  _globals['_REGISTERREQUEST']._serialized_end=161
+  _globals['_REGISTERRESPONSE']._serialized_start=163
+  _globals['_REGISTERRESPONSE']._serialized_end=223
+  _globals['_WATCHREQUEST']._serialized_start=225
+  _globals['_WATCHREQUEST']._serialized_end=285
+  _globals['_WATCHRESPONSE']._serialized_start=288
+  _globals['_WATCHRESPONSE']._serialized_end=503
+  _globals['_WATCHRESPONSE_LOADSENTRY']._serialized_start=434
+  _globals['_WATCHRESPONSE_LOADSENTRY']._serialized_end=503
+  _globals['_LISTWORKERSREQUEST']._serialized_start=505
+  _globals['_LISTWORKERSREQUEST']._serialized_end=525
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=527
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=590
+  _globals['_BOOTSTRAP']._serialized_start=593
+  _globals['_BOOTSTRAP']._serialized_end=817
 # @@protoc_insertion_point(module_scope)

@@ -26,18 +26,24 @@ class RegisterRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKER_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def worker(self) -> _worker_pb2.WorkerRecord:
         """The worker's current record. The incarnation can't change within a stream."""
+
+    @_builtins.property
+    def load(self) -> _worker_pb2.WorkerStatus:
+        """In place of `worker` while only its figures change: its status, without the pairings."""
 
     def __init__(
         self,
         *,
         worker: _worker_pb2.WorkerRecord | None = ...,
+        load: _worker_pb2.WorkerStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -45,21 +51,25 @@ Global___RegisterRequest: _TypeAlias = RegisterRequest  # noqa: Y015
 
 @_typing.final
 class RegisterResponse(_message.Message):
-    """Sent once, when the lease is granted."""
+    """Sent when the lease is granted, and again when the interval changes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_S_FIELD_NUMBER: _builtins.int
+    LOAD_INTERVAL_S_FIELD_NUMBER: _builtins.int
     lease_s: _builtins.float
     """The lease ends after this many seconds without a message."""
+    load_interval_s: _builtins.float
+    """The least time to leave between loads. It grows with the number of workers."""
     def __init__(
         self,
         *,
         lease_s: _builtins.float = ...,
+        load_interval_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_s", b"lease_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_s", b"lease_s", "load_interval_s", b"load_interval_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -72,16 +82,20 @@ class WatchRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROLE_FIELD_NUMBER: _builtins.int
+    LOADS_FIELD_NUMBER: _builtins.int
     role: _worker_pb2.Role.ValueType
     """Only workers of this role. All workers when not set."""
+    loads: _builtins.bool
+    """Also report their loads as those change."""
     def __init__(
         self,
         *,
         role: _worker_pb2.Role.ValueType = ...,
+        loads: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -93,18 +107,44 @@ class WatchResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LoadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _worker_pb2.WorkerStatus: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _worker_pb2.WorkerStatus | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WORKERS_FIELD_NUMBER: _builtins.int
     DEPARTED_FIELD_NUMBER: _builtins.int
     LEASE_S_FIELD_NUMBER: _builtins.int
+    LOADS_FIELD_NUMBER: _builtins.int
     lease_s: _builtins.float
     """Length of a lease: how long live workers may take to return to a restarted bootstrap."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.WorkerRecord]:
-        """Workers that joined or changed."""
+        """Workers that joined, or changed in more than their figures."""
 
     @_builtins.property
     def departed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Incarnations whose lease ended."""
+
+    @_builtins.property
+    def loads(self) -> _containers.MessageMap[_builtins.str, _worker_pb2.WorkerStatus]:
+        """By incarnation, if asked for: the status of other workers, without the pairings."""
 
     def __init__(
         self,
@@ -112,10 +152,11 @@ class WatchResponse(_message.Message):
         workers: _abc.Iterable[_worker_pb2.WorkerRecord] | None = ...,
         departed: _abc.Iterable[_builtins.str] | None = ...,
         lease_s: _builtins.float = ...,
+        loads: _abc.Mapping[_builtins.str, _worker_pb2.WorkerStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["departed", b"departed", "lease_s", b"lease_s", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["departed", b"departed", "lease_s", b"lease_s", "loads", b"loads", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

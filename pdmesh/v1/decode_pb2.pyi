@@ -63,6 +63,8 @@ class DecodeGenerateRequest(_message.Message):
     ANSWER_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     IS_RESUMED_FIELD_NUMBER: _builtins.int
     MAX_RETRIES_FIELD_NUMBER: _builtins.int
+    FEED_FIELD_NUMBER: _builtins.int
+    FEED_SLOT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
@@ -79,6 +81,10 @@ class DecodeGenerateRequest(_message.Message):
     """The request was admitted before, so it goes ahead of new ones, even in a full queue."""
     max_retries: _builtins.int
     """Failed handoffs that the request may outlive. When set, each is reported in `failed_prefill`."""
+    feed: _builtins.str
+    """A feed that the caller follows. Without one that is open, every token comes on this call."""
+    feed_slot: _builtins.int
+    """What the feed calls this answer."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -115,10 +121,12 @@ class DecodeGenerateRequest(_message.Message):
         answer_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         is_resumed: _builtins.bool = ...,
         max_retries: _builtins.int | None = ...,
+        feed: _builtins.str = ...,
+        feed_slot: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "max_retries", b"max_retries", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "answer_token_ids", b"answer_token_ids", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "is_resumed", b"is_resumed", "local_prefill", b"local_prefill", "max_retries", b"max_retries", "max_tokens", b"max_tokens", "prefills", b"prefills", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "answer_token_ids", b"answer_token_ids", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "feed", b"feed", "feed_slot", b"feed_slot", "is_resumed", b"is_resumed", "local_prefill", b"local_prefill", "max_retries", b"max_retries", "max_tokens", b"max_tokens", "prefills", b"prefills", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_retries: _TypeAlias = _typing.Literal["max_retries"]  # noqa: Y015
     _WhichOneofArgType__max_retries: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries"]  # noqa: Y015
@@ -179,6 +187,7 @@ class DecodeGenerateResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FAILED_PREFILL_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
+    CONTINUES_ON_FEED_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on the last token."""
     fake: _builtins.bool
@@ -187,6 +196,8 @@ class DecodeGenerateResponse(_message.Message):
     """Prompt tokens that nobody had to compute. Set on every token."""
     failed_prefill: _builtins.str
     """The incarnation whose handoff has just failed. Such a message has nothing else."""
+    continues_on_feed: _builtins.bool
+    """The next tokens come on the feed, until that returns the answer to this call."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The token."""
@@ -204,14 +215,73 @@ class DecodeGenerateResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         failed_prefill: _builtins.str = ...,
         stages: _abc.Iterable[Global___Stage] | None = ...,
+        continues_on_feed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failed_prefill", b"failed_prefill", "fake", b"fake", "finish_reason", b"finish_reason", "stages", b"stages", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "continues_on_feed", b"continues_on_feed", "failed_prefill", b"failed_prefill", "fake", b"fake", "finish_reason", b"finish_reason", "stages", b"stages", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeGenerateResponse: _TypeAlias = DecodeGenerateResponse  # noqa: Y015
+
+@_typing.final
+class FollowRequest(_message.Message):
+    """Opens a feed, which lasts for as long as the call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FEED_FIELD_NUMBER: _builtins.int
+    feed: _builtins.str
+    """A name that no other feed has."""
+    def __init__(
+        self,
+        *,
+        feed: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed", b"feed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowRequest: _TypeAlias = FollowRequest  # noqa: Y015
+
+@_typing.final
+class FollowResponse(_message.Message):
+    """The tokens drawn since the last message, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOTS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    RETURNED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The answer that each belongs to."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens."""
+
+    @_builtins.property
+    def returned(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Answers that, after these tokens, go on in their own calls."""
+
+    def __init__(
+        self,
+        *,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        returned: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["returned", b"returned", "slots", b"slots", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowResponse: _TypeAlias = FollowResponse  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):

@@ -40,6 +40,11 @@ class DecodeStub:
                 request_serializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateResponse.FromString,
                 _registered_method=True)
+        self.Follow = channel.unary_stream(
+                '/pdmesh.v1.Decode/Follow',
+                request_serializer=pdmesh_dot_v1_dot_decode__pb2.FollowRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_decode__pb2.FollowResponse.FromString,
+                _registered_method=True)
         self.MeasureLink = channel.unary_unary(
                 '/pdmesh.v1.Decode/MeasureLink',
                 request_serializer=pdmesh_dot_v1_dot_decode__pb2.MeasureLinkRequest.SerializeToString,
@@ -53,6 +58,13 @@ class DecodeServicer:
 
     def Generate(self, request, context):
         """Streams the tokens of one answer. Cancelling the call frees its pages on both sides.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request, context):
+        """Streams the middle tokens of every answer that names this feed, many in each message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +84,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateResponse.SerializeToString,
+            ),
+            'Follow': grpc.unary_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=pdmesh_dot_v1_dot_decode__pb2.FollowRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_decode__pb2.FollowResponse.SerializeToString,
             ),
             'MeasureLink': grpc.unary_unary_rpc_method_handler(
                     servicer.MeasureLink,
@@ -107,6 +124,33 @@ class Decode:
             '/pdmesh.v1.Decode/Generate',
             pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateRequest.SerializeToString,
             pdmesh_dot_v1_dot_decode__pb2.DecodeGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdmesh.v1.Decode/Follow',
+            pdmesh_dot_v1_dot_decode__pb2.FollowRequest.SerializeToString,
+            pdmesh_dot_v1_dot_decode__pb2.FollowResponse.FromString,
             options,
             channel_credentials,
             insecure,

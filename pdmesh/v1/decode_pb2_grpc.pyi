@@ -35,6 +35,8 @@ class DecodeStub:
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeGenerateRequest, _decode_pb2.DecodeGenerateResponse]
     """Streams the tokens of one answer. Cancelling the call frees its pages on both sides."""
+    Follow: _grpc.UnaryStreamMultiCallable[_decode_pb2.FollowRequest, _decode_pb2.FollowResponse]
+    """Streams the middle tokens of every answer that names this feed, many in each message."""
     MeasureLink: _grpc.UnaryUnaryMultiCallable[_decode_pb2.MeasureLinkRequest, _decode_pb2.MeasureLinkResponse]
     """Times reads from a paired prefill worker. It touches no request's pages."""
 
@@ -45,6 +47,8 @@ class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeGenerateRequest, _decode_pb2.DecodeGenerateResponse]  # type: ignore[assignment]
     """Streams the tokens of one answer. Cancelling the call frees its pages on both sides."""
+    Follow: _aio.UnaryStreamMultiCallable[_decode_pb2.FollowRequest, _decode_pb2.FollowResponse]  # type: ignore[assignment]
+    """Streams the middle tokens of every answer that names this feed, many in each message."""
     MeasureLink: _aio.UnaryUnaryMultiCallable[_decode_pb2.MeasureLinkRequest, _decode_pb2.MeasureLinkResponse]  # type: ignore[assignment]
     """Times reads from a paired prefill worker. It touches no request's pages."""
 
@@ -58,6 +62,14 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeGenerateResponse], _abc.AsyncIterator[_decode_pb2.DecodeGenerateResponse]]:
         """Streams the tokens of one answer. Cancelling the call frees its pages on both sides."""
+
+    @_abc_1.abstractmethod
+    def Follow(
+        self,
+        request: _decode_pb2.FollowRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decode_pb2.FollowResponse], _abc.AsyncIterator[_decode_pb2.FollowResponse]]:
+        """Streams the middle tokens of every answer that names this feed, many in each message."""
 
     @_abc_1.abstractmethod
     def MeasureLink(

@@ -417,22 +417,26 @@ class ModelFingerprint(_message.Message):
     CONFIG_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    WEIGHT_DTYPE_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     """Of config.json, without the keys that only record where it came from."""
     tokenizer: _builtins.str
     """Of tokenizer.json."""
     weights: _builtins.str
     """Of every tensor's name, type, shape and sampled bytes."""
+    weight_dtype: _builtins.str
+    """What the worker rounds its weights to. Empty if it keeps them as stored."""
     def __init__(
         self,
         *,
         config: _builtins.str = ...,
         tokenizer: _builtins.str = ...,
         weights: _builtins.str = ...,
+        weight_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weight_dtype", b"weight_dtype", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

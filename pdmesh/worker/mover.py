@@ -11,6 +11,7 @@ import torch
 
 from pdmesh.kernels.base import Kernels
 from pdmesh.kv.allocator import PageAllocator
+from pdmesh.kv.device import SideStream, settle
 from pdmesh.kv.leg import Leg, Piece, Route
 from pdmesh.kv.plan import Plan
 from pdmesh.kv.pool import KvPool, allocate_bytes
@@ -42,6 +43,8 @@ class Mover:
         self._probe_lock = threading.Lock()
         self._probe_bytes = os.urandom(PROBE_BYTES)
         self._probe[:PROBE_BYTES] = torch.tensor(list(self._probe_bytes), dtype=torch.uint8)
+        self._aside = SideStream(pool.device)
+        settle(pool.device)
         self._staging_region = len(pool.regions)
         memory = [*pool.regions, staging, self._probe]
         self.transports = Transports(wiring.transports, memory, wiring.network, fallbacks)
@@ -60,11 +63,12 @@ class Mover:
     def prepare(self, leg: Leg, piece: Piece) -> dict[Route, int]:
         """Packs this rank's blocks, and returns its routes' checksums, as the plan asks."""
         routes = [route for route in leg.routes if route.source == self._rank]
-        if leg.staged:
-            self._blocks.pack(leg, {leg.packing.offsets[r]: r for r in routes}.values(), piece)
-            self._pool.settle()
-        summed = routes if leg.checksums else []
-        return {route: self._blocks.checksum(leg, route, piece, True) for route in summed}
+        with self._aside():
+            if leg.staged:
+                self._blocks.pack(leg, {leg.packing.offsets[r]: r for r in routes}.values(), piece)
+                settle(self._pool.device)
+            summed = routes if leg.checksums else []
+            return {route: self._blocks.checksum(leg, route, piece, True) for route in summed}
 
     def connect(
         self, key: str, plan: Plan, endpoints: Sequence[TransportEndpoint], timeout_s: float
@@ -95,7 +99,7 @@ class Mover:
             slots = self._probe_slots.allocate(1)
         start = slots[0] * PROBE_BYTES
         landing = self._probe[start : start + PROBE_BYTES].zero_()
-        self._pool.settle()
+        settle(self._pool.device)
         read = link.read([one_range(peer_region, self._staging_region + 1, 0, start, PROBE_BYTES)])
 
         def release(_: object) -> None:
@@ -134,20 +138,21 @@ class Mover:
         links = [self._link(key, piece.source_replica, route.source) for route in routes]
         ranges = [leg.ranges(route, piece) for route in routes]
         reads: list[Future[None]] = [link.read([r]) for link, r in zip(links, ranges, strict=True)]
-        try:
-            for route, read in zip(routes, reads, strict=True):
-                read.result()
-                if leg.needs_scatter(route):
-                    self._blocks.scatter(leg, route, piece)
-        finally:
-            wait(reads)
-            self._pool.settle()
-        for route, expected in zip(leg.routes, piece.checksums, strict=False):
-            if route in routes and self._blocks.checksum(leg, route, piece, False) != expected:
-                raise TransportError(
-                    f"the checksum of tokens {piece.start} to {piece.end} from rank {route.source} "
-                    "doesn't match"
-                )
+        with self._aside():
+            try:
+                for route, read in zip(routes, reads, strict=True):
+                    read.result()
+                    if leg.needs_scatter(route):
+                        self._blocks.scatter(leg, route, piece)
+            finally:
+                wait(reads)
+                settle(self._pool.device)
+            for route, expected in zip(leg.routes, piece.checksums, strict=False):
+                if route in routes and self._blocks.checksum(leg, route, piece, False) != expected:
+                    raise TransportError(
+                        f"the checksum of tokens {piece.start} to {piece.end} from rank "
+                        f"{route.source} doesn't match"
+                    )
         return sum(map(len, ranges))
 
     def time_reads(self, key: str, offset: int, num_bytes: int, count: int) -> float:

@@ -15,6 +15,7 @@ from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.config.values import in_turn
 from pdmesh.engine import build
 from pdmesh.engine.grammars import Grammars
+from pdmesh.engine.graphs import CudaCapture, Graphs, graph_obstacle
 from pdmesh.engine.memory import Memory, host_memory, return_freed_memory
 from pdmesh.engine.profiler import Profiler
 from pdmesh.engine.runner import Runner
@@ -85,12 +86,14 @@ class Shard:
         folder = locate(settings.model, weights=True) if self._is_remote else assignment.folder
         self._geometry = assignment.geometries[parallel.rank]
         weights = Weights(folder, spec.scale_block)
+        in_int8 = settings.weight_dtype == "int8"
         self._model = Decoder(
-            Parts(spec, weights, self.kernels, parallel, assignment.context_length),
+            Parts(spec, weights, self.kernels, parallel, assignment.context_length, in_int8),
             self._attention,
             drafts=isinstance(settings, DecodeSettings),
             progress=iter if self._index else lambda x: with_progress(x, log, "loading layers"),
         )
+        self._assignment = assignment
         self.grammars = Grammars(folder, spec.config.vocab_size)
         return_freed_memory()
         return self.kernels.weight_bytes
@@ -99,7 +102,7 @@ class Shard:
         """Makes the pool and offers it. Returns the transports that may work."""
         self._select_device()
         pool = KvPool(self._geometry, pool_pages, self.kernels.device, self._model.kv_scales)
-        self._runner = Runner(self._model, pool, self.grammars)
+        self._runner = Runner(self._model, pool, self.grammars, self._graphs(pool))
         network = replace(
             wiring.network,
             rdma_device=in_turn(self._settings.rdma_devices, self._index),
@@ -111,6 +114,20 @@ class Shard:
         self.mover = Mover(self._model.parallel.rank, self.kernels, pool, wiring, self._fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.mover.transports.names
+
+    def _graphs(self, pool: KvPool) -> Graphs | None:
+        settings, assignment = self._settings, self._assignment
+        if not (isinstance(settings, DecodeSettings) and settings.cuda_graphs):
+            return None
+        if self.kernels.device.type != "cuda":
+            if "cuda_graphs" in settings.model_fields_set:
+                log.warning("--cuda-graphs does nothing without --device cuda")
+            return None
+        if obstacle := graph_obstacle(assignment.spec, self._attention.decode):
+            log.info("not using CUDA graphs: %s", obstacle)
+            return None
+        limits = settings.per_replica(settings.max_running_requests), assignment.context_length
+        return Graphs(self._model, self._attention.decode, pool, CudaCapture(), *limits)
 
     def step(self, batch: Batch) -> list[Outcome]:
         self._select_device()

@@ -91,9 +91,9 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             ),
         )
         self.status = WorkerStatus(state=worker_pb2.WORKER_STATE_STARTING)
-        """The state and counters. `record` adds what the engine knows."""
+        """The state and counters. `load` adds what the engine knows."""
         self.received = Totals()
-        self.registration = Registration(settings.bootstrap, self.access, self.record)
+        self.registration = Registration(settings.bootstrap, self.access, self.record, self.load)
         self.life = Life()
         self.lanes: list[Lane] = []
         self._turns = itertools.count()
@@ -157,6 +157,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         settings = self._settings
         folder, spec = await asyncio.to_thread(fetch, settings.model, settings.model_overrides)
         model_fingerprint = await asyncio.to_thread(fingerprint, folder, settings.model_overrides)
+        model_fingerprint.weight_dtype = settings.weight_dtype.removeprefix("auto")
         spec, ranks = build.choose_spec(settings, spec), [LocalRank(self._shard), *children]
         geometries, sizes = await lanes.load_ranks(settings, folder, spec, self._shard, ranks)
         limits, size = sizes.limits, len(geometries)
@@ -183,6 +184,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
                 geometries=[geometry.to_proto() for geometry in geometries],
             )
         )
+        self.registration.revise()
 
     def lane(self, replica: int | None) -> Lane:
         """That replica's, or the least loaded. Equals take turns."""
@@ -214,16 +216,19 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
     def note_change(self) -> None:
         """Its state or its pairings have changed."""
         self.status.epoch += 1
-        self.registration.touch()
+        self.registration.revise()
         self.life.note_change()
 
-    def record(self) -> WorkerRecord:
-        record = WorkerRecord(info=self.info, status=self.status)
-        status = record.status
-        status.MergeFrom(lanes.report(self.lanes))
+    def load(self) -> WorkerStatus:
+        status = lanes.report(self.lanes)
+        status.MergeFrom(self.status)
         status.kv_bytes_received = self.received.num_bytes
         status.fallbacks.update(self.fallbacks)
-        status.pairings.extend(self.pairings())
+        return status
+
+    def record(self) -> WorkerRecord:
+        record = WorkerRecord(info=self.info, status=self.load())
+        record.status.pairings.extend(self.pairings())
         return record
 
     async def Describe(

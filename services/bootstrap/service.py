@@ -10,14 +10,20 @@ from pdmesh.config.values import join_address
 from pdmesh.errors import RequestError, invalid
 from pdmesh.launch.process import announce
 from pdmesh.rpc.access import Access
-from pdmesh.rpc.records import check_record
+from pdmesh.rpc.records import check_load, check_record
 from pdmesh.rpc.server import RpcServer
 from pdmesh.rpc.status import Context, abort
 from pdmesh.v1 import bootstrap_pb2 as pb
 from pdmesh.v1 import bootstrap_pb2_grpc
-from pdmesh.v1.worker_pb2 import WorkerRecord
+from pdmesh.v1.worker_pb2 import WorkerRecord, WorkerStatus
 
 log = logging.getLogger(__name__)
+
+
+LOADS_PER_S = 250
+"""What all the workers together are asked to stay within. Renewing their leases can take more."""
+WATCH_PAUSE_S = 1e-4
+"""For each worker, so that a large mesh's changes reach a watcher in batches."""
 
 
 @dataclass(eq=False)
@@ -26,11 +32,16 @@ class Watcher:
 
     role: int
     changed: dict[str, None] = field(default_factory=dict)
+    loads: dict[str, WorkerStatus] = field(default_factory=dict)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def note(self, record: WorkerRecord) -> None:
+    def note(self, record: WorkerRecord, load: WorkerStatus | None = None) -> None:
         if self.role in (0, record.info.role):
-            self.changed[record.info.incarnation] = None
+            if load is None:
+                self.changed[record.info.incarnation] = None
+                self.loads.pop(record.info.incarnation, None)
+            else:
+                self.loads[record.info.incarnation] = load
             self.wake.set()
 
 
@@ -38,33 +49,48 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
     def __init__(self, lease_s: float) -> None:
         self._lease_s = lease_s
         self._records: dict[str, WorkerRecord] = {}
+        self._loads: dict[str, WorkerStatus] = {}
+        """Those that are newer than their records."""
         self._holders: dict[str, object] = {}
         """Each lease's newest stream. A worker may reconnect before its old stream is seen dead."""
         self._watchers: list[Watcher] = []
+        self._load_watchers: list[Watcher] = []
         self.stopping = False
         """Streams that end because this process does are not departures."""
 
     async def Register(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.RegisterRequest], context: Context
     ) -> None:
-        incarnation, stream = "", object()
+        incarnation, stream, told_s = "", object(), 0.0
         try:
             while True:
                 async with asyncio.timeout(self._lease_s):
-                    record = (await anext(request_iterator)).worker
-                check_record(record)
-                if incarnation not in ("", record.info.incarnation):
-                    raise invalid("worker.info.incarnation", "changed within one stream")
+                    request = await anext(request_iterator)
+                record = request.worker
+                if is_load := bool(incarnation) and not request.HasField("worker"):
+                    check_load(request.load)
+                else:
+                    check_record(record)
+                    if incarnation not in ("", record.info.incarnation):
+                        raise invalid("worker.info.incarnation", "changed within one stream")
                 if not incarnation:
                     incarnation = record.info.incarnation
                     self._holders[incarnation] = stream
                     log.debug("%s joined from %s", record.info.id, record.info.address)
-                    await context.write(pb.RegisterResponse(lease_s=self._lease_s))
                 if self._holders.get(incarnation) is not stream:
                     return
-                if self._records.get(incarnation) != record:
+                if is_load:
+                    self._take_load(incarnation, request.load)
+                elif self._loads.pop(incarnation, None) or self._records.get(incarnation) != record:
                     self._records[incarnation] = record
                     self._notify(record)
+                # In powers of two, so that it seldom changes.
+                interval_s = (1 << len(self._records).bit_length()) / LOADS_PER_S
+                if told_s != interval_s:
+                    told_s = interval_s
+                    await context.write(
+                        pb.RegisterResponse(lease_s=self._lease_s, load_interval_s=interval_s)
+                    )
         except (StopAsyncIteration, TimeoutError):
             return
         except RequestError as error:
@@ -72,36 +98,63 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
         finally:
             if self._holders.get(incarnation) is stream and not self.stopping:
                 del self._holders[incarnation]
+                self._loads.pop(incarnation, None)
                 if last := self._records.pop(incarnation, None):
                     log.info("%s left", last.info.id)
                     self._notify(last)
+
+    def _take_load(self, incarnation: str, load: WorkerStatus) -> None:
+        if self._loads.get(incarnation) != load:
+            self._loads[incarnation] = load
+            for watcher in self._load_watchers:
+                watcher.note(self._records[incarnation], load)
 
     def _notify(self, record: WorkerRecord) -> None:
         for watcher in self._watchers:
             watcher.note(record)
 
+    def _current(self, incarnation: str) -> WorkerRecord:
+        record = self._records[incarnation]
+        if incarnation not in self._loads:
+            return record
+        current = WorkerRecord(info=record.info, status=self._loads[incarnation])
+        current.status.pairings.extend(record.status.pairings)
+        current.status.state, current.status.epoch = record.status.state, record.status.epoch
+        return current
+
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:  # type: ignore[override]
         watcher = Watcher(request.role)
         for record in self._records.values():
             watcher.note(record)
-        self._watchers.append(watcher)
+        lists = [self._watchers, *([self._load_watchers] if request.loads else [])]
+        for watchers in lists:
+            watchers.append(watcher)
         try:
             while True:
-                changed, watcher.changed = watcher.changed, {}
-                watcher.wake.clear()
-                workers = [self._records[key] for key in changed if key in self._records]
-                departed = [key for key in changed if key not in self._records]
-                await context.write(
-                    pb.WatchResponse(workers=workers, departed=departed, lease_s=self._lease_s)
+                changed, loads, watcher.changed, watcher.loads = (
+                    watcher.changed,
+                    watcher.loads,
+                    {},
+                    {},
                 )
+                watcher.wake.clear()
+                update = pb.WatchResponse(
+                    workers=[self._current(key) for key in changed if key in self._records],
+                    departed=[key for key in changed if key not in self._records],
+                    lease_s=self._lease_s,
+                    loads=loads,
+                )
+                await context.write(update)
+                await asyncio.sleep(WATCH_PAUSE_S * len(self._records))
                 await watcher.wake.wait()
         finally:
-            self._watchers.remove(watcher)
+            for watchers in lists:
+                watchers.remove(watcher)
 
     async def ListWorkers(
         self, request: pb.ListWorkersRequest, context: Context
     ) -> pb.ListWorkersResponse:
-        return pb.ListWorkersResponse(workers=self._records.values())
+        return pb.ListWorkersResponse(workers=map(self._current, self._records))
 
 
 async def serve(settings: BootstrapSettings, drain: asyncio.Event) -> None:

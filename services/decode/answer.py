@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from opentelemetry.trace import Span
@@ -25,6 +24,7 @@ from pdmesh.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Toke
 from pdmesh.worker import jobs
 from pdmesh.worker.worker import Worker
 
+from .feeds import Outlet
 from .handoff import DeclinedError, Handoff
 from .peers import Peer, Peers
 from .stages import Stages
@@ -51,7 +51,7 @@ class Answer:
         worker: Worker,
         sources: Sources,
         request: DecodeGenerateRequest,
-        send: Callable[[DecodeGenerateResponse], Awaitable[None]],
+        outlet: Outlet,
         span: Span,
     ) -> None:
         self._worker = worker
@@ -61,7 +61,7 @@ class Answer:
             Sampling.from_proto(request.sampling), answer_start=len(request.token_ids)
         )
         self._stages = Stages(worker.info.id)
-        self._send = send
+        self._outlet = outlet
         self._span = span
         self._lane = worker.lane(request.replica if request.HasField("replica") else None)
         self._is_fake = is_fake(worker.info)
@@ -135,7 +135,7 @@ class Answer:
         self._has_failed = self._is_resumed = True
         self._retries_left -= 1
         if self._request.HasField("max_retries"):
-            await self._send(DecodeGenerateResponse(failed_prefill=peer.info.incarnation))
+            await self._outlet.send(DecodeGenerateResponse(failed_prefill=peer.info.incarnation))
         if self._retries_left < 0:
             raise RequestError(Code.ABORTED, "the prefill handoff failed too often")
 
@@ -186,7 +186,8 @@ class Answer:
             if sequence.finish_reason:
                 last.CopyFrom(self._reply(token, sequence.finish_reason))
             else:
-                await self._forward(token)
+                self._sent.append(token.id)
+                await self._outlet.send(self._reply(token))
             return not last.finish_reason
 
         queued = time.monotonic()
@@ -211,7 +212,9 @@ class Answer:
                 checked += len(progress.work.guesses)
                 accepted += max(0, len(progress.tokens) - 1)
                 for token in progress.tokens[: -1 if progress.finish_reason else None]:
-                    await self._forward(token)
+                    self._sent.append(token.id)
+                    if not self._outlet.offer(token.id):
+                        await self._outlet.send(self._reply(token), only_tokens_follow=True)
                 if progress.finish_reason:
                     span.set_attribute("gen_ai.usage.output_tokens", len(self._sent) + 1)
                     return self._reply(progress.tokens[-1], progress.finish_reason)
@@ -221,10 +224,6 @@ class Answer:
                     {"pdmesh.guesses_checked": checked, "pdmesh.guesses_accepted": accepted}
                 )
             span.end()
-
-    async def _forward(self, token: Token) -> None:
-        self._sent.append(token.id)
-        await self._send(self._reply(token))
 
     def _reply(
         self, token: Token, reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED

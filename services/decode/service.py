@@ -8,7 +8,7 @@ from pdmesh.errors import Code, RefusedError, RequestError, RestartError, invali
 from pdmesh.handoff import refusals
 from pdmesh.handoff.receiver import Timeouts
 from pdmesh.rpc.status import Context, abort
-from pdmesh.tasks import together
+from pdmesh.tasks import together, until
 from pdmesh.telemetry import tracing
 from pdmesh.transport.base import TransportError
 from pdmesh.v1 import decode_pb2, decode_pb2_grpc
@@ -20,6 +20,7 @@ from pdmesh.v1.worker_pb2 import (
 from pdmesh.worker.worker import Worker
 
 from .answer import Answer, Sources
+from .feeds import Feed, Feeds, Outlet
 from .peers import Peers
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
     def __init__(self, settings: DecodeSettings) -> None:
         super().__init__(settings)
         self._timeouts = Timeouts(settings.handoff_timeout_s, settings.transfer_timeout_s)
+        self._feeds = Feeds()
         self._peers = Peers(self, settings)
         self._sources = Sources(self._peers, self._timeouts, settings.short_prompt_tokens)
         decode_pb2_grpc.add_DecodeServicer_to_server(self, self.rpc.server)
@@ -73,14 +75,29 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
     async def Generate(self, request: decode_pb2.DecodeGenerateRequest, context: Context) -> None:  # type: ignore[override]
         method, metadata = "pdmesh.v1.Decode/Generate", context.invocation_metadata()
         attributes = {"pdmesh.request_id": request.request_id}
+        outlet = Outlet(self._feeds, request, context.write)
         try:
             with self.life.call():
                 with tracing.rpc_server_span(method, metadata, attributes) as span:
                     self._check(request)
-                    answer = Answer(self, self._sources, request, context.write, span)
+                    answer = Answer(self, self._sources, request, outlet, span)
                     self.status.established = True
-                    last = await answer.write()
+                    try:
+                        last = await answer.write()
+                    finally:
+                        outlet.leave_feed()
                 await context.write(last)
+        except RequestError as error:
+            await abort(context, error)
+
+    async def Follow(self, request: decode_pb2.FollowRequest, context: Context) -> None:  # type: ignore[override]
+        async def end_with_worker(feed: Feed) -> None:
+            await self.life.ended.wait()
+            feed.end()
+
+        try:
+            with self._feeds.opened(request.feed) as feed:
+                await until(feed.run(context.write), end_with_worker(feed))
         except RequestError as error:
             await abort(context, error)
 

@@ -208,7 +208,9 @@ class World:
                 self.router.watch_caches()
 
         heartbeat = Heartbeat(self.settings.heartbeat_s, self.settings.heartbeat_timeout_s)
-        roster = Roster("127.0.0.1:1", Access(), heartbeat, self.router.on_member)
+        roster = Roster(
+            "127.0.0.1:1", Access(), heartbeat, self.router.on_member, follows_loads=True
+        )
         handovers = self.admission.hand_over(self.random.choice([0, 0.3]))
         await together(roster.run(), watch_caches(), handovers)
 
@@ -263,9 +265,11 @@ class World:
                 return False
             if not (member and member.is_usable) or running.life.drain.is_set():
                 return False
-            if member.is_decode and len(self.router._partners(member)) != num_prefills:
+            if member.is_decode and len(member.agreed & self.router._view.prefills) != num_prefills:
                 return False
-        return not any(member.sent.total() for member in self.router.members.values())
+        return not any(
+            seat.sent for member in self.router.members.values() for seat in member.seats
+        )
 
     async def _rest(self):
         while not self._is_at_rest():
@@ -329,6 +333,7 @@ def simulate(seed, verbose=False):
         for target, name, value in [
             (time, "monotonic", loop.time),
             (uuid, "uuid4", lambda: uuid.UUID(int=world.random.getrandbits(128))),
+            (worker, "os", SimpleNamespace(getpid=lambda: 1)),  # It would change a record's length.
             (Access, "_dial", dial),
             (Access, "of", lambda *_: Access()),
             (RpcServer, "inside", lambda host, port, access: Server(world.network, port)),

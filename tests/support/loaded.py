@@ -26,7 +26,8 @@ class Loaded:
         spec = build.choose_spec(settings, spec)
         self.kernels, attention = build.choose_kernels(settings, 0, Counter())
         (self.geometry,) = build.choose_geometries(settings, spec, self.kernels)
-        parts = Parts(spec, Weights(folder, spec.scale_block), self.kernels, Parallel(), 256)
+        weights, in_int8 = Weights(folder, spec.scale_block), settings.weight_dtype == "int8"
+        parts = Parts(spec, weights, self.kernels, Parallel(), 256, in_int8)
         self.model = Decoder(parts, attention, drafts=True)
         sizes = [PAGES] * len(self.geometry.pools)
         self.pool = KvPool(self.geometry, sizes, self.kernels.device, self.model.kv_scales)

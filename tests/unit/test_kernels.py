@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from pdmesh.kernels.matrix import INT8_GROUP, to_int8
 from pdmesh.kernels.reference import TorchKernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.pool import KvPool
@@ -25,11 +26,12 @@ def close(found, exact):
     torch.testing.assert_close(found.double(), exact, atol=5e-5, rtol=5e-5)
 
 
-@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+@pytest.mark.parametrize("dtype", [*WEIGHT_TYPES, torch.int8])
 @pytest.mark.parametrize("kind", ["linear", "gated_linear"])
 @pytest.mark.parametrize(("columns", "depth"), [(2, 1), (34, 17), (96, 64), (202, 2500)])
 def test_linear_is_right_and_the_same_in_any_batch_and_build(builds, dtype, kind, columns, depth):
-    weight, bias = (torch.randn(columns, depth) / depth**0.5).to(dtype), torch.randn(columns)
+    weight, bias = torch.randn(columns, depth) / depth**0.5, torch.randn(columns)
+    weight = to_int8(weight) if dtype is torch.int8 else weight.to(dtype)
     x = torch.randn(61, depth)
     residual = torch.randn(61, columns // (2 if kind == "gated_linear" else 1))
     whole = getattr(builds[0], kind)(weight, bias)(x, residual)
@@ -52,6 +54,16 @@ def test_a_packed_weight_gives_back_its_rows(builds, dtype):
     weight = torch.randn(70, 9).to(dtype)
     ids = torch.randperm(70)
     assert torch.equal(builds[0].linear(weight).rows(ids), weight[ids].float())
+
+
+def test_int8_is_within_half_a_step_and_gives_back_its_rows(builds):
+    weight, ids = torch.randn(1100, 150), torch.randperm(1100)
+    weight[3], weight[4, 70] = 0, 500
+    rounded = to_int8(weight)
+    steps = rounded.scales.repeat_interleave(INT8_GROUP, 1)[:, :150]
+    assert ((rounded.dequantise() - weight).abs() <= 0.501 * steps).all()
+    assert steps[4, 0] < 0.05 < steps[4, 70]  # An outlier coarsens only its own group.
+    assert torch.equal(builds[0].linear(rounded).rows(ids), rounded.dequantise()[ids])
 
 
 def test_every_finite_float16_is_widened_exactly(builds):

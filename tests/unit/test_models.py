@@ -169,3 +169,40 @@ def test_without_the_native_kernels_auto_says_so_and_native_is_refused(monkeypat
     assert fallbacks == {"kernels": 1}
     with pytest.raises(StartupError, match="weren't built"):
         build.choose_kernels(DecodeSettings(attention_backend="native"), 1, fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("llama-biased-sharded", {"kv_layout": "vectorized_5d", "num_threads": 3}),
+        ("qwen2-mixed-windows", {"kv_cache_dtype": "bfloat16"}),
+        ("qwen3", {"weight_dtype": "int8"}),
+    ],
+)
+def test_dense_layers_in_one_call_give_the_bits_that_they_give_one_by_one(
+    tmp_path, variant, settings
+):
+    need(instruction_sets(), "the native kernels")
+    folder = tiny.save_model(tmp_path, variant.split("-")[0].title(), **VARIANTS[variant])
+    fused, apart = Loaded(folder, **settings), Loaded(folder, **settings)
+    apart.kernels.stack = lambda *_: None
+    fused.model._layers[0].fill = None  # Only the one call can do it.
+    sequences, ends = [tiny.prompt_of(70, seed) for seed in (1, 2)], [1, 68, 69, 70]
+    assert torch.equal(fused.logits(sequences, ends), apart.logits(sequences, ends))
+    assert all(map(torch.equal, fused.pool.regions, apart.pool.regions))
+
+
+@pytest.mark.parametrize("name", ["tied", "qwen3_5_moe"])
+def test_int8_weights_take_less_room_and_stay_close_in_any_batch(checkpoint, tmp_path, name):
+    need(instruction_sets(), "the native kernels")
+    is_tied = name == "tied"
+    folder = tiny.save_model(tmp_path, tie_word_embeddings=True) if is_tied else checkpoint(name)
+    plain, rounded = Loaded(folder), Loaded(folder, weight_dtype="int8")
+    sequences = [tiny.prompt_of(40, seed) for seed in (1, 2)]
+    found = rounded.logits(sequences[:1], [40])
+    errors = [(rounded.logits([x], [4]) - plain.logits([x], [4])).abs().mean() for x in sequences]
+    assert 1e-3 < min(errors) < 0.15  # A rounding can tip a choice of experts.
+    assert rounded.kernels.weight_bytes < 0.8 * plain.kernels.weight_bytes
+    assert torch.equal(rounded.logits(sequences, [7, 39, 40])[-1:], found)
+    reference = Loaded(folder, weight_dtype="int8", attention_backend="torch")
+    torch.testing.assert_close(reference.logits(sequences[:1], [40]), found, atol=1e-3, rtol=0)

@@ -1,7 +1,7 @@
 from contextlib import ExitStack
 
 import pytest
-from pdmesh.gateway.members import Prompt
+from pdmesh.gateway.cache_index import Prompt
 from pdmesh.gateway.router import Router
 
 from pdmesh.config.settings import GatewaySettings
@@ -10,6 +10,8 @@ from pdmesh.kv.prefix import extend_keys
 from pdmesh.rpc.access import Access
 from pdmesh.rpc.roster import Contact
 from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
+
+KEYS = extend_keys([], range(480), 30, 16, "")
 
 
 def router_with(**settings):
@@ -27,6 +29,7 @@ def join(router, name, agreed=(), active=0, **info):
     pairings = [{"prefill_incarnation": prefill, "transport": "grpc"} for prefill in agreed]
     status = {
         "state": WORKER_STATE_READY,
+        "epoch": len(pairings),
         "pairings": pairings,
         "replicas": [{"requests_active": active}],
     }
@@ -56,7 +59,7 @@ def test_decode_goes_by_requests_and_prefill_by_prompt_tokens():
             names(stack.enter_context(router.route(prompt(n), 1)))[:2] for n in (900, 10, 10, 10)
         ]
     assert routes == [["d0", "p0"], ["d1", "p1"], ["d0", "p1"], ["d1", "p1"]]
-    assert [member.sent.total() for member in router.members.values()] == [0] * 4
+    assert [member.seats[0].sent for member in router.members.values()] == [0] * 4
 
 
 def test_load_from_other_gateways_counts():
@@ -127,7 +130,7 @@ def with_cache(policy):
     for name in ("p0", "p1", "d0", "d1"):
         join(router, name, agreed=["p0", "p1"], num_replicas=2 if name == "p1" else 1)
     for name, replica in (("p1", 1), ("d1", 0)):
-        router.members[name].cached[replica].update(extend_keys([], range(480), 30, 16, ""))
+        router.caches.update(router.members[name].seats[replica], KEYS)
     return router
 
 
@@ -151,9 +154,21 @@ def test_cache_aware_routing_gives_way_to_load():
 @pytest.mark.parametrize(("policy", "expected"), [("round_robin", "0101"), ("least_load", "1111")])
 def test_the_other_policies_ignore_the_cache(policy, expected):
     router, chosen = with_cache(policy), ""
-    router.members["d0"].cached[0] = router.members["d1"].cached.pop(0)
-    join(router, "d0", active=1, agreed=["p0"])
+    router.caches.forget(router.members["d1"])
+    router.caches.update(router.members["d0"].seats[0], KEYS)
+    join(router, "d0", active=1, agreed=["p0", "p1"])
     for _ in expected:
         with router.route(prompt(500), 1) as route:
             chosen += names(route)[0][1]
     assert chosen == expected
+
+
+def test_a_page_that_one_holder_drops_stays_known_for_the_others():
+    router = with_cache("cache_aware")
+    (d0,), (d1,) = (router.members[name].seats for name in ("d0", "d1"))
+    router.caches.update(d0, KEYS[:10])
+    router.caches.update(d1, [], KEYS[5:])
+    router.caches.forget(router.members["p1"])
+    assert router.caches.cached_tokens(prompt(500)) == {d0: 160, d1: 80}
+    router.caches.update(router.members["p0"].seats[0], [b"another"])  # It takes p1's bit.
+    assert router.caches.cached_tokens(prompt(500)) == {d0: 160, d1: 80}

@@ -2,7 +2,8 @@
 //
 // Weights come in panels of 32 output columns, [panel][k][32]. A panel has a low and a high
 // half of 16 columns. bfloat16 interleaves the halves, so that a shift and a mask widen them.
-// Each output is one chain of multiply-adds over k, whatever the tiling.
+// Each output is one chain of multiply-adds over k, whatever the tiling. With int8 it is a
+// chain for each group, and then one over the groups and their scales.
 #pragma once
 
 #include "quantised.h"
@@ -82,6 +83,10 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
   const int64_t depth = a.depth, panel_stride = depth * kPanel;
   const int own_strip = Strips == 1 ? first_strip % kStripsPerPanel : 0;
   Vec low[Rows][Strips] = {}, high[Rows][Strips] = {};
+  Vec sums[Rows][Strips][2];
+  if constexpr (std::is_same_v<T, int8_t>) std::memset(sums, 0, sizeof sums);
+  const int64_t groups = std::is_same_v<T, int8_t> ? ceil_div(depth, a.quantisation.group) : 0;
+  int64_t group = 0;
   for (int64_t k = 0; k < depth; k += kGroup, x += Rows * kGroup) {
     const float* const end = x + std::min<int64_t>(kGroup, depth - k);
     for (const float* column = x; column < end; ++column, weight += kPanel) {
@@ -99,10 +104,24 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
         }
       }
     }
+    if (!std::is_same_v<T, int8_t> || k + kGroup < std::min(depth, (group + 1) * a.quantisation.group)) continue;
+    UNROLL for (int s = 0; s < Strips; ++s) {
+      const int64_t panel = (first_strip + s) / kStripsPerPanel;
+      Vec scale_low, scale_high;
+      load_strip(static_cast<const float*>(a.quantisation.scales) + (panel * groups + group) * kPanel,
+                 own_strip + s % kStripsPerPanel, scale_low, scale_high);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        sums[r][s][0] = fma(low[r][s], scale_low, sums[r][s][0]);
+        sums[r][s][1] = fma(high[r][s], scale_high, sums[r][s][1]);
+        low[r][s] = high[r][s] = Vec{};
+      }
+    }
+    ++group;
   }
-  Vec sums[Rows][Strips][2];
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int s = 0; s < Strips; ++s) sums[r][s][0] = low[r][s], sums[r][s][1] = high[r][s];
+  if constexpr (!std::is_same_v<T, int8_t>) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int s = 0; s < Strips; ++s) sums[r][s][0] = low[r][s], sums[r][s][1] = high[r][s];
+    }
   }
   for (int r = 0; r < Rows; ++r) {
     for (int s = 0; s < Strips; ++s) {
@@ -121,10 +140,12 @@ void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t
   for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, panel(strip), x, row, strip);
 }
 
-// T is float for quantised weights.
+inline bool is_widened_first(int64_t dtype) { return dtype == kFloat8 || dtype == kFloat4; }
+
+// T is float for weights that are widened first.
 template <class T>
 const T* panel_of(const LinearArgs& a, int64_t panel) {
-  if (a.dtype < kFloat8) return static_cast<const T*>(a.weight) + panel * a.depth * kPanel;
+  if (!is_widened_first(a.dtype)) return static_cast<const T*>(a.weight) + panel * a.depth * kPanel;
   float* const wide = scratch<1>(a.depth * kPanel);
   (a.dtype == kFloat8 ? widen_panel<8> : widen_panel<4>)(a.weight, a.quantisation, panel, a.depth, wide);
   return reinterpret_cast<const T*>(wide);
@@ -132,7 +153,7 @@ const T* panel_of(const LinearArgs& a, int64_t panel) {
 
 template <class T>
 void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
-  const int64_t strips_per_task = (a.dtype < kFloat8 ? 2 : 1) * kStripsPerPanel;
+  const int64_t strips_per_task = (is_widened_first(a.dtype) ? 1 : 2) * kStripsPerPanel;
   const int64_t padded_depth = round_up(a.depth, kGroup);
   const int64_t strips = ceil_div(a.columns, a.gated ? kGroup : kPanel) * kStripsPerPanel;
   const int64_t tiles = ceil_div(rows, kTileRows);
@@ -158,12 +179,14 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
 inline void linear(const LinearArgs& a) {
   const int64_t most_rows = std::max<int64_t>(4 * kTileRows, kBlockBytes / (4 * a.depth));
   const int64_t blocks = ceil_div(a.rows, most_rows);
-  with_dtype(a.dtype < kFloat8 ? a.dtype : kFloat32, [&](auto* element) {
+  const auto run = [&](auto* element) {
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t row = a.rows * block / blocks;
       linear_rows<std::remove_pointer_t<decltype(element)>>(a, row, a.rows * (block + 1) / blocks - row);
     }
-  });
+  };
+  if (a.dtype == kInt8) run(static_cast<int8_t*>(nullptr));
+  else with_dtype(is_widened_first(a.dtype) ? kFloat32 : a.dtype, run);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "linear.h"
 #include "recurrent.h"
 #include "rowwise.h"
+#include "stack.h"
 
 namespace {
 
@@ -64,6 +65,7 @@ PyMethodDef methods[] = {
     KERNEL(delta, DeltaArgs),
     KERNEL(write_cache, WriteCacheArgs),
     KERNEL(attend, AttendArgs),
+    KERNEL(run_stack, StackArgs),
     KERNEL(copy_tokens, CopyTokensArgs),
     {"cpu_instruction_sets", cpu_instruction_sets, METH_NOARGS, nullptr},
     {},

@@ -10,15 +10,15 @@ namespace {
 struct RmsNormArgs {
   const float* x;       // [rows][width]
   const float* weight;  // [width]
-  float* out;           // [rows][width]
+  float* out;           // [rows][width], which may be x
   int64_t rows, width;
   double epsilon;
 };
 
 inline void rms_norm(const RmsNormArgs& a) {
   for (int64_t row = 0; row < a.rows; ++row) {
-    const float* __restrict x = a.x + row * a.width;
-    float* __restrict out = a.out + row * a.width;
+    const float* x = a.x + row * a.width;
+    float* out = a.out + row * a.width;
     Vec sums[kGroup / kLanes] = {};
     int64_t i = 0;
     for (; i + kGroup <= a.width; i += kGroup) {
@@ -31,7 +31,8 @@ inline void rms_norm(const RmsNormArgs& a) {
     std::memcpy(partial, sums, sizeof partial);
     for (; i < a.width; ++i) partial[i % kGroup] += x[i] * x[i];
     const float scale = 1.0f / std::sqrt(sum_of_group(partial) / a.width + static_cast<float>(a.epsilon));
-    for (i = 0; i < a.width; ++i) out[i] = x[i] * scale * a.weight[i];
+    for (i = 0; i + kLanes <= a.width; i += kLanes) store(out + i, load(x + i) * scale * load(a.weight + i));
+    for (; i < a.width; ++i) out[i] = x[i] * scale * a.weight[i];
   }
 }
 

@@ -11,6 +11,8 @@
 #include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
@@ -22,6 +24,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -29,11 +33,12 @@ constexpr int kGroup = 16;  // Lanes of the widest instruction set.
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 // Element types, numbered as in native_args.py.
-enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3, kFloat4 = 4 };
+enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3, kFloat4 = 4, kInt8 = 5 };
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 struct Float8 { uint8_t bits; };  // e4m3, without infinities.
@@ -75,6 +80,8 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
 #else
   UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
@@ -84,7 +91,27 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 ALWAYS_INLINE Vec load(const float* p) { return load_as<Vec>(p); }
 
 ALWAYS_INLINE Vec load(const BFloat16* p) {
+#if defined(__AVX512F__)
+  return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(p)) << 16);
+#elif defined(__AVX2__)
+  return (Vec)((Bits)_mm256_cvtepu16_epi32(load_as<__m128i>(p)) << 16);
+#elif defined(__aarch64__)
+  return (Vec)vshll_n_u16(load_as<uint16x4_t>(p), 16);
+#else
   return (Vec)(__builtin_convertvector(load_as<Halves>(p), Bits) << 16);
+#endif
+}
+
+ALWAYS_INLINE Vec load(const int8_t* p) {
+#if defined(__AVX512F__)
+  return __builtin_convertvector((Integers)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(p)), Vec);
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(p))));
+#elif defined(__aarch64__)
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(p))))));
+#else
+  return Vec{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+#endif
 }
 
 ALWAYS_INLINE Vec load(const Float16* p) {
@@ -92,6 +119,8 @@ ALWAYS_INLINE Vec load(const Float16* p) {
   return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(p));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load_as<__m128i>(p));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load_as<float16x4_t>(p));
 #else
   // Multiplying by 2^112 corrects the exponent's bias, for subnormal numbers too.
   const Bits half = __builtin_convertvector(load_as<Halves>(p), Bits);

@@ -1,0 +1,54 @@
+"""The small operations on one token's row, each fused into one kernel."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.float32,
+    width: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, DIMS)
+    places, has_dim = tl.program_id(0).to(tl.int64) * width + dims, dims < width
+    wide = tl.load(x + places, has_dim, 0.0).to(tl.float32)
+    normed = (wide * tl.rsqrt(tl.sum(wide * wide, 0) / width + epsilon)).to(x.dtype.element_ty)
+    tl.store(out + places, normed * tl.load(weight + dims, has_dim), has_dim)
+
+
+@triton.jit
+def rotate(
+    x: tl.tensor,
+    cos_sin: tl.tensor,
+    row_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    heads: tl.constexpr,
+    pairs: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    row, head, pair = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS), tl.arange(0, PAIRS)
+    angles = cos_sin + row * 2 * pairs + pair
+    cos = tl.load(angles, pair < pairs).to(tl.float32)[None, :]
+    sin = tl.load(angles + pairs, pair < pairs).to(tl.float32)[None, :]
+    places = x + row * row_stride + head[:, None] * head_stride + pair[None, :]
+    mask = (head < heads)[:, None] & (pair < pairs)[None, :]
+    first = tl.load(places, mask).to(tl.float32)
+    second = tl.load(places + pairs, mask).to(tl.float32)
+    tl.store(places, (first * cos - second * sin).to(x.dtype.element_ty), mask)
+    tl.store(places + pairs, (second * cos + first * sin).to(x.dtype.element_ty), mask)
+
+
+@triton.jit
+def gate(x: tl.tensor, out: tl.tensor, width: tl.constexpr, DIMS: tl.constexpr) -> None:
+    """silu of each row's first half, times its second."""
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    places, has_dim = x + row * 2 * width + dims, dims < width
+    first = tl.load(places, has_dim, 0.0).to(tl.float32)
+    second = tl.load(places + width, has_dim, 0.0).to(tl.float32)
+    gated = first * tl.sigmoid(first) * second
+    tl.store(out + row * width + dims, gated.to(x.dtype.element_ty), has_dim)

@@ -1,0 +1,151 @@
+"""Whole steps on the Triton kernels: the families, graphs, and how often the host waits."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from pdmesh.engine.grammars import Grammars
+from pdmesh.engine.graphs import CudaCapture, Graphs, graph_obstacle
+from pdmesh.engine.runner import Runner
+from pdmesh.engine.sampling import Sampling
+from pdmesh.engine.steps import Batch, Entry
+from pdmesh.kv.spans import Span
+from pdmesh.models.families import fetch
+from tests.support import tiny
+from tests.support.families import FAMILIES
+from tests.support.loaded import Loaded
+
+WAITS = {"tolist", "item", "numpy", "cpu", "nonzero", "unique", "bincount"}
+WAITS |= {"__bool__", "__int__", "__float__", "__index__"}
+
+
+def on_triton(folder, device, **settings):
+    return Loaded(
+        folder, device=str(device), dtype="float32", attention_backend="triton", **settings
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [x if x == "mimo" else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES],
+)
+def test_each_family_matches_transformers(checkpoint, device, name):
+    tokens, ends = tiny.prompt_of(19), [17, 18, 19]
+    expected = tiny.Reference(checkpoint(name)).logits(tokens)[16:]
+    found = on_triton(checkpoint(name), device).logits([tokens], ends)
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=0)
+
+
+def shares_memory(result, source):
+    view = result if isinstance(result, torch.Tensor) else result[0]
+    return view.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+
+
+class Tape(TorchDispatchMode):
+    """Where there is no CUDA: repeats the same operations on the same memory, and no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.is_recording = [], False
+
+    def __torch_dispatch__(self, operation, types, values=(), options=None):
+        assert "lift_fresh" not in str(operation), "a graph can't copy from the host"
+        assert "_local_scalar" not in str(operation), "a graph can't wait for the device"
+        run = partial(operation, *values, **options or {})
+        result = run()
+        if not (operation.is_view and shares_memory(result, values[0])):
+            self.steps.append(lambda: result.copy_(run()))
+        return result
+
+    def launch(self, kernel, grid, *values, **sizes):
+        run = partial(kernel[grid], *values, **sizes)
+        if self.is_recording:
+            self.steps.append(run)
+        with _disable_current_modes():
+            run()
+
+    def capture(self, function):
+        self.steps, self.is_recording = (steps := []), True
+        with self:
+            result = function()
+        self.is_recording = False
+
+        def replay():
+            for step in steps:
+                step()
+            return result
+
+        return replay
+
+
+def entry(loaded, index, start, token_ids, sampling, **options):
+    span = Span(
+        start, start + len(token_ids), loaded.table(range(4 * index, 4 * index + 4)), not start
+    )
+    return Entry(span, token_ids, sampling, 0, 0, key=index, **options)
+
+
+def test_graphs_of_padded_batches_give_what_plain_steps_do(device, tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+    folder = tiny.save_model(tmp_path, "Qwen3", head_dim=16, num_hidden_layers=2, **windows)
+    loaded, tape = on_triton(folder, device), Tape()
+    if device.type == "cpu":
+        loaded.kernels.launch = tape.launch
+    capture = tape.capture if device.type == "cpu" else CudaCapture()
+    graphs = Graphs(loaded.model, loaded.kernels, loaded.pool, capture, 3, 64)
+    assert graphs.sizes == [1, 2, 3]
+    assert not any(region.any() for region in loaded.pool.regions)
+    graphs.sizes.remove(2)
+
+    runner = Runner(loaded.model, loaded.pool, Grammars(folder, tiny.VOCAB_SIZE), graphs)
+    reference, sampling = tiny.Reference(folder), Sampling(logprobs=0)
+    sequences = [tiny.prompt_of(length) for length in (15, 2, 7)]
+    for step, members in enumerate([[0, 1, 2], [0, 1, 2], [2, 0], [1]]):
+        starts = {i: len(sequences[i]) - 1 if step else 0 for i in members}
+        entries = [entry(loaded, i, at, sequences[i][at:], sampling) for i, at in starts.items()]
+        if step:
+            loaded.model.forward = None  # Only a graph can do these.
+        for index, outcome in zip(members, runner.run(Batch(entries)), strict=True):
+            expected = reference.logits(sequences[index])[-1].log_softmax(0)
+            assert outcome.tokens[0].id == expected.argmax()
+            assert outcome.tokens[0].logprob == pytest.approx(float(expected.max()), abs=1e-3)
+            sequences[index].append(outcome.tokens[0].id)
+
+
+def test_which_models_have_graphs(checkpoint, model, triton):
+    assert not graph_obstacle(fetch(str(model))[1], triton())
+    assert "experts" in graph_obstacle(fetch(str(checkpoint("qwen3_moe")))[1], triton())
+    assert "recurrent" in graph_obstacle(fetch(str(checkpoint("qwen3_5")))[1], triton())
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, values=(), options=None):
+        self.count += getattr(function, "__name__", "") in WAITS
+        return function(*values, **options or {})
+
+
+def test_a_step_waits_for_the_device_once_however_many_requests_it_has(model, device):
+    loaded = on_triton(model, device)
+    loaded.kernels.launch = lambda *_, **__: None  # The interpreter looks at its arguments.
+    loaded.model.logits = lambda hidden: torch.randn(len(hidden), tiny.VOCAB_SIZE, device=device)
+    runner = Runner(loaded.model, loaded.pool, Grammars(model, tiny.VOCAB_SIZE))
+    runner._in_batches = True
+    samplings = [
+        Sampling(),
+        Sampling(temperature=1, min_p=0.1, logprobs=3),
+        Sampling(temperature=1, top_k=9, top_p=0.9, logit_bias={4: 2.0}),
+        Sampling(repetition_penalty=1.2, frequency_penalty=0.5, answer_start=1),
+    ]
+    entries = [
+        entry(loaded, i, 5, [7], own, history=[5, 6, 7]) for i, own in enumerate(samplings * 5)
+    ]
+    with Waits() as waits:
+        assert [len(outcome.tokens) for outcome in runner.run(Batch(entries))] == [1] * 20
+    assert waits.count == 1

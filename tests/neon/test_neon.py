@@ -1,0 +1,29 @@
+"""The Arm build, compiled here and run in QEMU, gives the bits that this CPU's does."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.needs import need
+
+SOURCE = Path(__file__).with_name("digests.cpp")
+FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-static"]
+FLAGS += ["-I", SOURCE.parents[2] / "pdmesh/kernels/csrc"]
+ARM = "aarch64-linux-gnu"
+
+
+def output(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.timeout(600)
+def test_neon_gives_the_same_bits(tmp_path):
+    need(shutil.which(f"{ARM}-g++") and shutil.which("qemu-aarch64"), f"g++-{ARM} and qemu-user")
+    output("c++", *FLAGS, "-march=native", SOURCE, "-o", tmp_path / "here")
+    output(f"{ARM}-g++", *FLAGS, SOURCE, "-o", tmp_path / "arm")
+    expected = output(tmp_path / "here").splitlines()
+    assert len({line.split()[-1] for line in expected}) == len(expected) > 30
+    assert output("qemu-aarch64", tmp_path / "arm").splitlines() == expected
+    assert output(f"{ARM}-objdump", "-d", tmp_path / "arm").count("fmla\tv") > 1000
