@@ -5,7 +5,7 @@ import asyncio
 import time
 
 import psutil
-from servers import pdmesh_up, running
+from servers import cpu_seconds, pdmesh_up, running
 
 from pdmesh.bench.load import Load
 from pdmesh.client.gateway import Gateway
@@ -18,10 +18,6 @@ async def chat(url: str) -> float:
     async with Gateway(url) as gateway:
         load = Load(gateway, await gateway.model_name(), 32000, seed=0)
         return (await load.chat())["output_tokens_per_s"]
-
-
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(times.user + times.system for times in (p.cpu_times() for p in processes))
 
 
 def main() -> None:

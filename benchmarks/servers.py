@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-START_TIMEOUT_S = 120
+import psutil
+
+START_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -26,20 +28,38 @@ def pdmesh_up(model: str, *options: str) -> list[str]:
     return [sys.executable, "-m", "pdmesh", "up", "--model", model, *never, *options]
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(times.user + times.system for times in (p.cpu_times() for p in processes))
+
+
+@contextmanager
+def started(command: list[str]) -> Iterator[psutil.Process]:
+    """A process that isn't waited for."""
+    with subprocess.Popen(command) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
 @contextmanager
 def running(command: list[str], ready_path: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url, started = f"http://127.0.0.1:{port}", time.monotonic()
+    port = free_port()
+    url, begun = f"http://127.0.0.1:{port}", time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
             while not _answers(url + ready_path):
-                if process.poll() is not None or time.monotonic() - started > START_TIMEOUT_S:
+                if process.poll() is not None or time.monotonic() - begun > START_TIMEOUT_S:
                     log.seek(0)
                     sys.exit(f"{' '.join(command)} didn't start:\n{log.read()[-2000:]}")
                 time.sleep(0.1)
-            yield Server(url, process.pid, time.monotonic() - started)
+            yield Server(url, process.pid, time.monotonic() - begun)
         finally:
             process.terminate()
             process.wait()

@@ -8,10 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
-from footprint import cpu_seconds
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
-from servers import Server, pdmesh_up, running
+from servers import Server, cpu_seconds, pdmesh_up, running
 
 from pdmesh.bench.load import Load
 from pdmesh.client.gateway import Gateway

@@ -346,7 +346,8 @@ class DecodeSettings(WorkerSettings):
     """Requests in transfer that may hold pages, and a state slot, beside those that run. By
     default twice a replica's batch if that is at most 32, and otherwise none."""
     short_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 64
-    """With `gateway.local_prefill=auto`, it computes any prompt of which it lacks no more."""
+    """With `gateway.local_prefill=auto`, a prompt is short if it lacks no more of it than this. It
+    takes a longer one only to save that many tokens' time."""
     target_gap_ms: Seconds = 100.0
     """The gap between tokens that it tries to keep while it computes such prompts."""
     cuda_graphs: bool = True

@@ -54,6 +54,9 @@ class StepCosts:
         step_s = self._answers_s(num_answers)
         return self._row_s * num_answers / step_s if step_s > 0 else 0.0
 
+    def spare_share(self, rows: int, gap_s: float) -> float:
+        return max(0.0, 1 - self._answers_s(rows) / (MARGIN * gap_s))
+
     def prompt_budget(self, rows: int, gap_s: float) -> int:
         """Prompt tokens that fit beside these rows of answers. One always does."""
         if not self._prompt_token_s:

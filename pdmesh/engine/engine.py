@@ -75,6 +75,11 @@ class Engine:
         running = (s for s in self.scheduler.admitted if s.state is State.RUNNING)
         return [sequence for sequence in running if not sequence.prompt_tokens_pending]
 
+    @property
+    def spare_share(self) -> float:
+        """Of its time, what the answers under way leave for paced prompts."""
+        return self._costs.spare_share(len(self.answering), self.target_gap_s)
+
     def begin(self) -> Step:
         scheduler, answering = self.scheduler, self.answering
         if self.speculator:

@@ -31,7 +31,7 @@ def sample(
     adjusted = _adjust(logits, sampling, history)
     if allowed is not None:
         adjusted = adjusted.masked_fill(~allowed.to(logits.device), -torch.inf)
-    id_ = _draw(adjusted, sampling, position) if sampling.temperature else int(likeliest(adjusted))
+    id_ = _draw(adjusted, sampling, position) if sampling.temperature else _argmax(adjusted)
     return Token(id=id_) if sampling.logprobs is None else score(logits, id_, sampling.logprobs)
 
 
@@ -64,6 +64,10 @@ def likeliest(logits: Tensor) -> Tensor:
     return (
         torch.as_tensor(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     )
+
+
+def _argmax(logits: Tensor) -> int:
+    return int(logits.float().numpy().argmax() if logits.is_cpu else logits.argmax())
 
 
 def _draw(logits: Tensor, sampling: Sampling, position: int) -> int:

@@ -95,8 +95,8 @@ class DenseLayer(NamedTuple):
 
 
 class Stack(Protocol):
-    def __call__(self, x: Tensor, attention: Attention) -> bool:
-        """Takes x through its layers, in place. False if that attention is not its own kind."""
+    def __call__(self, x: Tensor, attention: Attention, count: int) -> bool:
+        """Takes x through its first layers, in place. False if that attention is another kind."""
 
 
 class Kernels(ABC):

@@ -117,10 +117,10 @@ class NativeKernels(Kernels):
         return self._views[cache]
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Table:
-        return NativeLinear(self.module.linear, self._keep, self.num_threads, weight, bias, False)
+        return NativeLinear(self.module, self._keep, self.num_threads, weight, bias, False)
 
     def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return NativeLinear(self.module.linear, self._keep, self.num_threads, weight, bias, True)
+        return NativeLinear(self.module, self._keep, self.num_threads, weight, bias, True)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         layers = list(map(self.linear, weight))

@@ -1,6 +1,8 @@
 """Lays weights out for csrc/linear.h, and calls it."""
 
+from array import array
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -26,7 +28,7 @@ def _panels(rows: Tensor, gated: bool) -> Tensor:
 class NativeLinear:
     def __init__(
         self,
-        run: Callable[..., None],
+        module: ModuleType,
         keep: Callable[[Tensor], Tensor],
         num_threads: int,
         weight: Matrix,
@@ -40,7 +42,7 @@ class NativeLinear:
                 0, 3, 1, 2
             )
 
-        self._run = run
+        self._module = module
         self._keep = keep
         self._depth = weight.shape[1]
         self._columns = weight.shape[0] // (2 if gated else 1)
@@ -54,23 +56,24 @@ class NativeLinear:
                 dtype = INT8_CODE
             elif weight.bits == 4:
                 codes, dtype = codes[:, :, 0] | codes[:, :, 1] << 4, FP4_CODE
-            self._scales = keep(by_input(weight.scales))
+            scales = keep(by_input(weight.scales))
             row_scales = keep(by_input(weight.row_scales[:, None]))
-            self._panels, self._group = keep(codes), weight.group
-            quantisation = self._scales.data_ptr(), row_scales.data_ptr(), weight.group
+            self._panels = keep(codes)
+            quantisation = scales.data_ptr(), row_scales.data_ptr(), weight.group
         elif weight.dtype is torch.bfloat16:  # Its halves are interleaved.
             self._panels, dtype = keep(by_input(weight).mT).mT, DTYPE_CODES[weight.dtype]
         else:
             self._panels, dtype = keep(by_input(weight)), DTYPE_CODES[weight.dtype]
         self._fixed = self._depth, self._columns, dtype, int(gated), num_threads, *quantisation
         self.shape = self._columns, self._depth
-        self.fields = 0, self._panels.data_ptr(), self._bias, 0, 0, 0, *self._fixed
+        self._is_table = not gated and dtype not in (DTYPE_CODES[FP8], FP4_CODE)
+        self.fields = array("q", [0, self._panels.data_ptr(), self._bias, 0, 0, 0, *self._fixed])
         """Its LinearArgs, without a batch."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         out = x.new_empty((rows, self._columns))
-        self._run(
+        self._module.linear(
             address(x, rows, self._depth),
             self._panels.data_ptr(),
             self._bias,
@@ -83,9 +86,11 @@ class NativeLinear:
 
     def rows(self, ids: Tensor) -> Tensor:
         """Of a weight in floats or in int8."""
-        half = ids // HALF_PANEL
-        places = half // 2, slice(None), half % 2, ids % HALF_PANEL
-        rows = self._panels[places].float()
-        if self._panels.dtype is torch.int8:
-            rows *= self._scales[places].repeat_interleave(self._group, 1)[:, : self._depth]
-        return rows.contiguous()
+        wanted = array("q", ids.tolist())
+        if not self._is_table or (wanted and not 0 <= min(wanted) <= max(wanted) < self._columns):
+            raise ValueError("the weight has no such rows to give")
+        out = torch.empty((len(wanted), self._depth))
+        self._module.embed(
+            self.fields.buffer_info()[0], wanted.buffer_info()[0], out.data_ptr(), len(wanted)
+        )
+        return out

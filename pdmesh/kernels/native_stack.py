@@ -69,7 +69,7 @@ class NativeStack:
             for layer in layers
         )
 
-    def __call__(self, x: Tensor, attention: Attention) -> bool:
+    def __call__(self, x: Tensor, attention: Attention, count: int) -> bool:
         if not isinstance(attention, NativeAttention):
             return False
         if max(span.end for span in attention.spans) > self._positions:
@@ -83,7 +83,7 @@ class NativeStack:
             spans,
             pages.buffer_info()[0],
             attention.rows,
-            len(self._layers),
+            min(count, len(self._layers)),
             len(attention.spans),
         )
         return True

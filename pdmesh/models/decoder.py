@@ -71,10 +71,10 @@ class Decoder:
         return Pass(self._kernels, self._attention, self.parallel, pool, spans)
 
     def _stack(self, pool: KvPool) -> Stack | None:
-        """All but the last layer as one operation, if they are dense and the kernels have one."""
+        """The layers as one operation, if they are all dense and the kernels have one."""
         if pool not in self._stacks:
-            dense = [found for layer in self._layers[:-1] if (found := layer.as_dense())]
-            is_whole = dense and len(dense) == len(self._layers) - 1
+            dense = [found for layer in self._layers if (found := layer.as_dense())]
+            is_whole = len(dense) == len(self._layers)
             self._stacks[pool] = self._kernels.stack(dense, pool) if is_whole else None
         return self._stacks[pool]
 
@@ -91,12 +91,18 @@ class Decoder:
             return None
         return self.parallel.gather_columns(self._lm_head(hidden), self._vocab_size)
 
+    def _through(self, x: Tensor, step: Pass, count: int) -> Tensor:
+        """The first `count` layers."""
+        if not (
+            step.spans and (stack := self._stack(step.pool)) and stack(x, step.attention, count)
+        ):
+            for layer in self._layers[:count]:
+                x = layer.finish(layer.fill(x, step), step)
+        return x
+
     def hidden_states(self, step: Pass, ids: Tensor) -> Tensor:
         """Caches every token, and gives every row's last hidden state."""
-        x = self.embed(ids)
-        for layer in self._layers:
-            x = layer.finish(layer.fill(x, step), step)
-        return self._norm(x)
+        return self._norm(self._through(self.embed(ids), step, len(self._layers)))
 
     def forward(
         self, step: Pass, token_ids: Sequence[int], wanted: Sequence[int], every_row: bool = False
@@ -105,11 +111,11 @@ class Decoder:
 
         Before them come the last hidden states, which are every row's if asked, or with a head.
         """
-        x = self.embed(step.indices(token_ids))
-        *layers, last = self._layers
-        if not (step.spans and (stack := self._stack(step.pool)) and stack(x, step.attention)):
-            for layer in layers:
-                x = layer.finish(layer.fill(x, step), step)
+        ids, last = step.indices(token_ids), self._layers[-1]
+        if len(wanted) == len(token_ids) and self.parallel.num_replicas == 1:
+            hidden = self.hidden_states(step, ids)
+            return hidden, self.logits(hidden)
+        x = self._through(self.embed(ids), step, len(self._layers) - 1)
         carried, (ends, rows) = last.fill(x, step), step.ends(wanted)
         if self.head or every_row:
             # Replicas that share experts must all count their rows again, as `ends` makes them.

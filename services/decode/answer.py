@@ -140,14 +140,19 @@ class Answer:
             raise RequestError(Code.ABORTED, "the prefill handoff failed too often")
 
     def _is_faster_here(self, sequence: Sequence, best: PrefillChoice) -> bool:
-        """If little of it is new here, or this replica is idle and would be done first."""
-        scheduler = self._lane.engine.scheduler
+        """Times are in prompt tokens, as if both workers were equally fast."""
+        engine, short = self._lane.engine, self._sources.short_prompt_tokens
+        scheduler = engine.scheduler
         cached = scheduler.tables.cached_prefix(sequence)[0] * scheduler.geometry.page_size
         lacking = sequence.num_prompt_tokens - cached
-        if lacking + scheduler.prompt_tokens_pending <= self._sources.short_prompt_tokens:
+        here = lacking + scheduler.prompt_tokens_pending
+        if here <= short and (lacking < best.uncached_tokens or not engine.num_requests):
             return True
-        is_idle = not (scheduler.prompt_tokens_pending or self._lane.engine.answering)
-        return is_idle and lacking < best.backlog_tokens + best.uncached_tokens
+        # Until its first token, the gateway counts a prompt as prefill's, wherever it is computed.
+        queued = scheduler.admitted + scheduler.waiting
+        taken = sum(s.num_prompt_tokens - s.num_cached for s in queued if s.prompt_tokens_pending)
+        there = max(0, best.backlog_tokens - taken) + best.uncached_tokens
+        return here < engine.spare_share * (there - short)
 
     def _sequence(self, kind: Kind, is_paced: bool = False) -> Sequence:
         request = self._request

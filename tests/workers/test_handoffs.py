@@ -109,24 +109,41 @@ async def test_with_auto_a_next_turn_is_computed_from_the_earlier_answer(pair, g
         assert not mesh.status.fallbacks
 
 
-async def test_with_auto_decode_helps_only_while_it_is_idle_and_prefill_is_queued(pair, model):
-    async def computed_here(seed, backlog):
-        before, choice = (
-            mesh.status.prompt_tokens_computed,
-            {"uncached_tokens": 99, "backlog_tokens": backlog},
-        )
-        await mesh.replies(tiny.prompt_of(99, seed), 2, choice=choice, **AUTO)
-        return mesh.status.prompt_tokens_computed > before
+@pytest.mark.parametrize(
+    ("gap_ms", "is_streaming", "length", "backlog", "is_local"),
+    [
+        (100, False, 99, 0, False),
+        (100, False, 99, 50, False),
+        (100, False, 99, 500, True),
+        (1e6, True, 99, 500, True),
+        (0.001, True, 99, 500, False),
+        (100, False, 20, 0, True),
+        (1e6, True, 20, 0, False),
+    ],
+)
+async def test_with_auto_decode_takes_a_prompt_that_it_would_finish_sooner(
+    pair, model, gap_ms, is_streaming, length, backlog, is_local
+):
+    async with pair(model, {}, {"target_gap_ms": gap_ms}) as mesh:
+        stream = mesh.call([5], 4000 if is_streaming else 3)
+        for _ in range(3):
+            await stream.read()
+        choice = {"uncached_tokens": length, "backlog_tokens": backlog}
+        await mesh.replies(tiny.prompt_of(length), 2, choice=choice, **AUTO)
+        assert mesh.status.prompt_tokens_computed == length * is_local
+        stream.cancel()
 
-    async with pair(model, {}, {}) as mesh:
-        assert [await computed_here(0, backlog=0), await computed_here(1, backlog=500)] == [
-            False,
-            True,
-        ]
-        streaming = asyncio.ensure_future(mesh.replies([5], 4000))
-        await until(lambda: mesh.decode.lanes[0].engine.answering)
-        assert not await computed_here(2, backlog=500)
-        streaming.cancel()
+
+async def test_with_auto_a_burst_is_shared_between_the_two_sides(pair, model):
+    async with pair(model, {}, {"target_gap_ms": 1e6, "chunked_prefill_size": 16}) as mesh:
+        choices = [{"uncached_tokens": 800, "backlog_tokens": 800 * i} for i in range(6)]
+        await asyncio.gather(
+            *(
+                mesh.replies(tiny.prompt_of(800, i), 1, choice=choice, **AUTO)
+                for i, choice in enumerate(choices)
+            )
+        )
+        assert mesh.status.prompt_tokens_computed == 3 * 800
 
 
 @pytest.mark.parametrize(("gap_ms", "steps"), [(0.001, 53), (1e6, 2)])
@@ -143,6 +160,6 @@ async def test_such_a_prompt_is_sliced_to_keep_the_target_gap(
         )
         streaming = asyncio.ensure_future(mesh.replies([5], 4000))
         await until(lambda: engine.answering)
-        await mesh.replies(tiny.prompt_of(60), 1, **AUTO)
+        await mesh.replies(tiny.prompt_of(60), 1, choice={"uncached_tokens": 99}, **AUTO)
         streaming.cancel()
         assert sum(slices) == steps  # The first slice is 8 tokens, whose cost sizes the others.

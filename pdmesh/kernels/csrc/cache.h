@@ -23,10 +23,10 @@ struct CacheView {
   ALWAYS_INLINE void for_tokens(const int64_t* page_table, int64_t first, int64_t count, F f) const {
     int64_t page = first / page_size(), block = first % page_size() / block_tokens;
     int64_t token = first % block_tokens;
-    for (int64_t i = 0; i < count; ++i) {
-      f(i, page_table[page] * page_stride + block * token_block_stride + token * token_stride);
-      if (++token < block_tokens) continue;
-      token = 0;
+    const int64_t stride = token_stride;
+    for (int64_t i = 0; i < count; token = 0) {
+      int64_t at = page_table[page] * page_stride + block * token_block_stride + token * stride;
+      for (const int64_t end = std::min(count, i + block_tokens - token); i < end; ++i, at += stride) f(i, at);
       if (++block == token_blocks) block = 0, ++page;
     }
   }

@@ -27,6 +27,7 @@ struct LinearArgs {
 constexpr int kStripsPerPanel = kGroup / kLanes;  // A strip is one vector of each half.
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int64_t kBlockBytes = 384 << 10;  // Rows of x kept in L2 while the weights stream by.
+constexpr int64_t kAheadBytes = 8192;       // What memory delivers while a request for it is under way.
 
 template <class T>
 ALWAYS_INLINE void load_strip(const T* row, int strip, Vec& low, Vec& high) {
@@ -75,11 +76,19 @@ ALWAYS_INLINE void finish_strip(const LinearArgs& a, int64_t row, int64_t strip,
   }
 }
 
+// What a tile of one strip fetches from memory meanwhile: `step` bytes for each input.
+struct Ahead {
+  const char* at;
+  int64_t step;
+};
+
 // Rows × Strips outputs, held in registers over the whole depth. With several strips,
 // first_strip begins a panel. `weight` is that strip's panel.
 template <class T, int Rows, int Strips>
-void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t first_row, int64_t first_strip) {
-  constexpr int kPrefetchBytes = 2048;
+void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t first_row, int64_t first_strip,
+                 Ahead& next) {
+  constexpr int kPanels = ceil_div(Strips, kStripsPerPanel);
+  Ahead ahead = next;
   const int64_t depth = a.depth, panel_stride = depth * kPanel;
   const int own_strip = Strips == 1 ? first_strip % kStripsPerPanel : 0;
   Vec low[Rows][Strips] = {}, high[Rows][Strips] = {};
@@ -92,9 +101,8 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
     for (const float* column = x; column < end; ++column, weight += kPanel) {
       UNROLL for (int s = 0; s < Strips; ++s) {
         const T* panel_row = weight + s / kStripsPerPanel * panel_stride;
-        if (s % kStripsPerPanel == 0) {
-          __builtin_prefetch(reinterpret_cast<const char*>(panel_row) + kPrefetchBytes);
-        }
+        if constexpr (Strips == 1) __builtin_prefetch(ahead.at += ahead.step);
+        else if (s % kStripsPerPanel == 0) __builtin_prefetch(reinterpret_cast<const char*>(panel_row) + kAheadBytes / kPanels);
         Vec w_low, w_high;
         load_strip(panel_row, own_strip + s % kStripsPerPanel, w_low, w_high);
         UNROLL for (int r = 0; r < Rows; ++r) {
@@ -107,9 +115,11 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
     if (!std::is_same_v<T, int8_t> || k + kGroup < std::min(depth, (group + 1) * a.quantisation.group)) continue;
     UNROLL for (int s = 0; s < Strips; ++s) {
       const int64_t panel = (first_strip + s) / kStripsPerPanel;
+      const float* const scales = static_cast<const float*>(a.quantisation.scales) + (panel * groups + group) * kPanel;
+      const float* const later = scales + 4 * groups * kPanel;
+      __builtin_prefetch(later), __builtin_prefetch(later + kGroup);
       Vec scale_low, scale_high;
-      load_strip(static_cast<const float*>(a.quantisation.scales) + (panel * groups + group) * kPanel,
-                 own_strip + s % kStripsPerPanel, scale_low, scale_high);
+      load_strip(scales, own_strip + s % kStripsPerPanel, scale_low, scale_high);
       UNROLL for (int r = 0; r < Rows; ++r) {
         sums[r][s][0] = fma(low[r][s], scale_low, sums[r][s][0]);
         sums[r][s][1] = fma(high[r][s], scale_high, sums[r][s][1]);
@@ -118,6 +128,7 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
     }
     ++group;
   }
+  next = ahead;
   if constexpr (!std::is_same_v<T, int8_t>) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int s = 0; s < Strips; ++s) sums[r][s][0] = low[r][s], sums[r][s][1] = high[r][s];
@@ -132,12 +143,13 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
 
 // Few rows are bound by memory, and go faster with several strips in flight.
 template <class T, int Rows>
-void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t row, int64_t first, int64_t end) {
+void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t row, int64_t first, int64_t end,
+                   Ahead& ahead) {
   constexpr int kWide = Rows * 2 <= kTileRows ? std::max(2, kStripsPerPanel) : 1;
   const auto panel = [&](int64_t strip) { return weight + (strip - first) / kStripsPerPanel * a.depth * kPanel; };
   int64_t strip = first;
-  for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, panel(strip), x, row, strip);
-  for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, panel(strip), x, row, strip);
+  for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, panel(strip), x, row, strip, ahead);
+  for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, panel(strip), x, row, strip, ahead);
 }
 
 inline bool is_widened_first(int64_t dtype) { return dtype == kFloat8 || dtype == kFloat4; }
@@ -156,6 +168,7 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
   const int64_t strips_per_task = (is_widened_first(a.dtype) ? 1 : 2) * kStripsPerPanel;
   const int64_t padded_depth = round_up(a.depth, kGroup);
   const int64_t strips = ceil_div(a.columns, a.gated ? kGroup : kPanel) * kStripsPerPanel;
+  const int64_t strip_bytes = 2 * kLanes * sizeof(T), task_bytes = strips_per_task * a.depth * strip_bytes;
   const int64_t tiles = ceil_div(rows, kTileRows);
   const auto tile_start = [&](int64_t tile) { return rows * tile / tiles; };  // Even sizes.
   float* const packed = scratch(rows * padded_depth);
@@ -167,10 +180,13 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
   ThreadPool::instance().run(a.num_threads, ceil_div(strips, strips_per_task), [&](int64_t task) {
     const int64_t strip = task * strips_per_task, end = std::min(strips, strip + strips_per_task);
     const T* const weight = panel_of<T>(a, strip / kStripsPerPanel);
+    // The first of several tiles reads all of a task's weights, so those must have come by then.
+    Ahead ahead{reinterpret_cast<const char*>(weight) + (tiles > 1 ? a.num_threads * task_bytes : kAheadBytes),
+                ceil_div(strip_bytes, tiles)};
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t row = tile_start(tile);
       with_constant<kTileRows>(tile_start(tile + 1) - row, [&](auto tile_rows) {
-        linear_strips<T, tile_rows()>(a, weight, packed + row * padded_depth, first_row + row, strip, end);
+        linear_strips<T, tile_rows()>(a, weight, packed + row * padded_depth, first_row + row, strip, end, ahead);
       });
     }
   });

@@ -8,6 +8,7 @@
 
 #include "attention.h"
 #include "copy.h"
+#include "embed.h"
 #include "linear.h"
 #include "recurrent.h"
 #include "rowwise.h"
@@ -58,6 +59,7 @@ PyObject* cpu_instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     KERNEL(linear, LinearArgs),
+    KERNEL(embed, EmbedArgs),
     KERNEL(rms_norm, RmsNormArgs),
     KERNEL(rotate, RotateArgs),
     KERNEL(exponential, ExponentialArgs),

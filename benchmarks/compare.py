@@ -1,0 +1,135 @@
+"""pdmesh beside its peers, taking turns on the same cores. It rewrites docs/performance.md."""
+
+import argparse
+import asyncio
+import itertools
+import random
+import sys
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+import one_core
+import peers
+from goodput import goodput, pauses_of
+from servers import pdmesh_up, running
+from tables import plot, publish, ratio, spread, table
+
+from pdmesh.bench.load import Load
+from pdmesh.client.gateway import Gateway, GatewayError
+from pdmesh.config.settings import DEFAULT_MODEL
+from pdmesh.launch.cores import this_machine
+
+T = TypeVar("T")
+
+PARTS = ["one-core", "first-token", "serving", "goodput"]
+VOCAB_SIZE = 32000
+ATTEMPTS = 10
+FIRST_TOKEN_PROMPT, FIRST_TOKEN_TURNS = 1024, 5
+
+
+def measure(url: str, model: str, seed: int, workload: Callable[[Load], Awaitable[T]]) -> T:
+    async def warm_and_run() -> T:
+        async with Gateway(url) as gateway:
+            load = Load(gateway, model, VOCAB_SIZE, seed)
+            await load.request(32, 8)
+            return await workload(load)
+
+    return asyncio.run(warm_and_run())
+
+
+def take_turns(
+    servers: dict[str, peers.Turn],
+    model: str,
+    runs: int,
+    *workloads: Callable[[Load, int], Awaitable[T]],
+) -> dict[str, list[list[T]]]:
+    """Each server's results, by workload and then by run. No prompt is sent twice."""
+    results: dict[str, list[list[T]]] = defaultdict(lambda: [[] for _ in workloads])
+    seeds = itertools.count(random.getrandbits(32))
+    for run, (name, turn) in itertools.product(range(runs), servers.items()):
+        with turn() as url:
+            for found, workload in zip(results[name], workloads, strict=True):
+                for attempt in range(1, ATTEMPTS + 1):
+                    try:
+                        found.append(measure(url, model, next(seeds), lambda x: workload(x, run)))  # noqa: B023
+                        break
+                    except GatewayError as error:
+                        # llama-server fails a request whose answer isn't valid UTF-8.
+                        if attempt == ATTEMPTS or not name.startswith(peers.LLAMA):
+                            raise
+                        print(f"{name} failed ({error}); trying other prompts", file=sys.stderr)
+                print(f"run {run + 1}, {name}: {found[-1]}", file=sys.stderr)
+    return results
+
+
+def serving(servers: dict[str, peers.Turn], model: str, runs: int) -> str:
+    results = take_turns(servers, model, runs, lambda x, _: x.chat(), lambda x, _: x.interference())
+    points, rows = {}, []
+    for name, (chats, stalls) in results.items():
+        rates = [each["output_tokens_per_s"] for each in chats]
+        gaps = [each["longest_gap_ms"] for each in stalls]
+        points[name] = gaps, rates
+        our_gaps, our_rates = points[peers.AUTO]
+        firsts = [each["long_prompt_first_token_s"] for each in stalls]
+        cells = [spread(rates), ratio(our_rates, rates), spread(gaps), ratio(gaps, our_gaps)]
+        rows.append([name, *cells, spread(firsts)])
+    title, lead = Path(model).name, "`auto`'s lead"
+    header = ["chat, tokens/s", lead, "longest gap, ms", lead, "long prompt's first token, s"]
+    return f"{table([title, *header], rows)}\n\n{plot(title.lower(), title, points)}"
+
+
+def goodputs(servers: dict[str, peers.Turn], model: str, runs: int, requests: int) -> str:
+    results = take_turns(servers, model, runs, lambda x, run: goodput(x, pauses_of(requests, run)))
+    (ours,) = results[peers.AUTO]
+    rows = [[name, spread(rates), ratio(ours, rates)] for name, (rates,) in results.items()]
+    return table([Path(model).name, "goodput, requests/s", "`auto`'s lead"], rows)
+
+
+def first_token(model: str, runs: int) -> str:
+    """The aggregated worker has the prefill worker's core."""
+    core = ["--set", f"decode.cpus={this_machine().cores[0][0]}", "--set", "decode.num_threads=1"]
+    auto = pdmesh_up(model, "--set", "gateway.local_prefill=auto")
+    alone = pdmesh_up(model, "--set", "gateway.local_prefill=fallback", "--prefill", "0", *core)
+    with running(auto, "/ready") as mesh, running(alone, "/ready") as aggregated:
+        times: dict[str, list[float]] = {mesh.url: [], aggregated.url: []}
+        for seed in range(1 + runs * FIRST_TOKEN_TURNS):
+            for url in sorted(times, reverse=bool(seed % 2)):
+                timing = measure(url, model, seed, lambda x: x.request(FIRST_TOKEN_PROMPT, 2))
+                times[url] += [1e3 * timing.first_token_s] if seed else []
+    ours, theirs = times.values()
+    header = [Path(model).name, "1 prefill + 1 decode", "aggregated, one core", "ratio"]
+    return table(header, [["first token, ms", spread(ours), spread(theirs), ratio(ours, theirs)]])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, required=True, help="as scripts/install-peers.sh")
+    parser.add_argument("--models", nargs="+", default=[DEFAULT_MODEL])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--goodput-requests", type=int, default=20, help="in each trial")
+    parser.add_argument("--vllm-dtype", default="float32", help="bfloat16 suits some CPUs")
+    args = parser.parse_args()
+    for model in args.models:
+        name = Path(model).name
+        if "one-core" in args.parts:
+            publish(f"one-core {name}", one_core.compare(args.peers, model, args.runs))
+        if "first-token" in args.parts:
+            publish(f"first-token {name}", first_token(model, args.runs))
+        if {"serving", "goodput"}.isdisjoint(args.parts):
+            continue
+        with ExitStack() as stack:
+            servers = peers.pdmesh_turns(model) | peers.llama_turns(args.peers, model)
+            servers[peers.VLLM] = peers.vllm_turn(args.peers, model, args.vllm_dtype, stack)
+            if "serving" in args.parts:
+                publish(f"serving {name}", serving(servers, model, args.runs))
+            if "goodput" in args.parts:
+                text = goodputs(servers, model, args.runs, args.goodput_requests)
+                publish(f"goodput {name}", text)
+
+
+if __name__ == "__main__":
+    main()
