@@ -44,6 +44,7 @@ RECIPE = {
                 "speculative-algorithm": "EAGLE",
                 "attention-backend": "fa3",
                 "stream-interval": 50,
+                "disable-cuda-graph": True,
                 "enable-multimodal": True,
             },
         },
@@ -76,6 +77,7 @@ def test_keys_aliases_and_variables_become_settings(read):
         "mooncake",
     )
     assert (decode.speculative_algorithm, decode.heartbeat_timeout_s) == ("nextn", 10)
+    assert not decode.cuda_graphs
     assert [group.environment for group in recipe.groups] == [{}, {"UCX_TLS": "rc"}]
     assert (recipe.gateway.model, recipe.gateway.stream_interval) == ("org/model", 50)
     assert (recipe.benchmark.input_len, recipe.benchmark.concurrency) == (100, [1, 2])

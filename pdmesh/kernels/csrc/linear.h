@@ -27,7 +27,8 @@ struct LinearArgs {
 constexpr int kStripsPerPanel = kGroup / kLanes;  // A strip is one vector of each half.
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int64_t kBlockBytes = 384 << 10;  // Rows of x kept in L2 while the weights stream by.
-constexpr int64_t kAheadBytes = 8192;       // What memory delivers while a request for it is under way.
+constexpr int kStreams = 4;  // One core reads several distant places at once faster than it reads one.
+constexpr int kLineBytes = 64;
 
 template <class T>
 ALWAYS_INLINE void load_strip(const T* row, int strip, Vec& low, Vec& high) {
@@ -76,33 +77,37 @@ ALWAYS_INLINE void finish_strip(const LinearArgs& a, int64_t row, int64_t strip,
   }
 }
 
-// What a tile of one strip fetches from memory meanwhile: `step` bytes for each input.
+// A later task's weights, which this task's tiles fetch from memory between them.
 struct Ahead {
-  const char* at;
-  int64_t step;
+  const char* at;  // In the first stream.
+  int64_t stream_bytes, tiles;
 };
 
-// Rows × Strips outputs, held in registers over the whole depth. With several strips,
-// first_strip begins a panel. `weight` is that strip's panel.
+// Rows × Strips outputs, held in registers over the whole depth. first_strip is a multiple of
+// Strips. `weight` is that strip's panel.
 template <class T, int Rows, int Strips>
 void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t first_row, int64_t first_strip,
                  Ahead& next) {
-  constexpr int kPanels = ceil_div(Strips, kStripsPerPanel);
-  Ahead ahead = next;
+  constexpr int64_t kInputBytes = Strips * 2 * kLanes * sizeof(T);
+  constexpr int kLines = ceil_div(kInputBytes, kLineBytes);
+  const int64_t step = ceil_div(kInputBytes, kLines * next.tiles);
+  const char* ahead = next.at;
+  int64_t places[kGroup * kLines];
+  for (int i = 0; i < kGroup * kLines; ++i) places[i] = i % kStreams * next.stream_bytes + i / kStreams * step;
   const int64_t depth = a.depth, panel_stride = depth * kPanel;
-  const int own_strip = Strips == 1 ? first_strip % kStripsPerPanel : 0;
+  const int own_strip = Strips < kStripsPerPanel ? first_strip % kStripsPerPanel : 0;
   Vec low[Rows][Strips] = {}, high[Rows][Strips] = {};
   Vec sums[Rows][Strips][2];
   if constexpr (std::is_same_v<T, int8_t>) std::memset(sums, 0, sizeof sums);
   const int64_t groups = std::is_same_v<T, int8_t> ? ceil_div(depth, a.quantisation.group) : 0;
   int64_t group = 0;
-  for (int64_t k = 0; k < depth; k += kGroup, x += Rows * kGroup) {
+  for (int64_t k = 0; k < depth; k += kGroup, x += Rows * kGroup, ahead += kGroup * kLines / kStreams * step) {
     const float* const end = x + std::min<int64_t>(kGroup, depth - k);
+    const int64_t* place = places;
     for (const float* column = x; column < end; ++column, weight += kPanel) {
+      UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(ahead + *place++);
       UNROLL for (int s = 0; s < Strips; ++s) {
         const T* panel_row = weight + s / kStripsPerPanel * panel_stride;
-        if constexpr (Strips == 1) __builtin_prefetch(ahead.at += ahead.step);
-        else if (s % kStripsPerPanel == 0) __builtin_prefetch(reinterpret_cast<const char*>(panel_row) + kAheadBytes / kPanels);
         Vec w_low, w_high;
         load_strip(panel_row, own_strip + s % kStripsPerPanel, w_low, w_high);
         UNROLL for (int r = 0; r < Rows; ++r) {
@@ -128,7 +133,7 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
     }
     ++group;
   }
-  next = ahead;
+  next.at = ahead;
   if constexpr (!std::is_same_v<T, int8_t>) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int s = 0; s < Strips; ++s) sums[r][s][0] = low[r][s], sums[r][s][1] = high[r][s];
@@ -145,7 +150,7 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
 template <class T, int Rows>
 void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t row, int64_t first, int64_t end,
                    Ahead& ahead) {
-  constexpr int kWide = Rows * 2 <= kTileRows ? std::max(2, kStripsPerPanel) : 1;
+  constexpr int kWide = Rows * 2 * kStripsPerPanel <= kTileRows ? 2 * kStripsPerPanel : Rows * 2 <= kTileRows ? 2 : 1;
   const auto panel = [&](int64_t strip) { return weight + (strip - first) / kStripsPerPanel * a.depth * kPanel; };
   int64_t strip = first;
   for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, panel(strip), x, row, strip, ahead);
@@ -180,9 +185,7 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
   ThreadPool::instance().run(a.num_threads, ceil_div(strips, strips_per_task), [&](int64_t task) {
     const int64_t strip = task * strips_per_task, end = std::min(strips, strip + strips_per_task);
     const T* const weight = panel_of<T>(a, strip / kStripsPerPanel);
-    // The first of several tiles reads all of a task's weights, so those must have come by then.
-    Ahead ahead{reinterpret_cast<const char*>(weight) + (tiles > 1 ? a.num_threads * task_bytes : kAheadBytes),
-                ceil_div(strip_bytes, tiles)};
+    Ahead ahead{reinterpret_cast<const char*>(weight) + a.num_threads * task_bytes, task_bytes / kStreams, tiles};
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t row = tile_start(tile);
       with_constant<kTileRows>(tile_start(tile + 1) - row, [&](auto tile_rows) {

@@ -1,0 +1,66 @@
+"""Loads travel through a real bootstrap apart from the records that they belong to."""
+
+import asyncio
+
+import grpc
+import pytest
+from pdmesh.services.bootstrap import service
+
+from pdmesh.rpc.access import Access
+from pdmesh.rpc.membership import Members, Registration
+from pdmesh.v1 import bootstrap_pb2 as pb
+from pdmesh.v1 import bootstrap_pb2_grpc
+from pdmesh.v1.worker_pb2 import WorkerRecord, WorkerStatus
+from tests.support.in_process import until
+
+
+def record_of(name):
+    info = {"id": name, "incarnation": name, "address": "127.0.0.1:1", "role": "ROLE_DECODE"}
+    info["geometries"] = [{"page_size": 16}]
+    return WorkerRecord(info=info, status={"pairings": [{"prefill_id": "p"}]})
+
+
+@pytest.fixture
+async def bootstrap():
+    server = grpc.aio.server()
+    bootstrap_pb2_grpc.add_BootstrapServicer_to_server(service.Bootstrap(lease_s=30), server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await server.start()
+    async with grpc.aio.insecure_channel(address) as channel:
+        yield address, bootstrap_pb2_grpc.BootstrapStub(channel)
+    await server.stop(0)
+
+
+async def test_a_load_reaches_only_those_who_ask_and_keeps_the_pairings(bootstrap):
+    address, stub = bootstrap
+    load, records, loads = WorkerStatus(), [], []
+    lease = Registration(address, Access(), lambda: record_of("d"), lambda: load)
+    plain = Members(address, Access(), lambda _, record: records.append(record))
+    asking = Members(address, Access(), lambda *_: None, on_load=lambda _, x: loads.append(x))
+    tasks = [asyncio.create_task(each.run()) for each in (lease, plain, asking)]
+    await until(lambda: plain.records and asking.records)
+    load.requests_active = 7
+    lease.touch()
+    await until(lambda: loads)
+    (listed,) = (await stub.ListWorkers(pb.ListWorkersRequest())).workers
+    assert (loads, records) == ([load], [record_of("d")])
+    assert (listed.status.requests_active, len(listed.status.pairings)) == (7, 1)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+async def test_a_larger_mesh_is_asked_for_its_loads_less_often(bootstrap):
+    calls = [bootstrap[1].Register() for _ in range(20)]
+    for count, call in enumerate(calls, 1):
+        await call.write(pb.RegisterRequest(worker=record_of(str(count))))
+        rate = count / (await call.read()).load_interval_s
+        assert service.LOADS_PER_S / 2 <= rate <= service.LOADS_PER_S
+
+
+async def test_a_load_with_pairings_is_refused(bootstrap):
+    call = bootstrap[1].Register()
+    await call.write(pb.RegisterRequest(worker=record_of("d")))
+    await call.read()
+    await call.write(pb.RegisterRequest(load=record_of("d").status))
+    assert "load: must have no pairings" in await call.details()
