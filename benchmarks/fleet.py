@@ -117,7 +117,7 @@ async def measure(address: str, bootstrap: psutil.Process, count: int, runs: int
     following = asyncio.create_task(roster.run())
     shares, medians, slowest = [], [], []
     async with asyncio.timeout(300):
-        while len(router.caches.cached_tokens(Prompt(SHARED_PROMPT))) < count:
+        while (router.caches.cached_tokens(Prompt(SHARED_PROMPT)) > 0).sum() < count:
             router.watch_caches()
             await asyncio.sleep(1)
     for _ in range(runs):

@@ -8,7 +8,7 @@ from pdmesh.engine.steps import Batch, Outcome
 from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.worker.shard import Shard
 
-FIRST_WORD, NUM_WORDS = 1000, 20000
+WORDS = [Token(id=id_) for id_ in range(1000, 21000)]
 
 
 class Clock:
@@ -22,7 +22,7 @@ class Clock:
             self._due = max(self._due + self._step_s, time.monotonic())
             time.sleep(max(0.0, self._due - time.monotonic()))
         return [
-            Outcome([Token(id=FIRST_WORD + e.span.end % NUM_WORDS)] if e.sampling else [])
+            Outcome([WORDS[(e.span.end + 997 * e.key) % len(WORDS)]] if e.sampling else [])
             for e in batch.entries
         ]
 

@@ -46,7 +46,9 @@ def pdmesh_turns(model: str) -> dict[str, Turn]:
 def llama_turns(folder: Path, model: str) -> dict[str, Turn]:
     command = [str(folder / "llama/llama-server"), "-m", gguf(folder, model, "F16")]
     # Prompts never repeat, so saving them to its prompt cache would only slow it.
-    command += f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0 --skip-chat-parsing".split()
+    command += (
+        f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0 --skip-chat-parsing".split()
+    )
     options = {LLAMA: ""} | {llama_with(b): f"-b {b} -ub {b}" for b in LLAMA_BATCHES}
     return {
         name: partial(afresh, [*command, *own.split()], "/health") for name, own in options.items()

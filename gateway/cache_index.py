@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import grpc
+import numpy as np
 
 from pdmesh.kv.prefix import extend_keys
 from pdmesh.v1.worker_pb2 import WatchCacheRequest, WatchCacheResponse
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
 from .members import Member, Seat
+from .seats import Numbers, SeatTable
 
 RETRY_S = 1.0
 MAX_CACHE_KEYS = 1 << 24
@@ -32,35 +33,33 @@ class Prompt:
 class CacheIndex:
     """Each key has a number with a bit for each holder, so one look-up serves a whole fleet."""
 
-    def __init__(self) -> None:
+    def __init__(self, table: SeatTable) -> None:
+        self._table = table
         self._holders: dict[bytes, int] = {}
-        self._seats: dict[int, Seat] = {}
-        self._known: dict[Seat, tuple[int, int, set[bytes]]] = {}
-        """Its bit, its page size and its keys."""
+        self._known: dict[Seat, tuple[int, set[bytes]]] = {}
+        """Its page size and its keys."""
         self._page_sizes: Counter[int] = Counter()
 
-    def cached_tokens(self, prompt: Prompt) -> dict[Seat, int]:
-        """Up to each replica's last known page. A window's earlier pages needn't be there."""
-        found: dict[Seat, int] = {}
+    def cached_tokens(self, prompt: Prompt) -> Numbers:
+        """By row, up to its last known page. A window's earlier pages needn't be there."""
+        found = np.zeros(size := len(self._table), np.int64)
         for page_size in self._page_sizes:
             keys, seen = prompt.keys(page_size), 0
             for count in range(len(keys), 0, -1):
-                fresh = self._holders.get(keys[count - 1], 0) & ~seen
-                seen |= fresh
-                while fresh:
-                    bit = fresh.bit_length() - 1
-                    found[self._seats[bit]] = count * page_size
-                    fresh ^= 1 << bit
+                if (holders := self._holders.get(keys[count - 1])) and (fresh := holders & ~seen):
+                    seen |= fresh
+                    packed = np.frombuffer(fresh.to_bytes(size // 8 + 1, "little"), np.uint8)
+                    are_fresh = np.unpackbits(packed, count=size, bitorder="little").view(bool)
+                    found[are_fresh] = count * page_size
         return found
 
     def update(self, seat: Seat, added: Iterable[bytes], removed: Iterable[bytes] = ()) -> int:
         """Returns how many keys the replica now has."""
         if seat not in self._known:
-            bit = next(bit for bit in itertools.count() if bit not in self._seats)
             page_size = seat.member.record.info.geometries[0].page_size
-            self._seats[bit], self._known[seat] = seat, (bit, page_size, set())
+            self._known[seat] = page_size, set()
             self._page_sizes[page_size] += 1
-        (bit, _, keys), holders = self._known[seat], self._holders
+        bit, keys, holders = seat.row, self._known[seat][1], self._holders
         for key in added:
             keys.add(key)
             holders[key] = holders.get(key, 0) | 1 << bit
@@ -72,9 +71,9 @@ class CacheIndex:
 
     def forget(self, member: Member) -> None:
         for seat in filter(self._known.__contains__, member.seats):
-            bit, page_size, keys = self._known[seat]
+            page_size, keys = self._known[seat]
             self.update(seat, (), keys)
-            del self._seats[bit], self._known[seat]
+            del self._known[seat]
             self._page_sizes -= Counter([page_size])
 
     async def watch(self, member: Member) -> NoReturn:

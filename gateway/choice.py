@@ -31,8 +31,8 @@ class Choice:
         self.index = index
         self.prompt = prompt
         self._request = request
-        self._interval = interval
-        self._text = TextStream(tokenizer.decode, prompt, request.stop)
+        self.interval = interval
+        self._text = TextStream(tokenizer.decode, prompt, request.stop, tokenizer.needs_context)
         tools = request.chat.tools if request.chat else Tools()
         is_plain = thinking is Thinking.OFF and not tools.callable
         self._parts = None if is_plain else Parts(thinking, tools)
@@ -54,7 +54,7 @@ class Choice:
             token.ClearField("prompt")
         is_wanted = self._request.max_tokens != 0  # Or it was drawn only to have the prompt scored.
         reason = self._add(token, reason) if is_wanted else FINISH_REASON_LENGTH
-        if not reason and (self._num_tokens - 1) % self._interval:
+        if not reason and (self._num_tokens - 1) % self.interval:
             return None
         piece.fake, piece.finish_reason = reply.fake, reason
         if reason or self._request.wants_running_usage:

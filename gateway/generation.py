@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opentelemetry.trace import Span
@@ -29,6 +29,14 @@ from .tokenizer import Tokenizer
 Pieces = AsyncGenerator[GenerateResponse]
 
 
+@dataclass(slots=True)
+class Backlog:
+    """Tells a reader that is behind, so that it can send several messages in one write."""
+
+    has_next: bool = False
+    """Whether the next message, or an error, will come without waiting."""
+
+
 class Generator:
     def __init__(self, settings: GatewaySettings, folder: Path, vocab_size: int) -> None:
         self.settings = settings
@@ -47,7 +55,9 @@ class Generator:
             message = f"{name[:100]!r} is not served here; this gateway serves {self.model_name!r}"
             raise RequestError(Code.NOT_FOUND, f"model: {message}", "model")
 
-    async def generate(self, request: Request, span: Span) -> Pieces:
+    async def generate(
+        self, request: Request, span: Span, backlog: Backlog | None = None
+    ) -> Pieces:
         """The choices' messages, as they come. Closing it cancels the request everywhere."""
         genai.describe_request(span, request, self.model_name)
         self.check_model(request.model)
@@ -63,11 +73,11 @@ class Generator:
                 arguments = request, thinking, self._grammars
                 grammar = await asyncio.to_thread(constraints.grammar_of, *arguments)
             interval = request.stream_interval or self.settings.stream_interval
-            streams = []
+            streams, backlog = [], backlog if backlog and len(timelines) == 1 else Backlog()
             for index, timeline in enumerate(timelines):
                 prompt = prompts[index // request.n]
                 choice = Choice(request, index, prompt, self.tokenizer, thinking, interval)
-                streams.append(self._answer(request, choice, grammar, timeline, span))
+                streams.append(self._answer(request, choice, grammar, timeline, span, backlog))
             try:
                 async with aclosing(merged(streams) if streams[1:] else streams[0]) as pieces:
                     async for piece in pieces:
@@ -92,7 +102,13 @@ class Generator:
         return Thinking.BEGUN if ending.endswith(THINK) else Thinking.OPTIONAL
 
     async def _answer(
-        self, request: Request, choice: Choice, grammar: str, timeline: Timeline, span: Span
+        self,
+        request: Request,
+        choice: Choice,
+        grammar: str,
+        timeline: Timeline,
+        span: Span,
+        backlog: Backlog,
     ) -> Pieces:
         message = self._to_decode(request, choice, grammar)
         timeline.on_tokenized(len(choice.prompt))
@@ -105,12 +121,14 @@ class Generator:
                             continue
                         if piece.finish_reason:
                             break
+                        backlog.has_next = relay.num_ready >= choice.interval
                         yield piece
         except NoFitError:
             if timeline.num_tokens:
                 raise
             raise self._too_long(request, len(choice.prompt)) from None
         assert piece is not None
+        backlog.has_next = False
         timeline.on_finish(piece.finish_reason)
         yield piece
 

@@ -14,12 +14,13 @@ from pdmesh.errors import RequestError
 from pdmesh.telemetry import tracing
 
 from .doors import Doors
-from .generation import Generator
+from .generation import Backlog, Generator
 from .http_basics import Bodies, failure, json_response
 from .openai_replies import Reply, describe_error
 from .openai_requests import GenerateBody
 from .request import Json
 
+MOST_HELD_BYTES = 8192
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -67,8 +68,11 @@ class Completions:
         """A stream's headers wait for its first token, so that earlier errors have a status."""
         streaming, names = False, [(b"x-trace-id", tracing.trace_id(span).encode())]
 
+        backlog, held = Backlog(), b""
+
         async def stream(events: bytes, more: bool = True) -> None:
-            nonlocal streaming
+            nonlocal streaming, held
+            events, held = held + events, b""
             if not streaming:
                 streaming, headers = True, STREAM_HEADERS + names
                 span.set_attribute("http.response.status_code", 200)
@@ -80,10 +84,14 @@ class Completions:
             request = body.to_request()
             names.append((b"x-request-id", request.id.encode()))
             reply = self.reply(body, request, self.generator)
-            async with aclosing(self.generator.generate(request, span)) as pieces:
+            async with aclosing(self.generator.generate(request, span, backlog)) as pieces:
                 if body.stream:
                     async for piece in pieces:
-                        await stream(_event(reply.chunk(piece)))
+                        event = _event(reply.chunk(piece))
+                        if streaming and backlog.has_next and len(held) < MOST_HELD_BYTES:
+                            held += event
+                        else:
+                            await stream(event)
                     end = b"".join(map(_event, reply.last_chunks())) + b"data: [DONE]\n\n"
                     return await stream(end, more=False)
                 response = json_response(reply.whole([piece async for piece in pieces]))

@@ -1,8 +1,11 @@
 """What `/metrics` reports: this gateway's own figures, and each worker's."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,8 +16,9 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from .request import Json
 
@@ -40,6 +44,27 @@ WORKER_COUNTERS = {
 }
 
 
+class TokenMetrics(Collector):
+    """What every token updates. The library's own types would take three locks each time."""
+
+    def __init__(self) -> None:
+        self.num_first = 0
+        self._counts = [0] * (len(SECONDS) + 1)
+        self._total_s = 0.0
+
+    def on_gap(self, seconds: float) -> None:
+        self._counts[bisect_left(SECONDS, seconds)] += 1
+        self._total_s += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        bounds = map(floatToGoString, [*SECONDS, math.inf])
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        meaning = "Between two tokens of an answer."
+        yield HistogramMetricFamily("pdmesh_token_gap_seconds", meaning, buckets, self._total_s)
+        count = self.num_first + sum(self._counts)
+        yield CounterMetricFamily("pdmesh_answer_tokens", "Tokens generated.", count)
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
@@ -51,7 +76,8 @@ class Metrics:
         self.first_token_stage_s = histogram(
             "first_token_stage_seconds", "The parts of the time to first token.", ["stage"]
         )
-        self.gap_s = histogram("token_gap_seconds", "Between two tokens of an answer.")
+        self.tokens = TokenMetrics()
+        registry.register(self.tokens)
         self.answer_s = histogram("answer_seconds", "From a request to its answer's end.")
         self.transfer_s = histogram("kv_transfer_seconds", "One read of KV.")
         self.transfer_bytes = histogram("kv_transfer_bytes", "One read of KV.", buckets=BYTES)
@@ -59,7 +85,6 @@ class Metrics:
         self.errors = counter("request_errors", "Requests that got an error.", ["code"])
         self.prompt_tokens = counter("prompt_tokens", "Of answers that began.")
         self.cached_tokens = counter("cached_prompt_tokens", "Those found in a prefix cache.")
-        self.answer_tokens = counter("answer_tokens", "Tokens generated.")
         self.failovers = counter("failovers", "Times that an answer had to move on.", ["kind"])
         self._active = gauge("answers_active", "Answers under way or waiting.")
         self._ready = gauge("ready", "1 while /ready answers 200.")

@@ -118,7 +118,7 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
     def _content(self, pieces: Sequence[GenerateResponse]) -> Json:
-        return {"text": "".join(piece.text for piece in pieces)}
+        return {"text": "".join([piece.text for piece in pieces])}
 
     def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
         """Nothing predicts a prompt's first token, so it has null."""

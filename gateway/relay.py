@@ -96,7 +96,7 @@ class Relay:
                 with self._attempt(route) as call:
                     while not (reply := await self._next(call, route)).finish_reason:
                         yield reply
-                member.breaker.on_success()
+                member.on_outcome(failed_at=None)
                 yield reply
                 return
             except _MovedError:
@@ -105,12 +105,17 @@ class Relay:
             except _LostError as error:
                 name = member.record.info.id
                 log.warning("%s was lost on %s: %s", self._request.request_id, name, error)
-                member.breaker.on_failure(time.monotonic())
+                member.on_outcome(failed_at=time.monotonic())
                 self._note("worker_lost", member)
                 self._count_failure()
                 await asyncio.sleep(FIRST_PAUSE_S)  # The router hears of a death as late as this.
             except RequestError as error:
                 await self._wait_or_raise(error, started)
+
+    @property
+    def num_ready(self) -> int:
+        """Tokens that it can yield without waiting."""
+        return len(self._slot.token_ids) if self._is_on_feed else 0
 
     @contextmanager
     def _attempt(self, route: Route) -> Iterator[Call]:

@@ -1,13 +1,14 @@
 """Which workers can serve, and which should serve the next request."""
 
 import asyncio
-import heapq
 import logging
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
+
+import numpy as np
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
@@ -16,15 +17,14 @@ from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
 from pdmesh.v1.worker_pb2 import WORKER_STATE_DRAINING, ModelFingerprint, WorkerRecord
 
 from .cache_index import CacheIndex, Prompt
+from .fleet import Fleet
 from .members import Member, Seat
 from .policies import POLICIES
+from .seats import Numbers, SeatTable
 
 log = logging.getLogger(__name__)
 
 MAX_PREFILL_CHOICES = 3
-
-_Rank = tuple[int, float, int, int, Seat]
-"""Doubts about it, its cost, its last turn and its age. The least is the best."""
 
 
 @dataclass
@@ -58,38 +58,22 @@ class Route:
         """Those still charged to the first prefill worker."""
 
     def __enter__(self) -> Self:
-        self.decode.sent += 1
-        self.decode.take_turn()
+        self.decode.charge(1)
+        self.decode.table.take_turn(self.decode.row)
         for prefill in self.prefills[:1]:
             self._prompt_tokens = self.choices[0].uncached_tokens
-            prefill.sent += self._prompt_tokens
-            prefill.take_turn()
+            prefill.charge(self._prompt_tokens)
+            prefill.table.take_turn(prefill.row)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.prompt_done()
-        self.decode.sent -= 1
+        self.decode.charge(-1)
 
     def prompt_done(self) -> None:
         if self._prompt_tokens:
-            self.prefills[0].sent -= self._prompt_tokens
+            self.prefills[0].charge(-self._prompt_tokens)
             self._prompt_tokens = 0
-
-
-class _View:
-    """The usable workers. It is made again when one changes in more than its load."""
-
-    def __init__(self, members: Collection[Member]) -> None:
-        decodes = [member for member in members if member.is_decode and not member.obstacle]
-        # Fake ones serve only where no other has joined, ready or not.
-        real = [member for member in decodes if not member.is_fake]
-        self.decodes = [member for member in real or decodes if member.is_usable]
-        self.prefills = {m.incarnation for m in members if m.is_usable and not m.is_decode}
-        self.shortest_prefill = min(
-            (m.context_length for m in members if m.incarnation in self.prefills), default=0
-        )
-        self.places = sum(member.record.info.max_running_requests for member in self.decodes)
-        self.context_length = max((member.context_length for member in self.decodes), default=0)
 
 
 class Router:
@@ -104,12 +88,13 @@ class Router:
         )
         self.local_prefill = LocalPrefill.Value(f"LOCAL_PREFILL_{mode}")
         self.members: dict[str, Member] = {}
-        self.caches = CacheIndex()
+        self._table = SeatTable()
+        self.caches = CacheIndex(self._table)
         self.changed = asyncio.Event()
 
     @cached_property
-    def _view(self) -> _View:
-        return _View(self.members.values())
+    def _fleet(self) -> Fleet:
+        return Fleet(self.members.values())
 
     def on_member(self, incarnation: str, contact: Contact | None) -> None:
         if contact is None:
@@ -119,7 +104,7 @@ class Router:
         else:
             record = contact.record
             if (member := self.members.get(incarnation)) is None:
-                member = self.members[incarnation] = Member.of(incarnation, contact)
+                member = self.members[incarnation] = Member.of(incarnation, contact, self._table)
             if record.status.state == WORKER_STATE_DRAINING and member.draining_since is None:
                 member.draining_since = time.monotonic()
                 self._draining.add(incarnation)
@@ -128,7 +113,7 @@ class Router:
                 log.warning("not routing to %s", f"{record.info.id}: it {obstacle}")
             if not member.refresh():
                 return
-        vars(self).pop("_view", None)
+        vars(self).pop("_fleet", None)
         self._all_joined = self._all_joined or not self._yet_to_join()
         (self.has_draining.set if self._draining else self.has_draining.clear)()
         self.changed.set()
@@ -157,7 +142,7 @@ class Router:
 
     def _yet_to_join(self) -> str:
         """A worker has joined when it is paired, so that a refusal comes before readiness."""
-        partners = [decode.agreed & self._view.prefills for decode in self._view.decodes]
+        partners = [decode.agreed & self._fleet.prefills.keys() for decode in self._fleet.decodes]
         prefills = len(frozenset[str]().union(*partners))
         decodes = sum(bool(group) or not self._settings.expect_prefill for group in partners)
         expected = self._settings.expect_prefill, self._settings.expect_decode
@@ -165,26 +150,20 @@ class Router:
             return ""
         return f"{prefills} of {expected[0]} prefill and {decodes} of {expected[1]} decode workers"
 
-    def _serving(self) -> list[Member]:
-        """The decode workers that can take a request."""
-        view = self._view
-        if not view.decodes:
+    def _check_serving(self) -> None:
+        if not self._fleet.decodes:
             obstacles = [m.obstacle for m in self.members.values() if m.is_decode and m.obstacle]
             reasons = ["no decode worker is available", *obstacles[:1]]
             raise RequestError(Code.UNAVAILABLE, ": ".join(reasons))
-        if self.local_prefill:
-            return view.decodes
-        serving = [m for m in view.decodes if m.is_fake or not m.agreed.isdisjoint(view.prefills)]
-        if not serving:
+        if not (self.local_prefill or self._fleet.can_hand_off):
             reason = "no prefill worker is available, and gateway.local_prefill is never"
             raise RequestError(Code.UNAVAILABLE, reason)
-        return serving
 
     def why_not_ready(self) -> str | None:
         if not self._all_joined and (joined := self._yet_to_join()):
             return f"{joined} have joined"
         try:
-            self._serving()
+            self._check_serving()
         except RequestError as error:
             return str(error)
         return None
@@ -203,54 +182,53 @@ class Router:
 
     def places(self) -> int:
         """Requests that the decode workers can run at once."""
-        return self._view.places
+        return self._fleet.places
 
     def context_length(self) -> int:
-        return self._view.context_length
+        return self._fleet.context_length
 
     def route(
         self, prompt: Prompt, answer_tokens: int, history: History | None = None
     ) -> Route | None:
         """None if it fits no worker. `prompt` includes the answer so far."""
-        history, length, members = history or History(), len(prompt.token_ids), self.members
-        decodes, fitting = self._serving(), self._view.prefills
+        self._check_serving()
+        history, length, fleet = history or History(), len(prompt.token_ids), self._fleet
+        # If only its answer makes it too long for prefill, the decode worker computes it.
+        asked = length - len(history.answer)
+        alone, fit = fleet.alone(asked), fleet.contexts[fleet.rows] >= length + answer_tokens
         if history.fingerprint is not None:
-            decodes = [m for m in decodes if m.record.info.fingerprint == history.fingerprint]
-        if not decodes:
-            raise RequestError(Code.UNAVAILABLE, "no decode worker with the same weights is left")
-        # If only its answer makes it too long for them, the decode worker computes it.
-        if (asked := length - len(history.answer)) > self._view.shortest_prefill:
-            fitting = {key for key in fitting if members[key].context_length >= asked}
-        decodes = [member for member in decodes if member.context_length >= length + answer_tokens]
-        alone = {member for member in decodes if member.agreed.isdisjoint(fitting)}
-        decodes = [m for m in decodes if m not in alone or self._needs_no_prefill(m)]
-        if not decodes:
-            return None
-        cached, now, tried = self.caches.cached_tokens(prompt), time.monotonic(), history.tried
-
-        def ranks(candidates: Iterable[Member], is_decode: bool) -> list[_Rank]:
-            """It runs for every replica, so it calls nothing."""
-            per_load, per_token = POLICIES[self._settings.routing_policy](is_decode, length)
-            return [
-                (
-                    4 * (member.incarnation in tried)
-                    + 2 * (member.breaker.open_until > now)
-                    + (member in alone),
-                    per_load * (seat.sent if seat.sent > seat.reported else seat.reported)
-                    - per_token * (cached[seat] if seat in cached else 0),  # noqa: SIM401
-                    seat.last_turn,
-                    seat.order,
-                    seat,
+            same = fleet.like(history.fingerprint)
+            if not (
+                same if self.local_prefill else same & (fleet.are_fake | ~fleet.alone(0))
+            ).any():
+                raise RequestError(
+                    Code.UNAVAILABLE, "no decode worker with the same weights is left"
                 )
-                for member in candidates
-                for seat in member.seats
-            ]
+            fit &= same
+        if not self.local_prefill:
+            fit &= fleet.are_fake | ~alone
+        if not len(rows := fleet.rows[fit]):
+            return None
+        table, cached = self._table, self.caches.cached_tokens(prompt)
+        loads, doubts = (
+            np.maximum(table.sent, table.reported),
+            2 * (table.avoid_until > time.monotonic()),
+        )
+        for member in filter(None, map(self.members.get, history.tried)):
+            doubts[[seat.row for seat in member.seats]] += 4
+        doubts[fleet.rows] += alone
 
-        decode = min(ranks(decodes, True))[-1]
-        partners = ranks(map(members.__getitem__, decode.member.agreed & fitting), False)
-        heapq.heapify(partners)
+        def ranked(rows: Numbers, is_decode: bool) -> Iterator[Seat]:
+            """By doubts, then by cost, and of equals the longest unused first."""
+            per_load, per_token = POLICIES[self._settings.routing_policy](is_decode, length)
+            costs = per_load * loads[rows] - per_token * cached[rows]
+            order = np.lexsort((table.last_turn[rows], costs, doubts[rows]))
+            return (fleet.seats[rows[place]] for place in order)
+
+        decode = next(ranked(rows, True))
         best: dict[Member, Seat] = {}
-        while partners and len(best) < MAX_PREFILL_CHOICES:
-            seat = heapq.heappop(partners)[-1]
+        for seat in ranked(fleet.partners(decode.member, asked), False):
             best.setdefault(seat.member, seat)
-        return Route(decode, {seat: length - cached.get(seat, 0) for seat in best.values()})
+            if len(best) == MAX_PREFILL_CHOICES:
+                break
+        return Route(decode, {seat: length - int(cached[seat.row]) for seat in best.values()})

@@ -8,13 +8,17 @@ REPLACEMENT = "\ufffd"
 
 class TextStream:
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        needs_context: bool = True,
     ) -> None:
         self._decode = decode
         self._stops = stops
-        # A token's text can depend on those before it, such as for a leading space.
-        self._context = list(prompt[-CONTEXT_TOKENS:])
-        if decode(self._context).endswith(REPLACEMENT):
+        self._needs_context = needs_context
+        self._context = list(prompt[-CONTEXT_TOKENS:]) if needs_context else []
+        if self._context and decode(self._context).endswith(REPLACEMENT):
             self._context = []
         self._pending: list[int] = []
         self._held = ""
@@ -23,13 +27,18 @@ class TextStream:
 
     def push(self, token_id: int | None, last: bool) -> str:
         """The text that is now certain. None stands for a token whose text is left out."""
+        is_plain = not (self._needs_context or self._stops or self._pending)
+        if is_plain and token_id is not None:
+            new = self._decode([token_id])
+            if not new.endswith(REPLACEMENT):
+                return new
         if token_id is not None:
             self._pending.append(token_id)
         before = self._decode(self._context)
         new = self._decode(self._context + self._pending)[len(before) :]
         if last or not new.endswith(REPLACEMENT):
             self._held += new
-            if new:
+            if new and self._needs_context:
                 self._context = self._pending
             self._pending, new = [], ""
         # The whole characters before an unfinished one can already complete a stop string.

@@ -55,7 +55,12 @@ class Timeline:
     def on_tokenized(self, num_tokens: int) -> None:
         self._prompt_tokens, self._before_first["tokenize"] = num_tokens, self._now_s()
 
+    def _extend_decoding(self) -> None:
+        if self._decoding:
+            self._decoding.duration_s = self._last_token_s - self._decoding.start_s
+
     def on_attempt(self, worker: str) -> None:
+        self._extend_decoding()
         self._attempt_s, self._worker, self._decoding = self._now_s(), worker, None
 
     def on_stage(self, reported: Stage) -> None:
@@ -78,9 +83,10 @@ class Timeline:
     def on_token(self, cached_tokens: int) -> None:
         now_s, metrics = self._now_s(), self._metrics
         if self.num_tokens:
-            metrics.gap_s.observe(now_s - self._last_token_s)
+            metrics.tokens.on_gap(now_s - self._last_token_s)
         else:
             self._first_token_s = now_s
+            metrics.tokens.num_first += 1
             metrics.first_token_s.observe(now_s)
             other_s = max(0.0, now_s - sum(self._before_first.values()))
             for name, seconds in (self._before_first | {"other": other_s}).items():
@@ -90,10 +96,8 @@ class Timeline:
         if self._decoding is None:
             self._decoding = Stage(name="decode", worker=self._worker, start_s=now_s)
             self._keep(self._decoding)
-        self._decoding.duration_s = now_s - self._decoding.start_s
         self._last_token_s = now_s
         self.num_tokens += 1
-        metrics.answer_tokens.inc()
 
     def on_failover(self, kind: str) -> None:
         self._events.append(kind)
@@ -112,6 +116,7 @@ class Timeline:
             log.debug("%s ended: %s, %d + %d tokens", self._names["id"], outcome, *counts)
 
     def describe(self) -> Json:
+        self._extend_decoding()
         fields = ("name", "worker", "start_s", "duration_s")
         return self._names | {
             "created": self._created,

@@ -40,6 +40,10 @@ class Tokenizer:
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """Characters that one token stands for, at most."""
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self._size = self._tokenizer.get_vocab_size()
+        self._alone: dict[int, str] = {}
+        self.needs_context = not isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
+        """Whether a token's text can depend on earlier whole characters, as a space does."""
         self._special_tokens = vocabulary.special_tokens(folder)
         source = _template_source(folder)
         self._template: jinja2.Template | None
@@ -72,7 +76,13 @@ class Tokenizer:
             raise invalid("messages", f"the chat template refused them: {error}") from None
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
+        if len(ids) != 1 or not skip_special:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
+        if (text := self._alone.get(ids[0])) is None:
+            text = self._tokenizer.decode(ids)
+            if ids[0] < self._size:
+                self._alone[ids[0]] = text
+        return text
 
     def token_bytes(self, id_: int) -> bytes:
         """What one token stands for, which may be part of a character."""

@@ -20,7 +20,7 @@ from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Progress:
     """What one step did for one sequence."""
 

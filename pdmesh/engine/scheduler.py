@@ -64,7 +64,7 @@ class Scheduler:
             if sequence.state is State.READY and running < limits.max_running:
                 self.tables.seat(sequence)
                 sequence.state, running = State.RUNNING, running + 1
-        backlog = sum(sequence.prompt_tokens_pending for sequence in self.admitted)
+        backlog = sum(s.prompt_tokens_pending for s in self.admitted) if self.waiting else 0
         for sequence in self.waiting:
             is_received = sequence.kind is Kind.RECEIVED
             if len(self.admitted) >= limits.max_running + limits.extra_slots:

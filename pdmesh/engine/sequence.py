@@ -38,7 +38,7 @@ class State(enum.Enum):
     RELEASED = enum.auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
     """The prompt, then the answer so far."""

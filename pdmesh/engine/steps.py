@@ -1,4 +1,7 @@
-"""A step: what the scheduler decides, what the ranks are sent, and what they answer."""
+"""A step: what the scheduler decides, what the ranks are sent, and what they answer.
+
+What is made for every token isn't frozen, since that would triple the cost of making it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -9,7 +12,7 @@ from pdmesh.kv.spans import Span
 from pdmesh.v1.sampling_pb2 import Token
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Work:
     """One sequence's share of a step: its tokens from `start` to `end`, then its guesses."""
 
@@ -39,7 +42,7 @@ class Step:
     """Those of the first pool that handoffs have filled since the last step."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
     """A Work, as the ranks need it."""
 
@@ -84,7 +87,7 @@ class Batch:
     """The most that any entry asks for, on any of the replicas that step together."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Outcome:
     """Of one entry."""
 

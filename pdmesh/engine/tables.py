@@ -149,7 +149,7 @@ class Tables:
 
     def cover(self, sequence: Sequence, end: int, headroom: int = 0, windows: bool = True) -> bool:
         """Adds the pages that it lacks for the tokens before `end`, or none."""
-        count, missing = self._geometry.pages_for(end), {}
+        count, missing = -(-end // self._size), {}
         for pool in self._paged:
             lacks, is_window = count - len(sequence.pages[pool]), self._pools[pool].window
             if lacks > 0 and (windows or not is_window):

@@ -17,7 +17,7 @@ class Checkpoint(NamedTuple):
     slot: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence. A batch's rows are its spans, one after another."""
 

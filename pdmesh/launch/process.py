@@ -1,6 +1,7 @@
 """The frame of every service process: settings in, one clear line and an exit code out."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Settings)
 
+GC_THRESHOLDS = 20_000, 3, 3
+"""A step of many answers makes thousands of objects that all die at its end, without help."""
 SUPERVISOR_FD = "PDMESH_SUPERVISOR_FD"
 """Set by `pdmesh up`: a socket that takes announcements, and closes if `up` dies."""
 
@@ -36,6 +39,7 @@ def run_service(
     """Runs `serve` until it ends or a signal cancels it. Its event asks it to drain."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    gc.set_threshold(*GC_THRESHOLDS)
     configure_logs(role, "info")
     if SUPERVISOR_FD in os.environ:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()

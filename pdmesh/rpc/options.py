@@ -10,6 +10,7 @@ import grpc
 from pdmesh.config.values import join_address
 
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_PENDING_CALLS = 1 << 15
 
 Options = list[tuple[str, int | str]]
 
@@ -41,6 +42,9 @@ PATIENT = Heartbeat()
 SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),  # Or two servers would silently share a port.
     ("grpc.http2.max_ping_strikes", 0),  # Callers choose their own heartbeat.
+    # gRPC cancels calls of a burst that Python hasn't yet taken up. Admission refuses better.
+    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
     *PATIENT.options,
 ]
 

@@ -1,3 +1,5 @@
+import gc
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +10,7 @@ from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError
 from pdmesh.kv.prefix import extend_keys
 from pdmesh.rpc.access import Access
+from pdmesh.rpc.breaker import FAILURES_TO_OPEN
 from pdmesh.rpc.roster import Contact
 from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
 
@@ -169,6 +172,31 @@ def test_a_page_that_one_holder_drops_stays_known_for_the_others():
     router.caches.update(d0, KEYS[:10])
     router.caches.update(d1, [], KEYS[5:])
     router.caches.forget(router.members["p1"])
-    assert router.caches.cached_tokens(prompt(500)) == {d0: 160, d1: 80}
-    router.caches.update(router.members["p0"].seats[0], [b"another"])  # It takes p1's bit.
-    assert router.caches.cached_tokens(prompt(500)) == {d0: 160, d1: 80}
+    found = router.caches.cached_tokens(prompt(500))
+    assert (found[d0.row], found[d1.row], found.sum()) == (160, 80, 240)
+
+
+def test_a_lost_workers_row_is_reused_only_once_its_requests_have_ended():
+    router = router_with()
+    join(router, "d0")
+    with router.route(prompt(1), 1) as route:
+        row = route.decode.row
+        router.on_member("d0", None)
+        gc.collect()
+        join(router, "d1")
+    assert router.members["d1"].seats[0].sent == 0
+    del route
+    gc.collect()
+    join(router, "d2")
+    assert router.members["d2"].seats[0].row == row
+
+
+def test_a_worker_that_keeps_failing_is_the_last_choice_until_it_succeeds():
+    router = router_with()
+    join(router, "d0")
+    join(router, "d1", active=50)
+    for _ in range(FAILURES_TO_OPEN):
+        router.members["d0"].on_outcome(failed_at=time.monotonic() + 100)
+    assert names(router.route(prompt(1), 1)) == ["d1"]
+    router.members["d0"].on_outcome(failed_at=None)
+    assert names(router.route(prompt(1), 1)) == ["d0"]

@@ -20,8 +20,8 @@ def tokenizer(model):
     return Tokenizer(model)
 
 
-def stream(decode, prompt, ids, stops=()):
-    text, pieces = TextStream(decode, prompt, stops), []
+def stream(decode, prompt, ids, stops=(), needs_context=True):
+    text, pieces = TextStream(decode, prompt, stops, needs_context), []
     for count, id_ in enumerate(ids, 1):
         pieces.append(text.push(id_, last=count == len(ids)))
         if text.stopped:
@@ -34,6 +34,8 @@ def stream(decode, prompt, ids, stops=()):
 def test_a_stream_is_the_text_up_to_the_first_stop_string(tokenizer, prompt, answer, stops):
     ids = tokenizer.encode(answer)
     pieces = stream(tokenizer.decode, tokenizer.encode(prompt), ids, stops)
+    assert not tokenizer.needs_context
+    assert pieces == stream(tokenizer.decode, tokenizer.encode(prompt), ids, stops, False)
     for count in range(1, len(ids) + 1):
         so_far = tokenizer.decode(ids[:count])
         if found := [so_far.index(stop) for stop in stops if stop in so_far]:
