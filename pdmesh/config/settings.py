@@ -80,7 +80,7 @@ class BootstrapSettings(Settings):
     port: Port = DEFAULT_BOOTSTRAP_PORT
     """Port to listen on. 0 picks a free one."""
     lease_s: Seconds = 10.0
-    """A worker that is silent for this long is dropped. Workers renew three times as often."""
+    """A worker that is silent for this long is dropped. Workers renew twice as often."""
 
 
 class MemberSettings(Settings):

@@ -124,7 +124,7 @@ class Registration(_Client):
             sent_at = clock()
             await asyncio.sleep(min(MIN_REPORT_INTERVAL_S, lease_s / 6))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(lease_s / 3):
+                async with asyncio.timeout_at(sent_at + lease_s / 2):
                     await changes.of_any_kind.wait()
                     async with asyncio.timeout_at(sent_at + self._load_interval_s):
                         await changes.of_record.wait()

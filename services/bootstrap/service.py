@@ -20,7 +20,7 @@ from pdmesh.v1.worker_pb2 import WorkerRecord, WorkerStatus
 log = logging.getLogger(__name__)
 
 
-LOADS_PER_S = 250
+LOADS_PER_S = 200
 """What all the workers together are asked to stay within. Renewing their leases can take more."""
 WATCH_PAUSE_S = 1e-4
 """For each worker, so that a large mesh's changes reach a watcher in batches."""
