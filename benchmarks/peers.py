@@ -9,8 +9,10 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from pdmesh.gateway.tokenizer import Tokenizer
 from servers import free_port, pdmesh_up, running
 
+from pdmesh.checkpoint.files import locate
 from pdmesh.launch.cores import share_out, this_machine
 
 Turn = Callable[[], AbstractContextManager[str]]
@@ -46,9 +48,11 @@ def pdmesh_turns(model: str) -> dict[str, Turn]:
 def llama_turns(folder: Path, model: str) -> dict[str, Turn]:
     command = [str(folder / "llama/llama-server"), "-m", gguf(folder, model, "F16")]
     # Prompts never repeat, so saving them to its prompt cache would only slow it.
-    command += (
-        f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0 --skip-chat-parsing".split()
-    )
+    command += f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0".split()
+    # It fails a request whose answer isn't valid UTF-8.
+    tokenizer = Tokenizer(locate(model, weights=False))
+    broken = [id_ for id_ in range(tokenizer.size) if "\ufffd" in tokenizer.decode([id_])]
+    command += [word for id_ in broken for word in ("--logit-bias", f"{id_}-inf")]
     options = {LLAMA: ""} | {llama_with(b): f"-b {b} -ub {b}" for b in LLAMA_BATCHES}
     return {
         name: partial(afresh, [*command, *own.split()], "/health") for name, own in options.items()

@@ -40,7 +40,7 @@ class Tokenizer:
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """Characters that one token stands for, at most."""
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
-        self._size = self._tokenizer.get_vocab_size()
+        self.size = self._tokenizer.get_vocab_size()
         self._alone: dict[int, str] = {}
         self.needs_context = not isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
         """Whether a token's text can depend on earlier whole characters, as a space does."""
@@ -80,7 +80,7 @@ class Tokenizer:
             return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special))
         if (text := self._alone.get(ids[0])) is None:
             text = self._tokenizer.decode(ids)
-            if ids[0] < self._size:
+            if ids[0] < self.size:
                 self._alone[ids[0]] = text
         return text
 

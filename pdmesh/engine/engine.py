@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from pdmesh.engine.costs import StepCosts
 from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Sequence, State
+from pdmesh.engine.sequence import Kind, Sequence, State
 from pdmesh.engine.speculation import Speculator
 from pdmesh.engine.steps import Outcome, Step, Work
 from pdmesh.errors import Code, RequestError, invalid
@@ -87,8 +87,10 @@ class Engine:
             for sequence in answering:
                 self.speculator.prepare(sequence, break_even)
         rows = sum(1 + len(sequence.guesses) for sequence in answering)
+        # A handoff's first token can go out during this step, and its second then waits for it.
+        is_paced = rows or any(s.kind is Kind.RECEIVED for s in scheduler.admitted)
         step = scheduler.schedule(
-            self._costs.prompt_budget(rows, self.target_gap_s) if rows else None
+            self._costs.prompt_budget(rows, self.target_gap_s) if is_paced else None
         )
         if scheduler.retracted:
             for sequence in scheduler.retracted:

@@ -32,6 +32,8 @@ from .stages import Stages
 log = logging.getLogger(__name__)
 
 MAX_HANDOFFS = 3
+DELAY_WEIGHT = 0.25
+"""What a prompt's delay to each other request here counts. At zero, prefill would often idle."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,8 @@ class Answer:
         queued = scheduler.admitted + scheduler.waiting
         taken = sum(s.num_prompt_tokens - s.num_cached for s in queued if s.prompt_tokens_pending)
         there = max(0, best.backlog_tokens - taken) + best.uncached_tokens
-        return here < engine.spare_share * (there - short)
+        others_delay = DELAY_WEIGHT * engine.num_requests * lacking
+        return here < engine.spare_share * (there - short - others_delay)
 
     def _sequence(self, kind: Kind, is_paced: bool = False) -> Sequence:
         request = self._request
