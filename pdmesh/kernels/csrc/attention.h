@@ -62,6 +62,17 @@ inline void multiply_add(int rows, const float* a, int64_t a_stride, const float
   });
 }
 
+// Brings a block's rows in from memory, from several pages at once. It reads them, since a CPU
+// drops prefetches when it has many under way.
+inline void fetch_rows(const float* const* rows, int64_t count, int64_t width) {
+  constexpr int kUsualPage = 16;
+  for (int64_t first = 0; first < kUsualPage; ++first) {
+    for (int64_t i = first; i < count; i += kUsualPage) {
+      for (int64_t d = 0; d < width; d += kGroup) (void)*static_cast<const volatile float*>(rows[i] + d);
+    }
+  }
+}
+
 // Writes `count` rows as the columns of out[width][kKeyBlock].
 inline void transpose_keys(const float* const* rows, int64_t count, int64_t width, float* out) {
   for (int64_t key = 0; key < kKeyBlock; key += kLanes) {
@@ -137,6 +148,8 @@ inline void attend_block(const AttendArgs& a, const Span& span, int64_t kv_head)
     std::fill_n(value_rows, gone, zeros);
     read_rows(*a.keys, page_table, kv_head, start + gone, count - gone, spare_keys, key_rows + gone);
     read_rows(*a.values, page_table, kv_head, start + gone, count - gone, spare_values, value_rows + gone);
+    fetch_rows(key_rows, count, padded_key);
+    fetch_rows(value_rows, count, padded_value);
     transpose_keys(key_rows, count, padded_key, key_columns);
     for (int64_t row = std::max<int64_t>(0, start - span.first_position) * share; row < rows; row += kQueryRows) {
       const int tile_rows = std::min<int64_t>(kQueryRows, rows - row);

@@ -85,7 +85,6 @@ inline void read_rows(const CacheView& cache, const int64_t* page_table, int64_t
       float* const to = spare + i * padded;
       if constexpr (std::is_same_v<T, float>) {
         if (whole_vectors) {
-          for (int64_t d = 0; d < width; d += kGroup) __builtin_prefetch(from + d);
           rows[i] = from;
           return;
         }
