@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from servers import pdmesh_up, running
 from tables import plot, publish, ratio, spread, table
 
 from pdmesh.bench.load import Load
-from pdmesh.client.gateway import Gateway, GatewayError
+from pdmesh.client.gateway import Gateway
 from pdmesh.config.settings import DEFAULT_MODEL
 from pdmesh.launch.cores import this_machine
 
@@ -26,7 +27,6 @@ T = TypeVar("T")
 
 PARTS = ["one-core", "first-token", "serving", "goodput"]
 VOCAB_SIZE = 32000
-ATTEMPTS = 10
 FIRST_TOKEN_PROMPT, FIRST_TOKEN_TURNS = 1024, 5
 
 
@@ -44,7 +44,7 @@ def take_turns(
     servers: dict[str, peers.Turn],
     model: str,
     runs: int,
-    *workloads: Callable[[Load, int], Awaitable[T]],
+    *workloads: Callable[..., Awaitable[T]],
 ) -> dict[str, list[list[T]]]:
     """Each server's results, by workload and then by run. No prompt is sent twice."""
     results: dict[str, list[list[T]]] = defaultdict(lambda: [[] for _ in workloads])
@@ -52,23 +52,17 @@ def take_turns(
     for run, (name, turn) in itertools.product(range(runs), servers.items()):
         with turn() as url:
             for found, workload in zip(results[name], workloads, strict=True):
-                for attempt in range(1, ATTEMPTS + 1):
-                    try:
-                        found.append(measure(url, model, next(seeds), lambda x: workload(x, run)))  # noqa: B023
-                        break
-                    except GatewayError as error:
-                        # llama-server fails a request whose answer isn't valid UTF-8.
-                        if attempt == ATTEMPTS or not name.startswith(peers.LLAMA):
-                            raise
-                        print(f"{name} failed ({error}); trying other prompts", file=sys.stderr)
+                found.append(measure(url, model, next(seeds), partial(workload, run=run)))
                 print(f"run {run + 1}, {name}: {found[-1]}", file=sys.stderr)
     return results
 
 
 def serving(servers: dict[str, peers.Turn], model: str, runs: int) -> str:
-    results = take_turns(servers, model, runs, lambda x, _: x.chat(), lambda x, _: x.interference())
+    results = take_turns(
+        servers, model, runs, lambda x, run: x.interference(), lambda x, run: x.chat()
+    )
     points, rows = {}, []
-    for name, (chats, stalls) in results.items():
+    for name, (stalls, chats) in results.items():
         rates = [each["output_tokens_per_s"] for each in chats]
         gaps = [each["longest_gap_ms"] for each in stalls]
         points[name] = gaps, rates
@@ -125,7 +119,8 @@ def main() -> None:
             servers = peers.pdmesh_turns(model) | peers.llama_turns(args.peers, model)
             servers[peers.VLLM] = peers.vllm_turn(args.peers, model, args.vllm_dtype, stack)
             if "serving" in args.parts:
-                publish(f"serving {name}", serving(servers, model, args.runs))
+                usual = {k: turn for k, turn in servers.items() if k != peers.llama_with(8)}
+                publish(f"serving {name}", serving(usual, model, args.runs))
             if "goodput" in args.parts:
                 text = goodputs(servers, model, args.runs, args.goodput_requests)
                 publish(f"goodput {name}", text)

@@ -101,7 +101,7 @@ class GenerateBody(Body):
     stop: Annotated[list[str], Field(fail_fast=True)] = []
     response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     stream_interval: int | None = None
     stop_token_ids: Ids = []
     ignore_eos: bool = False

@@ -80,6 +80,16 @@ class Engine:
         """Of its time, what the answers under way leave for paced prompts."""
         return self._costs.spare_share(len(self.answering), self.target_gap_s)
 
+    def _paced_tokens(self, answering: list[Sequence], rows: int) -> int | None:
+        """After a handoff, the second token waits for the step under way and then for its own."""
+        if any(
+            s.kind is Kind.RECEIVED and s.num_computed == s.num_prompt_tokens for s in answering
+        ):
+            return 0
+        if rows or any(s.kind is Kind.RECEIVED for s in self.scheduler.admitted):
+            return self._costs.prompt_budget(rows, self.target_gap_s)
+        return None
+
     def begin(self) -> Step:
         scheduler, answering = self.scheduler, self.answering
         if self.speculator:
@@ -87,11 +97,7 @@ class Engine:
             for sequence in answering:
                 self.speculator.prepare(sequence, break_even)
         rows = sum(1 + len(sequence.guesses) for sequence in answering)
-        # A handoff's first token can go out during this step, and its second then waits for it.
-        is_paced = rows or any(s.kind is Kind.RECEIVED for s in scheduler.admitted)
-        step = scheduler.schedule(
-            self._costs.prompt_budget(rows, self.target_gap_s) if is_paced else None
-        )
+        step = scheduler.schedule(self._paced_tokens(answering, rows))
         if scheduler.retracted:
             for sequence in scheduler.retracted:
                 self._jobs[sequence].queue.put_nowait(RetractedError())

@@ -1,13 +1,17 @@
-"""Loads travel through a real bootstrap apart from the records that they belong to."""
+"""Real servers among many callers: loads through the bootstrap, and bursts of calls."""
 
 import asyncio
+import threading
 
 import grpc
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from pdmesh.services.bootstrap import service
 
 from pdmesh.rpc.access import Access
 from pdmesh.rpc.membership import Members, Registration
+from pdmesh.rpc.server import RpcServer
 from pdmesh.v1 import bootstrap_pb2 as pb
 from pdmesh.v1 import bootstrap_pb2_grpc
 from pdmesh.v1.worker_pb2 import WorkerRecord, WorkerStatus
@@ -64,3 +68,21 @@ async def test_a_load_with_pairings_is_refused(bootstrap):
     await call.read()
     await call.write(pb.RegisterRequest(load=record_of("d").status))
     assert "load: must have no pairings" in await call.details()
+
+
+async def test_a_burst_of_calls_waits_its_turn_and_is_not_cancelled():
+    rpc = RpcServer.inside("127.0.0.1", 0, Access())
+    await rpc.start()
+
+    def burst():
+        with Access().blocking_channel(f"127.0.0.1:{rpc.port}") as channel:
+            check = HealthStub(channel).Check
+            calls = [check.future(HealthCheckRequest()) for _ in range(3500)]
+            sent.set()
+            return {call.code() for call in calls}
+
+    sent = threading.Event()
+    codes = asyncio.get_running_loop().run_in_executor(None, burst)
+    sent.wait(60)  # The event loop takes up none of them meanwhile.
+    assert await codes == {grpc.StatusCode.OK}
+    await rpc.stop()

@@ -163,3 +163,26 @@ async def test_such_a_prompt_is_sliced_to_keep_the_target_gap(
         await mesh.replies(tiny.prompt_of(60), 1, choice={"uncached_tokens": 99}, **AUTO)
         streaming.cancel()
         assert sum(slices) == steps  # The first slice is 8 tokens, whose cost sizes the others.
+
+
+async def test_a_handoffs_second_token_shares_its_step_with_no_paced_prompt(
+    pair, model, monkeypatch
+):
+    async with pair(model, {}, {"target_gap_ms": 0.001}) as mesh:
+        scheduler, steps = mesh.decode.lanes[0].engine.scheduler, []
+        schedule = scheduler.schedule
+
+        def recorded(paced_tokens):
+            steps.append(schedule(paced_tokens))
+            return steps[-1]
+
+        monkeypatch.setattr(scheduler, "schedule", recorded)
+        streaming = mesh.call([5], 4000)
+        await streaming.read()
+        paced = mesh.call(tiny.prompt_of(2000), 1, choice={"uncached_tokens": 10**9}, **AUTO)
+        monkeypatch.setattr(type(mesh.decode.lanes[0].engine), "spare_share", 1.0)
+        await until(lambda: scheduler.prompt_tokens_pending)
+        await mesh.replies(PROMPT, 3)
+        paced.cancel(), streaming.cancel()
+        own = [s for s in steps if any(w.sequence.tokens[:100] == PROMPT for w in s.works)]
+        assert [any(w.span.is_prompt for w in s.works) for s in own] == [False, True]
