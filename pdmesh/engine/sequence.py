@@ -38,7 +38,7 @@ class State(enum.Enum):
     RELEASED = enum.auto()
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
     """The prompt, then the answer so far."""
