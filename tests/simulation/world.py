@@ -265,7 +265,10 @@ class World:
                 return False
             if not (member and member.is_usable) or running.life.drain.is_set():
                 return False
-            if member.is_decode and len(member.agreed & self.router._view.prefills) != num_prefills:
+            if (
+                member.is_decode
+                and len(member.agreed & self.router._fleet.prefills.keys()) != num_prefills
+            ):
                 return False
         return not any(
             seat.sent for member in self.router.members.values() for seat in member.seats
