@@ -172,6 +172,8 @@ class _Translation:
                 ] = None
             else:
                 self._ignore("it is off")
+        elif (name, role) == ("disable_cuda_graph", "decode") and is_on(node):
+            self._map("decode.cuda_graphs", "false")
         elif why := _reason(keys.IRRELEVANT_OPTIONS, name):
             self._ignore(why)
         elif name.startswith("speculative") and algorithm not in ("nextn", "ngram"):
@@ -190,8 +192,6 @@ class _Translation:
             self._map(f"{role}.{name}", keys.DTYPES.get(value, value))
         elif name == "chunked_prefill_size":
             self._map(f"{role}.{name}", UNCHUNKED_TOKENS if value == "-1" else value)
-        elif (name, role) == ("disable_cuda_graph", "decode") and is_on(node):
-            self._map("decode.cuda_graphs", "false")
         elif name == "disable_radix_cache" and is_on(node):
             self._map(f"{role}.prefix_cache", "false")
         elif name == "disable_radix_cache":

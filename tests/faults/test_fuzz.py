@@ -270,6 +270,8 @@ def test_rpcs(mesh, method):
         message_factory.GetMessageClass(method.input_type),
     )
     starts, servers = valid_messages(mesh)
+    is_endless = method.name.startswith(("Watch", "Follow"))
+    answers = ANSWERS | {"DEADLINE_EXCEEDED"} if is_endless else ANSWERS
     with contextlib.ExitStack() as stack:
         addresses = servers[method.containing_service.name]
         channels = [stack.enter_context(grpc.insecure_channel(address)) for address in addresses]
@@ -282,13 +284,10 @@ def test_rpcs(mesh, method):
                 sent.append(chance.choice([kind(), copy.deepcopy(sent[0])]))
                 mutate(chance, sent[-1])
             start = chance.choice(channels).stream_stream(path, kind.SerializeToString)
-            call = start(iter(sent), timeout=60)
-            if method.name.startswith("Watch"):  # It would go on for ever.
-                call.cancel()
-                continue
+            call = start(iter(sent), timeout=0.02 if is_endless else 60)
             with contextlib.suppress(grpc.RpcError):
                 list(call)
-            assert call.code().name in ANSWERS, (str(sent)[:2000], call.details())
+            assert call.code().name in answers, (str(sent)[:2000], call.details())
 
 
 def test_drain_with_fields_that_it_does_not_know_ends_each_worker_well(running):
