@@ -87,7 +87,10 @@ def test_the_chat_streams_an_answer(page, reference):
 
 def test_text_from_a_model_or_a_worker_stays_text(page):
     def hostile_mesh(route):
-        mesh = route.fetch().json() | {"model": MARKUP}
+        if not (reply := route.fetch()).ok:  # It was asked for before the key was given.
+            route.fulfill(response=reply)
+            return
+        mesh = reply.json() | {"model": MARKUP}
         for worker in mesh["workers"]:
             worker |= {"id": MARKUP, "revision": MARKUP}
             worker["pairings"] = [pair | {"reason": MARKUP} for pair in worker["pairings"]]
