@@ -22,7 +22,7 @@ EXPECTED = [
 ]
 
 
-def test_every_command_does_what_the_page_says(model):
+def test_every_command_does_what_the_page_says(model, tmp_path):
     need(shutil.which("grpcurl"), "grpcurl")
     need_own_network()
     up, *blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
@@ -30,7 +30,11 @@ def test_every_command_does_what_the_page_says(model):
         mesh.expect("pdmesh is ready")
         script = "echo =====\n".join(blocks) + "wait $!"  # The request outlives the drain.
         run = subprocess.run(
-            ["bash", "-ec", script], capture_output=True, text=True, timeout=PATIENCE_S
+            ["bash", "-ec", script],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_S,
         )
         assert run.returncode == 0, run.stderr
         for output, pattern in zip(run.stdout.split("=====\n"), EXPECTED, strict=True):
