@@ -87,7 +87,7 @@ class Completions:
             async with aclosing(self.generator.generate(request, span, backlog)) as pieces:
                 if body.stream:
                     async for piece in pieces:
-                        event = _event(reply.chunk(piece))
+                        event = b"".join(map(_event, reply.chunks(piece)))
                         if streaming and backlog.has_next and len(held) < MOST_HELD_BYTES:
                             held += event
                         else:

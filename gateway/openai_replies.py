@@ -101,7 +101,10 @@ class Reply(ABC):
         body = {"choices": choices, "usage": self._usage()}
         return {**self._head, "object": self.whole_object, **body, **_marks(pieces[-1])}
 
-    def chunk(self, piece: GenerateResponse) -> Json:
+    def chunks(self, piece: GenerateResponse) -> list[Json]:
+        return [self._chunk(piece)]
+
+    def _chunk(self, piece: GenerateResponse) -> Json:
         chunk = {**self._head, "object": self.chunk_object, **_marks(piece)}
         chunk["choices"] = [self._choice([piece])]
         if self._body.stream_options.continuous_usage_stats:
@@ -144,6 +147,12 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def chunks(self, piece: GenerateResponse) -> list[Json]:
+        """Choices begin in order, if need be empty: the openai package appends each to a list."""
+        unbegun = range(len(self._offsets), piece.index)
+        openings = [self._chunk(GenerateResponse(index=i, fake=piece.fake)) for i in unbegun]
+        return [*openings, self._chunk(piece)]
 
     def _content(self, pieces: Sequence[GenerateResponse]) -> Json:
         message: Json = {} if pieces[0].index in self._offsets else {"role": "assistant"}

@@ -152,7 +152,7 @@ def test_a_model_that_may_choose_between_a_schema_and_a_tool(client, reference):
         bias = {str(reference.tokenizer.encode(first_character)[0]): 100}
         request = {"tools": TOOLS[:1], "response_format": Lamp, "parallel_tool_calls": False}
         return client.chat.completions.parse(
-            model="tiny", messages=CHAT, logit_bias=bias, **request
+            model="tiny", messages=CHAT, logit_bias=bias, seed=0, **request
         ).choices[0]
 
     (call,) = reply("<").message.tool_calls
