@@ -1,6 +1,7 @@
 """The gateway's page, in headless Chromium."""
 
 import json
+import re
 
 import pytest
 import requests
@@ -67,7 +68,7 @@ def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, keyed
     ]
     assert lefts[0] <= lefts[1] < lefts[2] < lefts[3]
     assert row.locator(".transfer").count() == 3
-    expect(page.locator(".worker").last).not_to_contain_text(" 0 cached")
+    expect(page.locator(".worker").last).to_contain_text(re.compile(r"[1-9][\d,]* cached"))
 
 
 def test_the_chat_streams_an_answer(page, reference):
