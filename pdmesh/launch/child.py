@@ -70,7 +70,9 @@ class Child:
                 stdout=log_file,
                 stderr=log_file,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches only `up`, which stops them in order.
+                # Ctrl-C reaches only `up`, which stops them in order. In sessions of their own,
+                # Linux would give each an equal share of the CPU, whatever its niceness.
+                process_group=0,
             )
         self._line = await asyncio.open_connection(sock=ours)
 

@@ -29,6 +29,8 @@ S = TypeVar("S", bound=Settings)
 
 GC_THRESHOLDS = 20_000, 3, 3
 """A step of many answers makes thousands of objects that all die at its end, without help."""
+WORKER_NICENESS = 10
+"""Where `up`'s gateway shares the workers' cores, a refusal or a token doesn't wait for a step."""
 SUPERVISOR_FD = "PDMESH_SUPERVISOR_FD"
 """Set by `pdmesh up`: a socket that takes announcements, and closes if `up` dies."""
 
@@ -42,6 +44,8 @@ def run_service(
     gc.set_threshold(*GC_THRESHOLDS)
     configure_logs(role, "info")
     if SUPERVISOR_FD in os.environ:
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It logs from the terminal's background.
+        os.nice(WORKER_NICENESS if issubclass(kind, WorkerSettings) else 0)
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     exit_code, flush_spans = 0, None
     try:

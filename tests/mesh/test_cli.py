@@ -77,6 +77,14 @@ def test_up_gives_each_worker_its_own_cores_and_only_workers_load_torch(mesh):
     assert sorted(with_torch) == sorted(worker["pid"] for worker in workers)
 
 
+def test_workers_give_way_to_the_gateway(mesh):
+    ours, workers = os.nice(0), {worker["pid"] for worker in mesh.workers().values()}
+    for process in mesh.children():
+        assert process.nice() == (min(19, ours + 10) if process.pid in workers else ours)
+        assert os.getsid(process.pid) == os.getsid(0)  # Niceness counts only within a session.
+        assert os.getpgid(process.pid) == process.pid
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_up_leaves_nothing_behind(model, number):
     with Up(model, "--transport=grpc") as mesh:
