@@ -9,6 +9,8 @@ from tests.support import families, tiny
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("PDMESH_", "OTEL_"))]:
     del os.environ[name]
+# Hundreds of processes are started, and each would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

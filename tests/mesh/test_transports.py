@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support.needs import TRANSPORTS, need_transport
+from tests.support.processes import freeze
 
 SCRIPT = Path(__file__).parents[1] / "support/endpoint.py"
 SIZES = [32 << 20, 1 << 16]
@@ -41,7 +42,7 @@ class End:
 
     @contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
+        freeze(self.process.pid)
         try:
             yield
         finally:
@@ -159,7 +160,7 @@ def test_a_hung_or_dead_peer_fails_only_its_own_reads(bench, reader):
     doomed = bench.end()
     link = reader("link", doomed("endpoint"))
     assert reader.read(link, EVERYTHING) == "done"
-    doomed.process.send_signal(signal.SIGSTOP)
+    freeze(doomed.process.pid)
     read = reader("start", link, EVERYTHING)
     assert reader.read(bench.link, [(1, 1, [(0, 0, 64)])]) == "done"
     doomed.kill()

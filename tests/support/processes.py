@@ -45,6 +45,19 @@ def has_ended(process):
         return True
 
 
+def freeze(pid):
+    """Returns once every thread has stopped. Until then one may still answer a peer."""
+    process = psutil.Process(pid)
+    process.suspend()
+
+    def has_stopped():
+        with contextlib.suppress(psutil.NoSuchProcess):  # A thread ended meanwhile.
+            states = {psutil.Process(thread.id).status() for thread in process.threads()}
+            return states == {psutil.STATUS_STOPPED}
+
+    eventually(has_stopped, "every thread to stop")
+
+
 def flags(settings):
     return [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
 
@@ -79,7 +92,10 @@ class Process:
         return eventually(found, repr(pattern))
 
     def send(self, number):
-        self.popen.send_signal(number)
+        if number == signal.SIGSTOP:
+            freeze(self.popen.pid)
+        else:
+            self.popen.send_signal(number)
 
     def wait(self):
         return self.popen.wait(PATIENCE_S)
