@@ -222,6 +222,7 @@ def test_with_checksums_spoiled_bytes_are_never_decoded_from(model, reference, t
         mesh.await_idle()
 
 
+@pytest.mark.slow
 def test_a_worker_whose_pool_is_stuck_in_quarantine_exits_to_be_restarted(model, tmp_path):
     with Faulty(model, tmp_path, "grpc") as mesh:
         mesh.begin(chunk_tokens=256, transfer_timeout_s=1)

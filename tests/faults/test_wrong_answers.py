@@ -7,14 +7,14 @@ import pytest
 
 from pdmesh.errors import RefusedError
 from tests.support import pairs, tiny
-from tests.support.needs import need_transport
+from tests.support.needs import need_transport, quick
 from tests.support.processes import Cluster, events, eventually
 
 LIBRARIES = ["mooncake_tcp", "nixl"]
 SIZE = 128
 
 
-@pytest.fixture(scope="module", params=LIBRARIES)
+@pytest.fixture(scope="module", params=quick(LIBRARIES, "nixl"))
 def running(request, model):
     """Staged, from pages of 32 to pages of 128 in another layout, with speculation."""
     need_transport(request.param)

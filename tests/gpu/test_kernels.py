@@ -66,6 +66,7 @@ def test_attention_in_each_layout(triton, shape, layout):
 
 
 @pytest.mark.parametrize("kv_dtype", [KvDtype.BFLOAT16, KvDtype.FLOAT16, KvDtype.FP8_E4M3])
+@pytest.mark.slow
 def test_attention_over_each_narrow_type(triton, half, kv_dtype):
     check_attention(triton(), "window with sinks", Layout.VECTORIZED_5D, kv_dtype, 1e-4)
     check_attention(triton(half), "grouped", Layout.NHD, kv_dtype, 0.04)

@@ -17,6 +17,7 @@ from pdmesh.models.families import fetch
 from tests.support import tiny
 from tests.support.families import FAMILIES
 from tests.support.loaded import Loaded
+from tests.support.needs import quick
 
 WAITS = {"tolist", "item", "numpy", "cpu", "nonzero", "unique", "bincount"}
 WAITS |= {"__bool__", "__int__", "__float__", "__index__"}
@@ -30,7 +31,7 @@ def on_triton(folder, device, **settings):
 
 @pytest.mark.parametrize(
     "name",
-    [x if x == "mimo" else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES],
+    quick(FAMILIES, "mimo"),
 )
 def test_each_family_matches_transformers(checkpoint, device, name):
     tokens, ends = tiny.prompt_of(19), [17, 18, 19]
@@ -88,6 +89,7 @@ def entry(loaded, index, start, token_ids, sampling, **options):
     return Entry(span, token_ids, sampling, 0, 0, key=index, **options)
 
 
+@pytest.mark.slow
 def test_graphs_of_padded_batches_give_what_plain_steps_do(device, tmp_path):
     windows = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
     folder = tiny.save_model(tmp_path, "Qwen3", head_dim=16, num_hidden_layers=2, **windows)

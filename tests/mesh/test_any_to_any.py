@@ -48,6 +48,7 @@ def test_a_narrower_cache_is_near_and_not_equal(geometries, reference):
     assert 1e-3 < sum(errors) / len(errors) < 0.3
 
 
+@pytest.mark.slow
 def test_doctor_shows_each_pair_with_its_bandwidth(geometries):
     result = run_cli("doctor", "--bootstrap", geometries.address)
     pairs = [line for line in result.stdout.splitlines() if " pair " in line]

@@ -8,6 +8,7 @@ import pytest
 
 from pdmesh.launch.cores import this_machine
 from tests.support import tiny
+from tests.support.needs import quick
 from tests.support.processes import Up, eventually, has_ended, run_cli
 
 
@@ -42,6 +43,7 @@ def test_bench_sends_the_workload_that_it_was_given(mesh):
     assert mesh.workers()["prefill-0"]["prompt_tokens_computed"] - before == 16 + 5 * 30
 
 
+@pytest.mark.slow
 def test_bench_transfer_moves_every_case_and_counts_its_ranges():
     options = [
         "--cache=small",
@@ -85,7 +87,9 @@ def test_workers_give_way_to_the_gateway(mesh):
         assert os.getpgid(process.pid) == process.pid
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", quick([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], signal.SIGINT)
+)
 def test_up_leaves_nothing_behind(model, number):
     with Up(model, "--transport=grpc") as mesh:
         children = mesh.children()
@@ -122,6 +126,7 @@ def test_up_with_mismatched_sides_exits_with_the_reason(model):
     assert "pdmesh is ready" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_common_mistake_gets_one_line(model, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
     (other / "config.json").write_text('{"architectures": ["BertModel"]}')

@@ -1,14 +1,14 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.needs import TRANSPORTS, need_transport
+from tests.support.needs import DISTINCT_TRANSPORTS, TRANSPORTS, need_transport, quick
 from tests.support.parity import check_parity
 from tests.support.processes import Up
 
 LENGTHS = [1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 255, 256, 257, 513, 2000]
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", quick(TRANSPORTS, *DISTINCT_TRANSPORTS))
 def test_greedy_tokens_equal_transformers_alone_and_16_at_once(model, reference, transport):
     need_transport(transport)
     with Up(model, "--transport", transport) as mesh:

@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from pdmesh.errors import RefusedError
 from tests.support import tiny
 from tests.support.needs import need_transport
@@ -15,6 +17,7 @@ def check_answers(cluster, reference, prompts=PROMPTS[:1]):
     assert cluster.tokens_at_once(prompts, 8) == [reference.greedy(p, 8) for p in prompts]
 
 
+@pytest.mark.slow
 def test_two_workers_a_side_join_before_the_bootstrap_and_outlive_it(cluster, reference):
     port = free_port()
     cluster.address = f"127.0.0.1:{port}"
@@ -74,6 +77,7 @@ def test_a_worker_that_fits_no_peer_exits_and_the_mesh_serves_on(cluster, refere
     check_answers(cluster, reference, PROMPTS)
 
 
+@pytest.mark.slow
 def test_auto_settles_on_what_the_peer_has(cluster, reference):
     need_transport("mooncake")
     cluster.bootstrap()
@@ -99,6 +103,7 @@ def test_auto_settles_on_what_the_peer_has(cluster, reference):
     }
 
 
+@pytest.mark.slow
 def test_fallback_covers_a_lost_prefill_worker_and_is_counted(cluster, reference):
     cluster.bootstrap(lease_s=2)
     cluster.gateway(local_prefill="fallback")

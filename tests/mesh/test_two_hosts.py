@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.hosts import WITH_OWN_SYSFS, need_own_network
-from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
+from tests.support.needs import DISTINCT_TRANSPORTS, need_transport, quick
 from tests.support.processes import PDMESH, Process
 
 HERE, THERE = "10.77.0.1", "10.77.0.2"
@@ -33,7 +33,7 @@ def on_other_host():
         subprocess.run(["ip", "link", "delete", "near"], check=True)
 
 
-@pytest.mark.parametrize("transport", DISTINCT_TRANSPORTS)
+@pytest.mark.parametrize("transport", quick(DISTINCT_TRANSPORTS, "nixl"))
 def test_pages_cross_the_cable(cluster, reference, on_other_host, transport):
     need_transport(transport)
     cluster.bootstrap(host=HERE)

@@ -9,6 +9,11 @@ TRANSPORTS = ["mooncake", "mooncake_tcp", "nixl", "grpc"]
 DISTINCT_TRANSPORTS = TRANSPORTS[1:]
 
 
+def quick(values, *kept):
+    """Parameters of which `make test` takes only `kept`, and `make test-slow` the others."""
+    return [x if x in kept else pytest.param(x, marks=pytest.mark.slow) for x in values]
+
+
 def need(present, what):
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")

@@ -8,7 +8,9 @@ from tests.support.in_process import until
 PROMPTS = [tiny.prompt_of(5, seed) for seed in range(250)]
 
 
-@pytest.mark.parametrize(("slots", "at_once"), [(750, 250), (250, 83)])
+@pytest.mark.parametrize(
+    ("slots", "at_once"), [pytest.param(750, 250, marks=pytest.mark.slow), (250, 83)]
+)
 async def test_the_state_pool_decides_how_many_run_and_the_rest_wait(
     pair, checkpoint, caplog, slots, at_once
 ):
