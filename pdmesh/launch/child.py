@@ -9,7 +9,8 @@ import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from types import MappingProxyType
+from typing import Any, BinaryIO
 
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.config.sources import secret_variables, to_flags
@@ -30,6 +31,10 @@ def command(role: str, flags: list[str]) -> list[str]:
 
 
 class Child:
+    _apart: Mapping[str, Any] = MappingProxyType({"process_group": 0})
+    """Ctrl-C reaches only `up`, which stops them in order. In sessions of their own, Linux would
+    give each an equal share of the CPU, whatever its niceness."""
+
     def __init__(
         self, role: str, settings: Settings, environment: Mapping[str, str], log_file: Path | None
     ) -> None:
@@ -70,9 +75,7 @@ class Child:
                 stdout=log_file,
                 stderr=log_file,
                 pass_fds=[theirs.fileno()],
-                # Ctrl-C reaches only `up`, which stops them in order. In sessions of their own,
-                # Linux would give each an equal share of the CPU, whatever its niceness.
-                process_group=0,
+                **self._apart,
             )
         self._line = await asyncio.open_connection(sock=ours)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import ray
@@ -94,6 +95,10 @@ def connect(plan: Plan, resources: Resources) -> tuple[Plan, Callable[..., Child
     )
 
 
+class _ActorsChild(Child):
+    _apart = MappingProxyType({"start_new_session": True})  # Ray's uvloop has no `process_group`.
+
+
 class _Keeper:
     """The actor. If it dies its worker does too, as under a local supervisor."""
 
@@ -108,7 +113,7 @@ class _Keeper:
         }
         with tempfile.NamedTemporaryFile(prefix="pdmesh-") as file:
             self._log = open(file.name, "rb")  # noqa: SIM115 - it lasts as long as the actor
-            self._child = Child(role, settings, environment, Path(file.name))
+            self._child = _ActorsChild(role, settings, environment, Path(file.name))
             await self._child.start()
         self._exit = asyncio.create_task(self._child.wait())
 
