@@ -8,14 +8,14 @@ import pytest
 
 from tests.support import tiny
 from tests.support.fault_mesh import Faulty
-from tests.support.needs import need_transport
+from tests.support.needs import need_transport, quick
 from tests.support.processes import eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(100)
 
 
-VARIANTS = ["mooncake_tcp", "nixl-tcp", "grpc-staged"]
-VARIANTS += [pytest.param(name, marks=pytest.mark.slow) for name in ("nixl-direct", "grpc-direct")]
+USUAL = ["mooncake_tcp", "nixl-tcp", "grpc-staged"]
+VARIANTS = quick([*USUAL, "nixl-direct", "grpc-direct"], *USUAL)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

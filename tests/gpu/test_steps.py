@@ -29,10 +29,7 @@ def on_triton(folder, device, **settings):
     )
 
 
-@pytest.mark.parametrize(
-    "name",
-    quick(FAMILIES, "mimo"),
-)
+@pytest.mark.parametrize("name", quick(FAMILIES, "mimo"))
 def test_each_family_matches_transformers(checkpoint, device, name):
     tokens, ends = tiny.prompt_of(19), [17, 18, 19]
     expected = tiny.Reference(checkpoint(name)).logits(tokens)[16:]
