@@ -1,6 +1,7 @@
 """The frame of every service process: settings in, one clear line and an exit code out."""
 
 import asyncio
+import faulthandler
 import gc
 import json
 import logging
@@ -40,6 +41,7 @@ def run_service(
 ) -> NoReturn:
     """Runs `serve` until it ends or a signal cancels it. Its event asks it to drain."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable()  # A crash in native code logs every thread's stack.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     gc.set_threshold(*GC_THRESHOLDS)
     configure_logs(role, "info")
@@ -66,7 +68,9 @@ def run_service(
     except ExitError as error:
         log.error("%s", error)
         exit_code = error.exit_code
-    except Exception:
+    except SystemExit:
+        raise
+    except BaseException:  # Rust's panics are no Exceptions, and Python's own exit is unsafe here.
         log.exception("stopped by an error")
         exit_code = 1
     if flush_spans:

@@ -5,6 +5,7 @@ A child's line is a socket pair that no other process has, so calls on it are pi
 
 import asyncio
 import contextlib
+import faulthandler
 import itertools
 import logging
 import os
@@ -117,6 +118,7 @@ async def results(calls: Iterable[Awaitable[Any]]) -> list[Any]:
 def _serve(name: str, line: socket.socket) -> NoReturn:
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.SIG_IGN)  # The parent decides when to stop.
+    faulthandler.enable()
     incoming, sending = line.makefile("rb"), threading.Lock()
 
     def receive() -> Any:

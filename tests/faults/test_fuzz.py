@@ -110,12 +110,17 @@ def running(model):
 
 @pytest.fixture
 def mesh(running, reference):
+    def all_are_well():
+        for process in running.processes:
+            assert process.popen.poll() is None, process.output[-4000:]
+            assert "Traceback" not in process.output
+        return True
+
+    all_are_well()
     yield running
-    eventually(lambda: set(running.workers()) == {"prefill-0", "decode-0"})
+    eventually(lambda: all_are_well() and set(running.workers()) == {"prefill-0", "decode-0"})
     running.await_idle()
-    for process in running.processes:
-        assert process.popen.poll() is None
-        assert "Traceback" not in process.output
+    all_are_well()
     eventually(running.is_ready)
     prompt = tiny.prompt_of(30)
     assert running.tokens(prompt, 4) == reference.greedy(prompt, 4)

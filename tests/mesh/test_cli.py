@@ -9,7 +9,7 @@ import pytest
 from pdmesh.launch.cores import this_machine
 from tests.support import tiny
 from tests.support.needs import quick
-from tests.support.processes import Up, eventually, has_ended, run_cli
+from tests.support.processes import Cluster, Up, eventually, has_ended, run_cli
 
 
 def test_status_shows_workers_and_pairs(mesh):
@@ -151,3 +151,11 @@ def test_a_common_mistake_gets_one_line(model, tmp_path):
             assert result.returncode != 0
             (line,) = (result.stdout + result.stderr).splitlines()
             assert message in line
+
+
+def test_a_crash_in_native_code_logs_where_the_process_was(model):
+    with Cluster(model) as cluster:
+        process = cluster.bootstrap()
+        process.send(signal.SIGABRT)
+        assert process.wait() == -signal.SIGABRT
+        assert "in run_service" in process.output

@@ -41,7 +41,7 @@ PyObject* call(PyObject*, PyObject* const* values, Py_ssize_t count) {
   }
   Py_END_ALLOW_THREADS
   if (out_of_memory) return PyErr_NoMemory();
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);  // In later headers, Py_RETURN_NONE omits the reference that 3.11 needs.
 }
 
 // The instruction sets beyond the portable one that this CPU can run, best first.
