@@ -350,6 +350,9 @@ class DecodeSettings(WorkerSettings):
     takes a longer one only to save that many tokens' time."""
     target_gap_ms: Seconds = 100.0
     """The gap between tokens that it tries to keep while it computes such prompts."""
+    hold_first_token: bool = False
+    """While other answers are under way, send a handed-off first token only as its answer joins
+    them. The wait for the transfer and for a step then comes before it, and not after it."""
     cuda_graphs: bool = True
     """On a GPU, replay steps of answers as CUDA graphs, where the model allows."""
     handshake_timeout_s: Seconds = 15.0

@@ -64,6 +64,7 @@ class Engine:
     step: Step | None = None
     """The one under way."""
     _costs: StepCosts = field(default_factory=StepCosts)
+    _step_ended: asyncio.Event = field(default_factory=asyncio.Event)
     _jobs: dict[Sequence, Job] = field(default_factory=dict)
 
     @property
@@ -108,6 +109,8 @@ class Engine:
     def end(self, step: Step, outcomes: list[Outcome], started_ns: int, seconds: float) -> None:
         ended_ns, pages_moved, rows, prompt_tokens = time.time_ns(), False, 0, 0
         self.step = None
+        self._step_ended.set()
+        self._step_ended.clear()
         for work, outcome in zip(step.works, outcomes, strict=True):
             sequence, ids = work.sequence, [token.id for token in outcome.tokens]
             tokens = outcome.tokens[: self.scheduler.finish(work, ids)]
@@ -136,6 +139,11 @@ class Engine:
             self._costs.record(rows, prompt_tokens, seconds)
         if pages_moved:
             self._admit()
+
+    async def end_of_step(self) -> None:
+        """Of the one under way, if there is one."""
+        if self.step:
+            await self._step_ended.wait()
 
     def _admit(self) -> None:
         for sequence in self.scheduler.admit():

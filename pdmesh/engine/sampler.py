@@ -4,6 +4,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,7 +56,8 @@ def _adjust(logits: Tensor, sampling: Sampling, history: Sequence[int]) -> Tenso
         ids, counts = torch.unique(earlier[sampling.answer_start :], return_counts=True)
         logits[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if biases := sampling.logit_bias:
-        logits[list(biases)] += logits.new_tensor(list(biases.values()))
+        columns = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
+        logits.index_add_(0, *(torch.from_numpy(own).to(logits.device) for own in columns))
     return logits
 
 

@@ -58,6 +58,11 @@ class Receiver(Side):
     def _all_read(self) -> bool:
         return self._announced == self._ends and not (self._unread or self.reading)
 
+    @property
+    def is_ahead(self) -> bool:
+        """Prefill is still computing, and nothing waits for the read under way."""
+        return not (self._has_first_token or self._unread or self._announced == self._ends)
+
     def _overdue(self) -> str:
         if self.reading:
             return f"a chunk took over {self._timeouts.read_s:g} s to read (transfer_timeout_s)"

@@ -122,6 +122,22 @@ class Leg(Memoising):
     def num_bytes(self, piece: Piece) -> int:
         return self.num_pages(piece) * sum(map(self.page_bytes, self.routes))
 
+    def split(self, piece: Piece, num_bytes: int) -> tuple[Piece, Piece | None]:
+        """Its first pages, of about this size, and the rest. What is packed or summed is whole."""
+        pages = max(1, num_bytes // sum(map(self.page_bytes, self.routes)))
+        cut = piece.start + pages * self.destination.page_size
+        if self.staged or self.checksums or cut >= piece.end:
+            return piece, None
+        size, sources, own = self.source.page_size, piece.source_pages, piece.destination_pages
+        before = sources[: self.source.pages_for(cut) - piece.start // size]
+        after = sources[cut // size - piece.start // size :]
+        return (
+            dataclasses.replace(piece, end=cut, source_pages=before, destination_pages=own[:pages]),
+            dataclasses.replace(
+                piece, start=cut, source_pages=after, destination_pages=own[pages:]
+            ),
+        )
+
     @cached_property
     def packing(self) -> "Packing":
         """Of the prefill ranks' staging. Decode ranks that hold the same heads share a block."""

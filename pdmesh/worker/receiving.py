@@ -18,6 +18,9 @@ from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.worker.connection import Connection
 from pdmesh.worker.replica import Replica
 
+SLICE_BYTES, MOST_SLICES, REST_S = 2 << 20, 16, 0.025
+"""On a CPU a read takes the answers' cores. One that can wait is spread over several steps."""
+
 
 @dataclass
 class Totals:
@@ -34,7 +37,9 @@ class Receiving:
         totals: Totals,
         span: Span,
         on_transfer: Callable[[float, int], object] = lambda started, num_bytes: None,
+        stalls_answers: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._stalls_answers = stalls_answers
         self._on_transfer = on_transfer
         self._receiver = receiver
         self._connection = connection
@@ -42,7 +47,8 @@ class Receiving:
         self._totals = totals
         self._span = span
         self._read: asyncio.Task[str | None] | None = None
-        self._read_started = False
+        self._read_started = self._is_abandoned = False
+        self._heard: asyncio.Future[PrefillResponse | None]
 
     async def run(
         self,
@@ -56,7 +62,7 @@ class Receiving:
         However it ends, call `abandon` next.
         """
         receiver = self._receiver
-        heard = asyncio.ensure_future(anext(replies, None))
+        heard = self._heard = asyncio.ensure_future(anext(replies, None))
         try:
             while receiver.phase is Phase.OPEN:
                 events: list[asyncio.Future[Any] | None] = [heard, peer_left, self._read]
@@ -76,7 +82,7 @@ class Receiving:
                         receiver.fail("the prefill worker ended the call without confirming")
                     token = receiver.on_message(message, now)
                     if receiver.phase is Phase.OPEN:
-                        heard = asyncio.ensure_future(anext(replies, None))
+                        heard = self._heard = asyncio.ensure_future(anext(replies, None))
                 else:
                     receiver.check(now)
                 if piece := receiver.start_read(now):
@@ -90,7 +96,7 @@ class Receiving:
 
     def abandon(self) -> tuple[Piece, asyncio.Future[Any]] | None:
         """A piece whose read can't be stopped, and that read: its pages can't be freed yet."""
-        read, piece = self._read, self._receiver.reading
+        read, piece, self._is_abandoned = self._read, self._receiver.reading, True
         if read is None or piece is None or read.done():
             return None
         if self._read_started:
@@ -109,23 +115,41 @@ class Receiving:
             "pdmesh.kv.transport": self._connection.transport,
             **_describe(leg),
         }
+        try:
+            with tracing.span("kv.transfer", self._span, attributes) as span:
+                num_ranges, reading_s = await self._read_in_slices(leg, piece)
+                span.set_attributes({"pdmesh.kv.ranges": num_ranges, "pdmesh.kv.read_s": reading_s})
+        except TransportError as error:
+            return str(error)
+        self._on_transfer(time.monotonic() - reading_s, num_bytes)
+        self._totals.num_bytes += num_bytes
+        self._totals.num_ranges += num_ranges
+        return None
 
-        started = 0.0
+    async def _read_in_slices(self, leg: Leg, piece: Piece) -> tuple[int, float]:
+        """Returns the number of ranges, and the time taken without the waits."""
+        slice_bytes = max(SLICE_BYTES, leg.num_bytes(piece) // MOST_SLICES)
+        num_ranges, reading_s, started = 0, 0.0, 0.0
 
         def on_start() -> None:
             nonlocal started
             self._read_started, started = True, time.monotonic()
 
-        try:
-            with tracing.span("kv.transfer", self._span, attributes) as span:
-                num_ranges = await self._connection.fetch(self._replica, piece, on_start)
-                span.set_attribute("pdmesh.kv.ranges", num_ranges)
-        except TransportError as error:
-            return str(error)
-        self._on_transfer(started, num_bytes)
-        self._totals.num_bytes += num_bytes
-        self._totals.num_ranges += num_ranges
-        return None
+        while True:
+            part, rest = leg.split(piece, slice_bytes) if self._should_rest else (piece, None)
+            num_ranges += await self._connection.fetch(self._replica, part, on_start)
+            reading_s += time.monotonic() - started
+            if rest is None:
+                return num_ranges, reading_s
+            if self._is_abandoned:
+                raise TransportError("the handoff was given up")
+            piece, self._read_started = rest, False
+            if self._should_rest:
+                await asyncio.wait([self._heard], timeout=REST_S)
+
+    @property
+    def _should_rest(self) -> bool:
+        return self._receiver.is_ahead and self._stalls_answers()
 
 
 def _describe(leg: Leg) -> dict[str, str | int]:

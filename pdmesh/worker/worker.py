@@ -70,6 +70,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         network = Network(settings.host, host, ports, access=self.access)
         self._wiring = Wiring(transports, network, settings.staging_buffer_mb << 20)
         self._shard = Shard(settings, 0, self.fallbacks)
+        self.is_on_cpu = self._shard.kernels.device.type == "cpu"
         self.rpc = RpcServer.inside(settings.host, settings.port, self.access)
         self.info = WorkerInfo(
             id=settings.worker_id or "",

@@ -43,6 +43,7 @@ class Sources:
     peers: Peers
     timeouts: Timeouts
     short_prompt_tokens: int
+    hold_first_token: bool
 
 
 class Answer:
@@ -186,16 +187,21 @@ class Answer:
 
     async def _through(self, handoff: Handoff) -> DecodeGenerateResponse:
         lane, sequence = self._lane, self._sequence(Kind.RECEIVED)
-        last = DecodeGenerateResponse()
+        last, held = DecodeGenerateResponse(), list[Token]()
+
+        async def send(token: Token) -> None:
+            self._sent.append(token.id)
+            await self._outlet.send(self._reply(token))
 
         async def on_first_token(token: Token, cached_tokens: int) -> bool:
             self._note_cached(cached_tokens)
             sequence.tokens.append(token.id)
             if sequence.finish_reason:
                 last.CopyFrom(self._reply(token, sequence.finish_reason))
+            elif self._sources.hold_first_token and lane.engine.answering and not self._sent:
+                held.append(token)
             else:
-                self._sent.append(token.id)
-                await self._outlet.send(self._reply(token))
+                await send(token)
             return not last.finish_reason
 
         queued = time.monotonic()
@@ -206,6 +212,9 @@ class Answer:
                 return last
             handoff.peer.breaker.on_success()
             lane.engine.resume(sequence)
+            if held:
+                await lane.engine.end_of_step()
+                await send(*held)
             return await self._decode(job)
 
     async def _decode(self, job: Job) -> DecodeGenerateResponse:

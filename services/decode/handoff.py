@@ -107,7 +107,13 @@ class Handoff:
             peer.contact.in_use() as channel,
         ):
             receiving = Receiving(
-                receiver, connection, lane.replica, worker.received, span, on_transfer
+                receiver,
+                connection,
+                lane.replica,
+                worker.received,
+                span,
+                on_transfer,
+                lambda: worker.is_on_cpu and bool(lane.engine.answering),
             )
             call = PrefillStub(channel).Prefill(
                 self._requests(), metadata=tracing.to_metadata(span)

@@ -39,7 +39,9 @@ class DecodeWorker(Worker, decode_pb2_grpc.DecodeServicer):
         self._timeouts = Timeouts(settings.handoff_timeout_s, settings.transfer_timeout_s)
         self._feeds = Feeds()
         self._peers = Peers(self, settings)
-        self._sources = Sources(self._peers, self._timeouts, settings.short_prompt_tokens)
+        self._sources = Sources(
+            self._peers, self._timeouts, settings.short_prompt_tokens, settings.hold_first_token
+        )
         decode_pb2_grpc.add_DecodeServicer_to_server(self, self.rpc.server)
 
     def pairings(self) -> list[Pairing]:

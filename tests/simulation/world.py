@@ -38,7 +38,7 @@ from pdmesh.rpc.server import RpcServer
 from pdmesh.tasks import together
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
 from pdmesh.v1.worker_pb2 import WORKER_STATE_READY, WorkerInfo
-from pdmesh.worker import lanes, worker
+from pdmesh.worker import lanes, receiving, worker
 from pdmesh.worker.cache_feed import CacheFeed
 from pdmesh.worker.replica import Replica
 from tests.simulation.clock import PROCESS, Loop, Process
@@ -50,7 +50,7 @@ BUSY_S = 3.0
 """Requests and faults begin within this time."""
 PATIENCE_S = 300.0
 METRICS = Metrics()
-SHARD = SimpleNamespace(kernels=SimpleNamespace(name="none"))
+SHARD = SimpleNamespace(kernels=SimpleNamespace(name="none", device=SimpleNamespace(type="cpu")))
 
 
 class Loading:
@@ -154,6 +154,7 @@ class World:
         if is_decode:
             own |= {"transfer_timeout_s": 2, "handoff_timeout_s": 20, "handshake_timeout_s": 3}
             own |= {"speculative_algorithm": choice(["none", "ngram"]), "short_prompt_tokens": 8}
+            own |= {"hold_first_token": choice([False, True])}
             made = Decode(settings.DecodeSettings(**own, kv_staging=choice(["auto", "never"])))
         else:
             made = Prefill(settings.PrefillSettings(**own, hold_timeout_s=choice([1, 5])))
@@ -344,6 +345,7 @@ def simulate(seed, verbose=False):
             (worker, "check_reachable", lambda *_: None),
             (logger, "handlers", [handler] if verbose else [logging.NullHandler()]),
             (logger, "propagate", False),
+            (receiving, "SLICE_BYTES", 1),
         ]:
             stack.enter_context(mock.patch.object(target, name, value))
         stack.callback(logger.setLevel, logger.level)
