@@ -8,17 +8,19 @@ import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 import one_core
 import peers
 from goodput import goodput, pauses_of
+from pdmesh.gateway.tokenizer import Tokenizer
 from servers import pdmesh_up, running
 from tables import plot, publish, ratio, spread, table
 
 from pdmesh.bench.load import Load
+from pdmesh.checkpoint.files import locate
 from pdmesh.client.gateway import Gateway
 from pdmesh.config.settings import DEFAULT_MODEL
 from pdmesh.launch.cores import this_machine
@@ -30,10 +32,17 @@ VOCAB_SIZE = 32000
 FIRST_TOKEN_PROMPT, FIRST_TOKEN_TURNS = 1024, 5
 
 
+@cache
+def partial_characters(model: str) -> list[int]:
+    """Servers hold such a token back, which looks like a gap, and llama-server may then fail."""
+    tokenizer = Tokenizer(locate(model, weights=False))
+    return [id_ for id_ in range(tokenizer.size) if "\ufffd" in tokenizer.decode([id_])]
+
+
 def measure(url: str, model: str, seed: int, workload: Callable[[Load], Awaitable[T]]) -> T:
     async def warm_and_run() -> T:
         async with Gateway(url) as gateway:
-            load = Load(gateway, model, VOCAB_SIZE, seed)
+            load = Load(gateway, model, VOCAB_SIZE, seed, partial_characters(model))
             await load.request(32, 8)
             return await workload(load)
 
@@ -85,7 +94,7 @@ def goodputs(servers: dict[str, peers.Turn], model: str, runs: int, requests: in
 def first_token(model: str, runs: int) -> str:
     """The aggregated worker has the prefill worker's core."""
     core = ["--set", f"decode.cpus={this_machine().cores[0][0]}", "--set", "decode.num_threads=1"]
-    auto = pdmesh_up(model, "--set", "gateway.local_prefill=auto")
+    auto = pdmesh_up(model, *peers.TUNED)
     alone = pdmesh_up(model, "--set", "gateway.local_prefill=fallback", "--prefill", "0", *core)
     with running(auto, "/ready") as mesh, running(alone, "/ready") as aggregated:
         times: dict[str, list[float]] = {mesh.url: [], aggregated.url: []}
@@ -104,6 +113,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=[DEFAULT_MODEL])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--goodput-runs", type=int, help="by default as --runs")
     parser.add_argument("--goodput-requests", type=int, default=20, help="in each trial")
     parser.add_argument("--vllm-dtype", default="float32", help="bfloat16 suits some CPUs")
     args = parser.parse_args()
@@ -122,7 +132,8 @@ def main() -> None:
                 usual = {k: turn for k, turn in servers.items() if k != peers.llama_with(8)}
                 publish(f"serving {name}", serving(usual, model, args.runs))
             if "goodput" in args.parts:
-                text = goodputs(servers, model, args.runs, args.goodput_requests)
+                runs = args.goodput_runs or args.runs
+                text = goodputs(servers, model, runs, args.goodput_requests)
                 publish(f"goodput {name}", text)
 
 

@@ -9,16 +9,15 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from pdmesh.gateway.tokenizer import Tokenizer
 from servers import free_port, pdmesh_up, running
 
-from pdmesh.checkpoint.files import locate
 from pdmesh.launch.cores import share_out, this_machine
 
 Turn = Callable[[], AbstractContextManager[str]]
 """Gives the server's URL, and leaves the cores free afterwards."""
 
 AUTO, NEVER, LLAMA, VLLM = "pdmesh, `auto`", "pdmesh, `never`", "llama-server", "vLLM, 1 + 1"
+TUNED = ["--set", "gateway.local_prefill=auto", "--set", "decode.hold_first_token=true"]
 LLAMA_BATCHES = [64, 16, 8]
 SPIN_WATCH_S, SPIN_SHARE = 2.0, 0.2
 
@@ -38,9 +37,8 @@ def afresh(command: list[str], ready_path: str) -> Iterator[str]:
 
 
 def pdmesh_turns(model: str) -> dict[str, Turn]:
-    auto = pdmesh_up(model, "--set", "gateway.local_prefill=auto")
     return {
-        AUTO: partial(afresh, auto, "/ready"),
+        AUTO: partial(afresh, pdmesh_up(model, *TUNED), "/ready"),
         NEVER: partial(afresh, pdmesh_up(model), "/ready"),
     }
 
@@ -49,10 +47,6 @@ def llama_turns(folder: Path, model: str) -> dict[str, Turn]:
     command = [str(folder / "llama/llama-server"), "-m", gguf(folder, model, "F16")]
     # Prompts never repeat, so saving them to its prompt cache would only slow it.
     command += f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0".split()
-    # It fails a request whose answer isn't valid UTF-8.
-    tokenizer = Tokenizer(locate(model, weights=False))
-    broken = [id_ for id_ in range(tokenizer.size) if "\ufffd" in tokenizer.decode([id_])]
-    command += [word for id_ in broken for word in ("--logit-bias", f"{id_}-inf")]
     options = {LLAMA: ""} | {llama_with(b): f"-b {b} -ub {b}" for b in LLAMA_BATCHES}
     return {
         name: partial(afresh, [*command, *own.split()], "/health") for name, own in options.items()

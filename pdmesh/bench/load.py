@@ -7,6 +7,7 @@ import asyncio
 import random
 import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -40,7 +41,17 @@ def ordinary_ids(vocab_size: int) -> range:
 
 
 class Load:
-    def __init__(self, gateway: Gateway, model: str, vocab_size: int, seed: int | None) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        model: str,
+        vocab_size: int,
+        seed: int | None,
+        banned: Iterable[int] = (),
+    ) -> None:
+        """No answer holds a `banned` token."""
+        bias = dict.fromkeys(map(str, banned), -100)
+        self._options = {"logit_bias": bias} if bias else {}
         self._gateway = gateway
         self._model = model
         self._ids = ordinary_ids(vocab_size)
@@ -57,6 +68,7 @@ class Load:
             "temperature": 0,
             "ignore_eos": True,
             "stream_options": {"include_usage": True},
+            **self._options,
         }
         sent_at, arrivals, num_tokens = time.perf_counter(), [], 0
         async for event in self._gateway.stream("/v1/completions", body):
