@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 PARTS = ["one-core", "first-token", "serving", "goodput"]
 VOCAB_SIZE = 32000
-FIRST_TOKEN_PROMPT, FIRST_TOKEN_TURNS = 1024, 5
+FIRST_TOKEN_PROMPT, FIRST_TOKEN_TURNS = 1024, 10
 
 
 @cache
@@ -104,7 +104,8 @@ def first_token(model: str, runs: int) -> str:
                 times[url] += [1e3 * timing.first_token_s] if seed else []
     ours, theirs = times.values()
     header = [Path(model).name, "1 prefill + 1 decode", "aggregated, one core", "ratio"]
-    return table(header, [["first token, ms", spread(ours), spread(theirs), ratio(ours, theirs)]])
+    rows = {"first token, ms": (ours, theirs), "its fastest": ([min(ours)], [min(theirs)])}
+    return table(header, [[name, *map(spread, own), ratio(*own)] for name, own in rows.items()])
 
 
 def main() -> None:

@@ -353,6 +353,9 @@ class DecodeSettings(WorkerSettings):
     hold_first_token: bool = False
     """While other answers are under way, send a handed-off first token only as its answer joins
     them. The wait for the transfer and for a step then comes before it, and not after it."""
+    overlap_scheduling: bool | None = None
+    """Queue each step of answers while the one before it runs. A new request may wait a step
+    longer. By default on a GPU, unless it speculates."""
     cuda_graphs: bool = True
     """On a GPU, replay steps of answers as CUDA graphs, where the model allows."""
     handshake_timeout_s: Seconds = 15.0
@@ -361,6 +364,13 @@ class DecodeSettings(WorkerSettings):
     """How long a handoff waits for the next word from its prefill worker, queueing included."""
     transfer_timeout_s: Seconds = 30.0
     """How long a handoff waits for one chunk's bytes."""
+
+    @field_validator("overlap_scheduling")
+    @classmethod
+    def _not_speculating(cls, overlaps: bool | None, known: ValidationInfo) -> bool | None:
+        if overlaps and known.data.get("speculative_algorithm", "none") != "none":
+            raise ValueError("with speculative_algorithm, a step depends on the one before it")
+        return overlaps
 
 
 ROLES: dict[str, type[Settings]] = {

@@ -1,4 +1,4 @@
-"""The loop that schedules, runs and finishes steps.
+"""Admits a replica's requests, and begins and ends their steps.
 
 The scheduler is touched only from the event loop, and steps run elsewhere.
 """
@@ -6,10 +6,10 @@ The scheduler is touched only from the event loop, and steps run elsewhere.
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from pdmesh.engine.costs import StepCosts
 from pdmesh.engine.scheduler import Scheduler
@@ -57,6 +57,8 @@ class Engine:
     queue_timeout_s: float
     speculator: Speculator | None = None
     target_gap_s: float = 0.1
+    overlaps: bool = False
+    """Whether a step may be queued behind the one under way."""
     on_change: Callable[[], None] = lambda: None
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
     counts: Counter[str] = field(default_factory=Counter)
@@ -140,9 +142,11 @@ class Engine:
         if pages_moved:
             self._admit()
 
-    async def end_of_step(self) -> None:
-        """Of the one under way, if there is one."""
-        if self.step:
+    async def await_turn(self, sequence: Sequence) -> None:
+        """Until a received sequence's first step is the one under way, or it has none to come."""
+        while self.step and sequence.state is not State.RELEASED:
+            if self.scheduler.is_in_step(sequence):
+                return
             await self._step_ended.wait()
 
     def _admit(self) -> None:
@@ -186,25 +190,3 @@ class Engine:
 
         self.scheduler.quarantine(sequence, pool, pages)
         read.add_done_callback(lift)
-
-
-async def run_together(
-    engines: list[Engine], run_steps: Callable[[list[Step]], Awaitable[list[list[Outcome]]]]
-) -> NoReturn:
-    """When one has work they all step, if need be with none. If a step raises, so does this."""
-    has_work = asyncio.Event()
-    for engine in engines:
-        engine.has_work = has_work
-    while True:
-        steps = [engine.begin() for engine in engines]
-        if not any(step.works for step in steps):
-            has_work.clear()
-            await has_work.wait()
-            continue
-        for engine, step in zip(engines, steps, strict=True):
-            engine.step = step
-        started_ns, started = time.time_ns(), time.monotonic()
-        outcomes = await run_steps(steps)
-        seconds = time.monotonic() - started
-        for engine, step, own in zip(engines, steps, outcomes, strict=True):
-            engine.end(step, own, started_ns, seconds)

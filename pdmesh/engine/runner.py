@@ -33,6 +33,8 @@ class Runner:
         """On a GPU, each look at a row would wait for the device."""
         self._model = model
         self._pool = pool
+        self._drawn: dict[int, list[Token]] = {}
+        """In the last step, by entry's key."""
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> list[Outcome]:
@@ -40,6 +42,7 @@ class Runner:
         model, entries = self._model, batch.entries
         self._share_latents(batch.arrived_pages)
         step = model.begin(self._pool, [entry.span for entry in entries])
+        self._fill_in(step, [entry for entry in entries if not entry.token_ids])
         wanted = [index for index, entry in enumerate(entries) if entry.sampling]
         scored = [index for index, entry in enumerate(entries) if entry.num_scores is not None]
         token_ids = [id_ for entry in entries for id_ in entry.token_ids]
@@ -64,7 +67,17 @@ class Runner:
             step.commit(list(map(len, following)))
             drafts = draft(model, step, batch, hidden, following)
         settle(self._pool.device)
+        self._drawn = {entry.key: own for entry, own in zip(entries, tokens, strict=True)}
         return list(map(Outcome, tokens, drafts, scores, errors))
+
+    def _fill_in(self, step: Pass, entries: list[Entry]) -> None:
+        """Gives each the token that it drew in the last step, which only the first rank knows."""
+        parallel = self._model.parallel
+        ids = [0 if parallel.rank else self._drawn[entry.key][0].id for entry in entries]
+        if entries and parallel.size > 1:
+            ids = parallel.broadcast(step.indices(ids)).tolist()
+        for entry, id_ in zip(entries, ids, strict=True):
+            entry.token_ids = [id_]
 
     def _score(self, entry: Entry, hidden: Tensor) -> list[Token]:
         """The prompt tokens that the entry's rows predict. Every rank must take part."""

@@ -19,6 +19,7 @@ from pdmesh.engine.steps import Step, Work
 from pdmesh.engine.tables import Tables
 from pdmesh.errors import Code, RequestError
 from pdmesh.kv.geometry import Geometry, GroupKind
+from pdmesh.kv.spans import Span
 
 PEER_SHARE = 0.5
 """Of a prefill worker's pages and request slots, the most that one decode worker may hold."""
@@ -41,7 +42,8 @@ class Scheduler:
         self.retracted: list[Sequence] = []
         """For the caller to take."""
         self.peak_running = 0
-        self._in_step: set[Sequence] = set()
+        self._in_step: Counter[Sequence] = Counter()
+        """Each one's steps that are under way or queued."""
         self._arrived_pages: set[int] = set()
 
     def submit(self, sequence: Sequence) -> None:
@@ -136,11 +138,37 @@ class Scheduler:
                 paced -= (end - start) * sequence.is_paced
             if end > start and self._make_room(sequence, end):
                 ends[sequence] = end
-        self._in_step = set(ends)
+        self._in_step = Counter(ends.keys())
         if not ends:
             return Step([])
         arrived, self._arrived_pages = sorted(self._arrived_pages), set()
         return Step([self._work(*pair) for pair in ends.items()], arrived)
+
+    def is_in_step(self, sequence: Sequence) -> bool:
+        return sequence in self._in_step
+
+    def sequel(self, step: Step) -> list[Work] | None:
+        """What follows the step under way, whatever tokens that draws. None if it depends on them.
+
+        It must be the next token of the same answers. So a newcomer or a lack of pages waits for
+        an ordinary step, and an answer that meets a stop token wastes one row.
+        """
+        if any(s.state is State.RUNNING and s not in self._in_step for s in self.admitted):
+            return None
+        works = []
+        for work in step.works:
+            sequence, end = work.sequence, work.end + 1
+            if work.span.is_prompt or work.guesses or sequence.sampling.needs_history:
+                return None
+            if sequence.state is State.RUNNING and end <= sequence.max_cached_tokens:
+                if self.tables.is_at_checkpoint(work.end) or not self.tables.cover(sequence, end):
+                    return None
+                works.append(Work(sequence, Span(work.end, end, sequence.pages, False)))
+        return works
+
+    def queue(self, sequel: list[Work]) -> Step:
+        self._in_step.update(work.sequence for work in sequel)
+        return Step(sequel)
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """False if it must wait for others to end, or was itself retracted."""
@@ -174,9 +202,11 @@ class Scheduler:
     def finish(self, work: Work, token_ids: list[int]) -> int:
         """Records one part of the step that has ended. Returns how many of its tokens count."""
         sequence, count = work.sequence, 0
-        self._in_step.remove(sequence)
+        if queued := self._in_step.pop(sequence) - 1:
+            self._in_step[sequence] = queued
         if sequence.state is State.RELEASED:
-            self.tables.free(sequence)
+            if not queued:
+                self.tables.free(sequence)
             return 0
         while count < len(token_ids) and not sequence.finish_reason:
             sequence.tokens.append(token_ids[count])

@@ -48,6 +48,7 @@ class Entry:
 
     span: Span
     token_ids: list[int]
+    """Empty if its one token is what the step before this is still to draw."""
     sampling: Sampling | None
     """None unless it yields tokens."""
     next_token: int

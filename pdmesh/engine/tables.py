@@ -175,6 +175,11 @@ class Tables:
         state = holding.restore_slot, holding.checkpoints
         return Span(start, end + num_guesses, sequence.pages, is_prompt, num_guesses, *state)
 
+    def is_at_checkpoint(self, position: int) -> bool:
+        """Whether one may be taken after this many tokens, or after one more."""
+        takes_any = self._state is not None and self._limits.prefix_cache
+        return takes_any and (position + 1) % self._limits.track_interval < 2
+
     def advance(self, sequence: Sequence) -> None:
         """Offers the cache what is now computed, and lets go of what has left a window."""
         holding, size, computed = self._holdings[sequence], self._size, sequence.num_computed

@@ -174,6 +174,8 @@ class _Translation:
                 self._ignore("it is off")
         elif (name, role) == ("disable_cuda_graph", "decode") and is_on(node):
             self._map("decode.cuda_graphs", "false")
+        elif (name, role) == ("disable_overlap_schedule", "decode") and is_on(node):
+            self._map("decode.overlap_scheduling", "false")
         elif why := _reason(keys.IRRELEVANT_OPTIONS, name):
             self._ignore(why)
         elif name.startswith("speculative") and algorithm not in ("nextn", "ngram"):

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.engine import build
-from pdmesh.engine.engine import Engine, run_together
+from pdmesh.engine.engine import Engine
+from pdmesh.engine.loop import run_together
 from pdmesh.engine.memory import check_model_fits, size
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sizing import Sizes, choose_sizes
@@ -67,11 +68,13 @@ async def load_ranks(
 
 
 def make_engine(
-    settings: WorkerSettings, scheduler: Scheduler, on_change: Callable[[], None]
+    settings: WorkerSettings, scheduler: Scheduler, on_change: Callable[[], None], on_cpu: bool
 ) -> Engine:
     engine = Engine(scheduler, settings.queue_timeout_s, on_change=on_change)
     if isinstance(settings, DecodeSettings):
         engine.target_gap_s = settings.target_gap_ms / 1000
+        wanted = settings.overlap_scheduling
+        engine.overlaps = not (on_cpu or settings.max_guesses) if wanted is None else wanted
         if settings.max_guesses:
             has_head = settings.speculative_algorithm == "nextn"
             engine.speculator = Speculator(has_head, settings.max_guesses)

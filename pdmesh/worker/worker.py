@@ -171,9 +171,8 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
         for index, start in enumerate(range(0, len(ranks), size)):
             replica = Replica(index, ranks[start : start + size], self._wiring.staging_bytes)
             scheduler = Scheduler(geometries[0], limits)
-            self.lanes.append(
-                Lane(replica, lanes.make_engine(settings, scheduler, self.registration.touch))
-            )
+            engine = lanes.make_engine(settings, scheduler, self.registration.touch, self.is_on_cpu)
+            self.lanes.append(Lane(replica, engine))
         self._cache_feed = CacheFeed([lane.engine.scheduler.allocators[0] for lane in self.lanes])
         offered = [name for name in working[0] if all(name in names for names in working)]
         self.info.MergeFrom(

@@ -213,7 +213,7 @@ class Answer:
             handoff.peer.breaker.on_success()
             lane.engine.resume(sequence)
             if held:
-                await lane.engine.end_of_step()
+                await lane.engine.await_turn(sequence)
                 await send(*held)
             return await self._decode(job)
 

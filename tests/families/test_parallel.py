@@ -58,7 +58,7 @@ def test_unequal_tensor_parallelism(checkpoint, name):
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_expert_parallelism(checkpoint, name):
     with Cluster(checkpoint(name)) as cluster:
-        start(cluster, EXPERT_SHAPES)
+        start(cluster, EXPERT_SHAPES, overlap_scheduling=True)
         check(cluster, tiny.Reference(checkpoint(name)), EXPERT_SHAPES)
         # Asked alone, it lands on each replica in turn, while the other three are idle.
         together = through(cluster, "tep4", "dep4", PROMPTS, 4, logprobs=2)

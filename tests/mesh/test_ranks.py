@@ -28,6 +28,7 @@ def parallel(biased):
     prefills = {f"tp{size}": {"tensor_parallel_size": size} for size in (1, 2, 4)}
     decodes = {name: settings | {"kv_checksum": True} for name, settings in prefills.items()}
     decodes["tp2"] |= {"kv_staging": "never", "page_size": 24, "kv_layout": "hnd"}
+    decodes["tp4"] |= {"overlap_scheduling": True}
     prefills["dp4"] = {
         "tp_size": 4,
         "dp_size": 4,

@@ -45,6 +45,7 @@ RECIPE = {
                 "attention-backend": "fa3",
                 "stream-interval": 50,
                 "disable-cuda-graph": True,
+                "disable-overlap-schedule": True,
                 "enable-multimodal": True,
             },
         },
@@ -77,7 +78,7 @@ def test_keys_aliases_and_variables_become_settings(read):
         "mooncake",
     )
     assert (decode.speculative_algorithm, decode.heartbeat_timeout_s) == ("nextn", 10)
-    assert not decode.cuda_graphs
+    assert decode.cuda_graphs is decode.overlap_scheduling is False
     assert [group.environment for group in recipe.groups] == [{}, {"UCX_TLS": "rc"}]
     assert (recipe.gateway.model, recipe.gateway.stream_interval) == ("org/model", 50)
     assert (recipe.benchmark.input_len, recipe.benchmark.concurrency) == (100, [1, 2])

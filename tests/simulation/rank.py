@@ -41,6 +41,7 @@ class Rank:
         self._size = scheduler.geometry.page_size
         self.pool, self.staging, self._peers = {}, {}, {}
         self._number, self._packed_at = len(world.ranks), 0.0
+        self._stepped_at, self._drawn = 0.0, {}
         world.ranks.append(self)
 
     def call(self, method, *arguments):
@@ -60,12 +61,16 @@ class Rank:
         return [(pages[at // size - start // size], at % size) for at in range(start, end)]
 
     def step(self, done, batch):
-        later(0.002 + self._world.random.random() * 0.08, lambda: done(self._compute(batch)))
+        now = asyncio.get_running_loop().time()
+        self._stepped_at = max(now, self._stepped_at) + 0.002 + self._world.random.random() * 0.08
+        later(self._stepped_at - now, lambda: done(self._compute(batch)))
 
     def _compute(self, batch):
         if not self.process.is_dead:
             self.check_pages()
-        return [self._outcome(entry) for entry in batch.entries]
+        outcomes = [self._outcome(entry) for entry in batch.entries]
+        self._drawn = {e.key: own.tokens for e, own in zip(batch.entries, outcomes, strict=True)}
+        return outcomes
 
     def _outcome(self, entry):
         span, kv, tokens = entry.span, GARBAGE, []
@@ -76,7 +81,8 @@ class Rank:
             found = self.pool.get(place, GARBAGE)
             kv = extend(kv, found[0])
             assert found == kv, "a step read KV that isn't its own"
-        for at, token in enumerate(entry.token_ids, span.start):
+        self._world.counts["overlapped rows"] += not entry.token_ids
+        for at, token in enumerate(entry.token_ids or [self._drawn[entry.key][0].id], span.start):
             self.pool[places[at]] = kv = extend(kv, token)
             is_drawn = entry.sampling and at == span.end - span.num_guesses - 1 + len(tokens)
             if is_drawn and (not tokens or tokens[-1] == token):

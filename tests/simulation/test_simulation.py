@@ -24,6 +24,7 @@ def test_the_invariants_hold_through_every_kind_of_fault():
         totals += simulate(seed).counts
     faults = {"kill", "freeze", "partition", "drain", "reset", "message", "read", "late read"}
     assert totals.keys() >= faults | {"worker_lost", "handoff_failed", "retracted", "typed error"}
+    assert totals["overlapped rows"]
 
 
 def test_a_seed_replays_in_another_process():

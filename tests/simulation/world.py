@@ -66,7 +66,7 @@ class Loading:
         self.info.policy.staging_bytes = staging_bytes = world.random.choice([1024, 8192])
         replica = Replica(0, [Rank(world, scheduler)], staging_bytes)
         self.lanes = [
-            lanes.Lane(replica, lanes.make_engine(own, scheduler, self.registration.touch))
+            lanes.Lane(replica, lanes.make_engine(own, scheduler, self.registration.touch, True))
         ]
         self.vocab_size, self._replicas_in_step = VOCAB_SIZE, 1
         self._cache_feed = CacheFeed(scheduler.allocators)
@@ -155,6 +155,8 @@ class World:
             own |= {"transfer_timeout_s": 2, "handoff_timeout_s": 20, "handshake_timeout_s": 3}
             own |= {"speculative_algorithm": choice(["none", "ngram"]), "short_prompt_tokens": 8}
             own |= {"hold_first_token": choice([False, True])}
+            if own["speculative_algorithm"] == "none":
+                own |= {"overlap_scheduling": choice([False, True])}
             made = Decode(settings.DecodeSettings(**own, kv_staging=choice(["auto", "never"])))
         else:
             made = Prefill(settings.PrefillSettings(**own, hold_timeout_s=choice([1, 5])))

@@ -46,6 +46,7 @@ def test_settings_survive_the_trip_to_a_child_process():
         (["--transport-ports=9-2"], {}, "expected FIRST-LAST"),
         (["--tp-size=4", "--dp-size=3", "--enable-dp-attention"], {}, "3 must then divide"),
         (["--decode-attention-backend=fa3"], {}, "'torch', 'native' or 'triton'"),
+        (["--overlap-scheduling=true", "--speculative-algorithm=ngram"], {}, "a step depends on"),
         (["--cpus=3-1"], {}, "a list of CPUs"),
         (["--pagesize=4"], {}, r"unknown flag --pagesize; did you mean --page-size\?"),
     ],

@@ -6,9 +6,11 @@ import itertools
 
 import pytest
 
+from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sequence import Sequence
 from tests.support import tiny
 from tests.support.in_process import until
+from tests.support.needs import quick
 
 COUNT = 24
 TEXT = tiny.prompt_of(64)
@@ -98,6 +100,24 @@ async def test_so_does_an_aggregated_worker_with_everything_on(pair, guessable, 
         await mesh.at_baseline()
         check_counts(mesh.status, algorithm, True)
         assert mesh.status.prompt_tokens_cached
+
+
+@pytest.mark.parametrize("kind", quick(["dense", "window", "hybrid", "latent"], "hybrid"))
+async def test_so_do_steps_that_are_queued_ahead(pair, guessable, monkeypatch, kind):
+    queued, queue = [], Scheduler.queue
+    monkeypatch.setattr(Scheduler, "queue", lambda *own: queued.append(1) or queue(*own))
+    prefill, decode = settings(kind, True, "none", True)
+    plain = await expected(pair, guessable, kind)
+    assert not queued
+    async with pair(guessable[kind], prefill, decode | {"overlap_scheduling": True}) as mesh:
+        assert await conversation(mesh) == plain
+        assert len(queued) > COUNT
+        check_counts(mesh.status, "none", True)
+        answer = [token.id for token in plain[0][1]]
+        for stop in set(answer[:8]):
+            (cut,) = await mesh.answers([PROMPTS[1]], COUNT, stop_token_ids=[stop])
+            assert cut == plain[0][1][: answer.index(stop) + 1]
+        await mesh.at_baseline()
 
 
 async def test_seven_pages_serve_prompts_of_four_and_three_with_speculation(pair, guessable):
