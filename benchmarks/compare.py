@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import one_core
 import peers
-from goodput import goodput, pauses_of
+from goodput import goodput
 from pdmesh.gateway.tokenizer import Tokenizer
 from servers import pdmesh_up, running
 from tables import plot, publish, ratio, spread, table
@@ -85,7 +85,7 @@ def serving(servers: dict[str, peers.Turn], model: str, runs: int) -> str:
 
 
 def goodputs(servers: dict[str, peers.Turn], model: str, runs: int, requests: int) -> str:
-    results = take_turns(servers, model, runs, lambda x, run: goodput(x, pauses_of(requests, run)))
+    results = take_turns(servers, model, runs, lambda x, run: goodput(x, requests, run))
     (ours,) = results[peers.AUTO]
     rows = [[name, spread(rates), ratio(ours, rates)] for name, (rates,) in results.items()]
     return table([Path(model).name, "goodput, requests/s", "`auto`'s lead"], rows)
@@ -115,7 +115,9 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--goodput-runs", type=int, help="by default as --runs")
-    parser.add_argument("--goodput-requests", type=int, default=20, help="in each trial")
+    parser.add_argument(
+        "--goodput-requests", type=int, default=20, help="a trial has at least this"
+    )
     parser.add_argument("--vllm-dtype", default="float32", help="bfloat16 suits some CPUs")
     args = parser.parse_args()
     for model in args.models:

@@ -9,6 +9,14 @@ from pdmesh.bench.load import Load
 FIRST_TOKEN_LIMIT_S, GAP_LIMIT_S, GOOD_SHARE = 3.0, 0.150, 0.9
 PROMPT_TOKENS, ANSWER_TOKENS = 256, 64
 LOWEST_RATE, HIGHEST_RATE, HALVINGS = 0.02, 5.12, 6
+SHORTEST_TRIAL_S = 30.0
+"""In less, a queue that grows without end could stay within the first token's limit."""
+LONE_REQUESTS = 3
+
+
+async def is_bad(load: Load) -> bool:
+    timing = await load.request(PROMPT_TOKENS, ANSWER_TOKENS)
+    return timing.first_token_s > FIRST_TOKEN_LIMIT_S or max(timing.gaps_s) > GAP_LIMIT_S
 
 
 async def holds(load: Load, rate: float, pauses: list[float]) -> bool:
@@ -17,13 +25,9 @@ async def holds(load: Load, rate: float, pauses: list[float]) -> bool:
     allowance = len(pauses) - math.ceil(GOOD_SHARE * len(pauses))
     under_way: set[asyncio.Task[bool]] = set()
 
-    async def is_bad() -> bool:
-        timing = await load.request(PROMPT_TOKENS, ANSWER_TOKENS)
-        return timing.first_token_s > FIRST_TOKEN_LIMIT_S or max(timing.gaps_s) > GAP_LIMIT_S
-
     try:
         for pause in [*pauses[1:], 1e6]:
-            under_way.add(asyncio.create_task(is_bad()))
+            under_way.add(asyncio.create_task(is_bad(load)))
             due = clock() + pause / rate
             while under_way and clock() < due:
                 ended, under_way = await asyncio.wait(
@@ -45,11 +49,14 @@ def pauses_of(requests: int, seed: int) -> list[float]:
     return [pause * requests / sum(pauses) for pause in pauses]
 
 
-async def goodput(load: Load, pauses: list[float]) -> float:
-    """Requests a second, by bisection. Zero if no rate that was tried held."""
+async def goodput(load: Load, requests: int, seed: int) -> float:
+    """Requests a second, by bisection. Zero if no rate held, or if lone requests all fail."""
+    if all([await is_bad(load) for _ in range(LONE_REQUESTS)]):
+        return 0.0
     low, high, best = LOWEST_RATE, HIGHEST_RATE, 0.0
     for _ in range(HALVINGS):
         rate = math.sqrt(low * high)
+        pauses = pauses_of(max(requests, math.ceil(rate * SHORTEST_TRIAL_S)), seed)
         if await holds(load, rate, pauses):
             low = best = rate
         else:

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from pdmesh.engine.engine import Engine
-from pdmesh.engine.loop import run_together
 from pdmesh.engine.limits import Limits
+from pdmesh.engine.loop import run_together
 from pdmesh.engine.sampling import Sampling
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sequence import Kind, Sequence, State

@@ -107,9 +107,11 @@ async def test_so_do_steps_that_are_queued_ahead(pair, guessable, monkeypatch, k
     queued, queue = [], Scheduler.queue
     monkeypatch.setattr(Scheduler, "queue", lambda *own: queued.append(1) or queue(*own))
     prefill, decode = settings(kind, True, "none", True)
+    prefill, decode = prefill | {"page_size": 8}, decode | {"page_size": 4}
+    decode["overlap_scheduling"] = True
     plain = await expected(pair, guessable, kind)
     assert not queued
-    async with pair(guessable[kind], prefill, decode | {"overlap_scheduling": True}) as mesh:
+    async with pair(guessable[kind], prefill, decode) as mesh:
         assert await conversation(mesh) == plain
         assert len(queued) > COUNT
         check_counts(mesh.status, "none", True)
