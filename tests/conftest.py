@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ for name in [name for name in os.environ if name.startswith(("PDMESH_", "OTEL_")
     del os.environ[name]
 # Hundreds of processes are started, and each would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Tests stop their processes with SIGINT, which these would ignore under a script's `&`.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
