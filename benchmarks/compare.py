@@ -17,7 +17,7 @@ import peers
 from goodput import goodput
 from pdmesh.gateway.tokenizer import Tokenizer
 from servers import pdmesh_up, running
-from tables import plot, publish, ratio, spread, table
+from tables import paired_ratio, plot, publish, ratio, spread, table
 
 from pdmesh.bench.load import Load
 from pdmesh.checkpoint.files import locate
@@ -105,7 +105,8 @@ def first_token(model: str, runs: int) -> str:
     ours, theirs = times.values()
     header = [Path(model).name, "1 prefill + 1 decode", "aggregated, one core", "ratio"]
     rows = {"first token, ms": (ours, theirs), "its fastest": ([min(ours)], [min(theirs)])}
-    return table(header, [[name, *map(spread, own), ratio(*own)] for name, own in rows.items()])
+    cells = [[name, *map(spread, own), ratio(*own)] for name, own in rows.items()]
+    return table(header, [*cells, ["turn by turn", "", "", paired_ratio(ours, theirs)]])
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Writes measured figures into docs/performance.md, between marks that name each table."""
 
+import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,13 @@ def ratio(above: Runs, below: Runs) -> str:
     """Of the medians."""
     divisor = statistics.median(below)
     return f"{statistics.median(above) / divisor:.2f}" if divisor else "none"
+
+
+def paired_ratio(above: Runs, below: Runs) -> str:
+    """The geometric mean over turns, with its standard error. A slow spell slows both sides."""
+    logs = [math.log(one / other) for one, other in zip(above, below, strict=True)]
+    middle = math.exp(statistics.mean(logs))
+    return f"{middle:.3f} ± {middle * statistics.stdev(logs) / math.sqrt(len(logs)):.3f}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
