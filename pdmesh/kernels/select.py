@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
-    from pdmesh.kernels.gpu.kernels import TritonKernels, is_interpreted
+    from pdmesh.kernels.gpu.kernels import TritonKernels
+    from pdmesh.kernels.gpu.launch import is_interpreted
 
     if device.type != "cuda" and not is_interpreted():
         raise ImportError(f"it needs --device cuda, and that is {device}")

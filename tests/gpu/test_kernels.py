@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -151,3 +152,13 @@ def test_they_compile_ahead_of_time(options, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     kernels = {line.split()[0] for line in done.stdout.splitlines()}
     assert kernels == {"write_rows", "attend", "merge", "copy_tokens", "rms_norm", "rotate", "gate"}
+
+
+def test_threads_may_launch_at_once(triton, device):
+    """As a rank's engine and its mover do."""
+    kernels, x = triton(), torch.randn(8, 64, device=device)
+    weight = torch.ones(64, device=device)
+    expected = kernels.rms_norm(x, weight, 1e-6)
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: kernels.rms_norm(x, weight, 1e-6), range(24)):
+            assert torch.equal(found, expected)

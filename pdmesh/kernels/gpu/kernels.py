@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -17,10 +16,6 @@ from pdmesh.kv.spans import Span
 from pdmesh.kv.views import Copy
 
 GATE_DIMS = 1024
-
-
-def is_interpreted() -> bool:
-    return bool(triton.knobs.runtime.interpret)
 
 
 class TritonKernels(TorchKernels):
