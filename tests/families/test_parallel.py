@@ -52,7 +52,8 @@ def test_unequal_tensor_parallelism(checkpoint, name):
         check(cluster, tiny.Reference(checkpoint(name)), UNEQUAL_TP)
         if name == "deepseek":
             received = {cluster.workers()[f"decode-tp{n}"]["kv_bytes_received"] for n in (1, 4)}
-            assert received == {2 * (1 + 2 + 3 + 4 + 19) * 16 * 3 * 48 * 4}  # Each latent once.
+            pages = 2 * (1 + 2 + 3 + 4 + 19) + 19  # Each prompt twice, and the longest scored.
+            assert received == {pages * 16 * 3 * 48 * 4}  # Each latent once.
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
