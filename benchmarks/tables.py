@@ -27,11 +27,15 @@ def ratio(above: Runs, below: Runs) -> str:
     return f"{statistics.median(above) / divisor:.2f}" if divisor else "none"
 
 
+def standard_error(values: Runs) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values))
+
+
 def paired_ratio(above: Runs, below: Runs) -> str:
     """The geometric mean over turns, with its standard error. A slow spell slows both sides."""
     logs = [math.log(one / other) for one, other in zip(above, below, strict=True)]
     middle = math.exp(statistics.mean(logs))
-    return f"{middle:.3f} ± {middle * statistics.stdev(logs) / math.sqrt(len(logs)):.3f}"
+    return f"{middle:.3f} ± {middle * standard_error(logs):.3f}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -11,6 +11,7 @@ import psutil
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 from servers import Server, cpu_seconds, pdmesh_up, running
+from tables import standard_error
 
 from pdmesh.bench.load import Load
 from pdmesh.client.gateway import Gateway
@@ -44,8 +45,7 @@ def turn(server: Server, args: argparse.Namespace, seed: int) -> tuple[float, fl
 
 
 def summary(values: list[float]) -> str:
-    error = statistics.stdev(values) / len(values) ** 0.5
-    return f"{statistics.mean(values):.2f} (standard error {error:.2f})"
+    return f"{statistics.mean(values):.2f} (standard error {standard_error(values):.2f})"
 
 
 def main() -> None:
