@@ -87,6 +87,7 @@ def render(model, folder, *overrides):
         "--model",
         model,
         "--set=sweep=",
+        "--set=gateway.local_prefill=never",
         *(f"--set={o}" for o in overrides),
     )
     assert rendered.returncode == 0, rendered.stderr
