@@ -7,12 +7,14 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
 
 START_TIMEOUT_S = 600
+PORTS = iter(range(22000, 32768))
+"""Each is given once. The kernel gives none of these to a socket that asks for any port."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ def pdmesh_up(model: str, *options: str) -> list[str]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
+    for port in PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    sys.exit("no port is left")
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:

@@ -9,7 +9,8 @@ import requests
 
 from tests.support import tiny
 from tests.support.needs import need
-from tests.support.processes import Process, eventually, free_port
+from tests.support.ports import free_port
+from tests.support.processes import Process, eventually
 
 DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana-dashboard.json"
 

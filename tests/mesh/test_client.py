@@ -9,7 +9,8 @@ import pytest
 
 from pdmesh import client as sdk
 from tests.support import tiny
-from tests.support.processes import eventually, free_port
+from tests.support.ports import free_port
+from tests.support.processes import eventually
 
 PROMPT = tiny.prompt_of(20)
 CHAT = [{"role": "user", "content": "hello"}]

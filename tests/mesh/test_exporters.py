@@ -5,7 +5,8 @@ import socket
 import pytest
 
 from tests.support import tiny
-from tests.support.processes import Cluster, eventually, free_port
+from tests.support.ports import free_port
+from tests.support.processes import Cluster, eventually
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 from pdmesh.errors import RefusedError
 from tests.support import tiny
 from tests.support.needs import need_transport
-from tests.support.processes import eventually, free_port
+from tests.support.ports import free_port
+from tests.support.processes import eventually
 
 PROMPTS = [tiny.prompt_of(300, seed) for seed in range(12)]
 

@@ -6,7 +6,8 @@ import shutil
 import requests
 
 from tests.support.needs import need
-from tests.support.processes import Process, eventually, free_port
+from tests.support.ports import free_port
+from tests.support.processes import Process, eventually
 
 JAEGER_PORTS = [
     "admin.http.host-port",

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -31,11 +30,6 @@ def eventually(probe, what="the condition", timeout_s=PATIENCE_S):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.03)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def has_ended(process):
