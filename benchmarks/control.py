@@ -45,9 +45,19 @@ def read(line: socket.socket) -> bytes:
 
 
 @contextmanager
+def on_last_core() -> Iterator[None]:
+    """This process, and those that it starts."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, this_machine().cores[-1])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@contextmanager
 def mesh(step_s: float, has_prefill: bool) -> Iterator[tuple[int, dict[str, psutil.Process]]]:
     cores, port, meeting = this_machine().cores, free_port(), free_port()
-    os.sched_setaffinity(0, cores[-1])
     joined = ["--bootstrap", f"127.0.0.1:{meeting}", "--log-level", "error", *MODEL]
     sizes = f"--max-running-requests {STREAMS} --max-total-tokens {STREAMS * ANSWER_TOKENS}"
     free = [sys.executable, str(Path(__file__).with_name("free_worker.py"))]
@@ -70,11 +80,27 @@ def mesh(step_s: float, has_prefill: bool) -> Iterator[tuple[int, dict[str, psut
             while await client.why_not_ready():
                 await asyncio.sleep(0.2)
 
-    with ExitStack() as stack:
-        stack.callback(os.sched_setaffinity, 0, [cpu for core in cores for cpu in core])
+    with on_last_core(), ExitStack() as stack:
         processes = {name: stack.enter_context(started(own)) for name, own in commands.items()}
         asyncio.run(ready())
         yield port, processes
+
+
+@contextmanager
+def bare_calls(has_prefill: bool) -> Iterator[tuple[int, dict[str, psutil.Process]]]:
+    cores, roles = this_machine().cores, ROLES[: 2 + has_prefill]
+    ports, processes = [free_port() for _ in roles], {}
+    program = [sys.executable, str(Path(__file__).with_name("bare_calls.py"))]
+    with on_last_core(), ExitStack() as stack:
+        for index, role in enumerate(roles):
+            pinned = [] if index else ["taskset", "-c", str(cores[0][0])]
+            command = [*pinned, *program, role, *map(str, ports[index : index + 2])]
+            processes[role] = process = stack.enter_context(started(command))
+            while not any(own.status == psutil.CONN_LISTEN for own in process.net_connections()):
+                if process.status() == psutil.STATUS_ZOMBIE:
+                    sys.exit(f"{' '.join(command)} didn't start")
+                time.sleep(0.1)
+        yield ports[0], processes
 
 
 def relay(port: int, gateway: psutil.Process, runs: int) -> list[list[str]]:
@@ -134,6 +160,8 @@ def main() -> None:
     for name, has_prefill in (("aggregated", False), ("with a handoff", True)):
         with mesh(0, has_prefill) as (port, processes):
             rows.append([name, *request_cost(port, processes, args.runs)])
+        with bare_calls(has_prefill) as (port, processes):
+            rows.append(["its calls alone", *request_cost(port, processes, args.runs)])
     header = ["One request, ms", "until its first token", "gateway's CPU", "decode's", "prefill's"]
     publish("control", f"{table(['Relay', ''], relayed)}\n\n{table(header, rows)}")
 
