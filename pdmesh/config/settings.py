@@ -190,6 +190,8 @@ class WorkerSettings(MemberSettings):
     num_threads: Count | None = None
     """Threads to compute on, shared among the ranks. By default, one for each core that
     the worker may use."""
+    borrow_cores: bool = True
+    """Also compute on another worker's cores while it is [idle](running.md#idle-cores)."""
     page_size: Count = 16
     """Tokens in a KV page."""
     kv_layout: Literal["nhd", "hnd", "vectorized_5d"] = "nhd"

@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +60,9 @@ class Engine:
     overlaps: bool = False
     """Whether a step may be queued behind the one under way."""
     on_change: Callable[[], None] = lambda: None
+    while_idle: Callable[[], AbstractContextManager[None]] = nullcontext
+    speedup: Callable[[], float] = lambda: 1.0
+    """By borrowed cores. They can go at any time, so costs are reckoned without them."""
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
     counts: Counter[str] = field(default_factory=Counter)
     """Under their names in WorkerStatus."""
@@ -138,7 +141,7 @@ class Engine:
             pages_moved |= work.span.is_prompt or sequence.state is State.RELEASED
         self.counts["prompt_tokens_computed"] += prompt_tokens
         if step.works:
-            self._costs.record(rows, prompt_tokens, seconds)
+            self._costs.record(rows, prompt_tokens, seconds * self.speedup())
         if pages_moved:
             self._admit()
 

@@ -23,7 +23,8 @@ async def run_together(engines: list[Engine], run_steps: RunSteps) -> NoReturn:
             await _run_with_sequels(engines, steps, run_steps)
         else:
             has_work.clear()
-            await has_work.wait()
+            with engines[0].while_idle():
+                await has_work.wait()
 
 
 async def _run_with_sequels(engines: list[Engine], steps: list[Step], run_steps: RunSteps) -> None:

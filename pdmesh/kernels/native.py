@@ -1,9 +1,10 @@
 """The native CPU kernels (csrc/), which compute in float32 and are batch-invariant to the bit."""
 
+import ctypes
 import importlib
 import importlib.util
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 import torch
@@ -30,6 +31,7 @@ from pdmesh.kv.views import Copy
 
 ARENA_BYTES = 256 << 20
 CACHE_LINE = 64
+_READ_FOR_EVER: list[ctypes.c_bool] = []
 
 
 def instruction_sets() -> list[str]:
@@ -100,6 +102,12 @@ class NativeKernels(Kernels):
         self._arena = torch.empty(0)
         self._arenas: list[Tensor] = []
         self._views: dict[LayerCache, tuple[CacheView, CacheView]] = {}
+
+    def borrow(self, is_idle: ctypes.c_bool, cpus: Iterable[int], num_threads: int) -> None:
+        """Adds threads on `cpus` that compute only while `is_idle` is set. Once in a process."""
+        _READ_FOR_EVER.append(is_idle)
+        listed = array("q", cpus)
+        self.module.borrow(ctypes.addressof(is_idle), *listed.buffer_info(), num_threads)
 
     def _keep(self, x: Tensor) -> Tensor:
         """Copies weights into an arena, where together they fill huge pages."""

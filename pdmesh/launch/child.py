@@ -41,6 +41,8 @@ class Child:
         self.role = role
         self.settings = settings
         self.environment = environment
+        self.descriptors: list[int] = []
+        """Those that it inherits."""
         self._log_file = log_file
         self.name = str(settings.worker_id) if isinstance(settings, WorkerSettings) else role
         self._process: asyncio.subprocess.Process | None = None
@@ -74,7 +76,7 @@ class Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=log_file,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *self.descriptors],
                 **self._apart,
             )
         self._line = await asyncio.open_connection(sock=ours)

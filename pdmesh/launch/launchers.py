@@ -1,13 +1,14 @@
 """Where a supervisor's workers run. The bootstrap and the gateway always run beside it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.errors import StartupError
 from pdmesh.launch.child import Child
 from pdmesh.launch.cores import this_machine
+from pdmesh.launch.loans import Terms, arrange
 from pdmesh.launch.plan import Plan, place
 from pdmesh.recipes.sections import Resources
 from pdmesh.rpc.options import listen
@@ -20,12 +21,17 @@ class Launcher:
     log_folder: Path | None
     """Without one, every process writes to this one's standard error."""
     worker_kind: Callable[..., Child] = Child
+    loans: Mapping[str | None, Terms] = field(default_factory=dict)
 
     def child(self, role: str, settings: Settings) -> Child:
         name = settings.worker_id if isinstance(settings, WorkerSettings) else None
         log_file = self.log_folder and self.log_folder / f"{name or role}.log"
         kind = self.worker_kind if name else Child
-        return kind(role, settings, self.plan.environments.get(name, {}), log_file)
+        child = kind(role, settings, self.plan.environments.get(name, {}), log_file)
+        if terms := self.loans.get(name):
+            child.environment = {**child.environment, **terms.environment}
+            child.descriptors.append(terms.descriptor)
+        return child
 
 
 def choose(name: str, plan: Plan, resources: Resources, log_folder: Path | None = None) -> Launcher:
@@ -52,4 +58,5 @@ def choose(name: str, plan: Plan, resources: Resources, log_folder: Path | None 
         raise StartupError("ranks_per_node puts a worker on several nodes; add --launcher ray")
     for model, worker in {worker.model: worker for worker in plan.workers}.items():
         fetch(model, worker.model_overrides)  # So that it is downloaded once.
-    return replace(launcher, plan=place(plan, this_machine()))
+    placed = place(plan, this_machine())
+    return replace(launcher, plan=placed, loans=arrange(placed.lenders))

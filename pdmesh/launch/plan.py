@@ -49,6 +49,8 @@ class Plan:
     workers: list[WorkerSettings]
     environments: Mapping[str | None, Mapping[str, str]] = field(default_factory=dict)
     """By worker id, and under None for the other processes."""
+    lenders: Sequence[WorkerSettings] = ()
+    """The workers that use each other's idle cores."""
 
 
 def changed(settings: S, **values: object) -> S:
@@ -187,6 +189,8 @@ def place(plan: Plan, machine: Machine) -> Plan:
     shares = share_out(machine, [worker.num_ranks for worker in workers])
     host_ranks = sum(worker.num_ranks for worker in workers if worker.device == "cpu")
     has_own_gpus = sum(w.num_ranks for w in workers if w.device == "cuda") <= machine.num_gpus
+    has_own_cores = sum(worker.num_ranks for worker in workers) <= machine.num_threads
+    is_by_hand = any(worker.cpus or worker.num_threads for worker in workers)
     next_gpu = 0
     for index, (worker, share) in enumerate(zip(workers, shares, strict=True)):
         update = _given(host_ranks=worker.host_ranks or host_ranks or None)
@@ -195,7 +199,10 @@ def place(plan: Plan, machine: Machine) -> Plan:
         if worker.device == "cuda" and has_own_gpus:
             update["device"], next_gpu = f"cuda:{next_gpu}", next_gpu + worker.num_ranks
         workers[index] = worker.model_copy(update=update)
-    return replace(plan, workers=workers)
+    lenders = [worker for worker in workers if worker.device == "cpu" and worker.num_ranks == 1]
+    return replace(
+        plan, workers=workers, lenders=lenders if has_own_cores and not is_by_hand else ()
+    )
 
 
 def on_device(worker: WorkerSettings, num_gpus: int) -> WorkerSettings:

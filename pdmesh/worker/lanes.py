@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
+from pdmesh.config.values import parse_cpus
 from pdmesh.engine import build
 from pdmesh.engine.engine import Engine
 from pdmesh.engine.loop import run_together
@@ -18,8 +20,11 @@ from pdmesh.engine.memory import check_model_fits, size
 from pdmesh.engine.scheduler import Scheduler
 from pdmesh.engine.sizing import Sizes, choose_sizes
 from pdmesh.engine.speculation import Speculator
+from pdmesh.kernels.base import Kernels
+from pdmesh.kernels.native import NativeKernels
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.spans import NO_PAGE
+from pdmesh.launch.loans import Loan
 from pdmesh.models.spec import ModelSpec
 from pdmesh.v1.worker_pb2 import RequestStatus, WorkerStatus
 from pdmesh.worker.ranks import Rank
@@ -79,6 +84,18 @@ def make_engine(
             has_head = settings.speculative_algorithm == "nextn"
             engine.speculator = Speculator(has_head, settings.max_guesses)
     return engine
+
+
+def share_cores(settings: WorkerSettings, kernels: Kernels, engine: Engine) -> None:
+    """Lends this worker's cores and borrows another's, if `up` has arranged that."""
+    if loan := Loan.of(os.environ):
+        engine.while_idle = loan.lending
+    if loan and isinstance(kernels, NativeKernels):
+        cpus = parse_cpus(loan.terms.cpus) if loan.terms.cpus else ()
+        kernels.borrow(loan.lenders_byte, cpus, loan.terms.num_threads)
+        engine.speedup = lambda: 1 + loan.threads_now / kernels.num_threads
+    elif settings.borrow_cores and "borrow_cores" in settings.model_fields_set:
+        log.warning("--borrow-cores does nothing here; see Idle cores in docs/running.md")
 
 
 def step_loops(lanes: Sequence[Lane], together: int) -> list[Coroutine[Any, Any, NoReturn]]:

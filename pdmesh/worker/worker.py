@@ -173,6 +173,7 @@ class Worker(worker_pb2_grpc.WorkerServicer, ABC):
             scheduler = Scheduler(geometries[0], limits)
             engine = lanes.make_engine(settings, scheduler, self.registration.touch, self.is_on_cpu)
             self.lanes.append(Lane(replica, engine))
+        lanes.share_cores(settings, self._shard.kernels, self.lanes[0].engine)
         self._cache_feed = CacheFeed([lane.engine.scheduler.allocators[0] for lane in self.lanes])
         offered = [name for name in working[0] if all(name in names for names in working)]
         self.info.MergeFrom(

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import pytest
 from pdmesh.launch.cores import this_machine
 from tests.support import tiny
 from tests.support.needs import quick
-from tests.support.processes import Cluster, Up, eventually, has_ended, run_cli
+from tests.support.processes import Cluster, Up, borrowed_threads, eventually, has_ended, run_cli
 
 
 def test_status_shows_workers_and_pairs(mesh):
@@ -77,6 +78,14 @@ def test_up_gives_each_worker_its_own_cores_and_only_workers_load_torch(mesh):
         p.pid for p in mesh.children() if any("libtorch" in m.path for m in p.memory_maps())
     ]
     assert sorted(with_torch) == sorted(worker["pid"] for worker in workers)
+
+
+@pytest.mark.skipif(this_machine().num_threads < 2, reason="needs a core for each worker")
+def test_each_worker_has_threads_on_the_others_cores(mesh):
+    for own, other in itertools.permutations(mesh.workers().values()):
+        threads = borrowed_threads(own["pid"])
+        assert len(threads) == other["num_threads"]
+        assert all(os.sched_getaffinity(t) == os.sched_getaffinity(other["pid"]) for t in threads)
 
 
 def test_workers_give_way_to_the_gateway(mesh):

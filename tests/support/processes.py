@@ -39,6 +39,11 @@ def has_ended(process):
         return True
 
 
+def borrowed_threads(pid):
+    names = Path(f"/proc/{pid}/task").glob("*/comm")
+    return [int(name.parent.name) for name in names if name.read_text() == "borrowed\n"]
+
+
 def freeze(pid):
     """Returns once every thread has stopped. Until then one may still answer a peer."""
     process = psutil.Process(pid)

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import contextmanager
 
 import pytest
 
@@ -220,4 +221,29 @@ async def test_pages_that_a_step_is_writing_go_to_nobody_until_it_ends():
     may_end.set()
     assert not overtook
     assert (await entering).sequence.pages == [[0]]
+    loop.cancel()
+
+
+async def test_an_engine_is_idle_only_without_steps_and_reckons_costs_without_borrowed_cores():
+    events = []
+
+    @contextmanager
+    def while_idle():
+        events.append("idle")
+        yield
+        events.append("woken")
+
+    async def run_steps(steps):
+        events.append("step")
+        return [[Outcome([Token(id=1)]) for _ in steps[0].works]]
+
+    engine = Engine(scheduler_with(), 30, while_idle=while_idle, speedup=lambda: 1e9)
+    loop = asyncio.create_task(run_together([engine], run_steps))
+    await asyncio.sleep(0)
+    async with engine.admitted(Sequence([0], Sampling(), 2)) as job:
+        await job.progress()
+    assert events == ["idle", "woken", "step", "step", "idle"]
+    submit(engine.scheduler, 1, 9)
+    step(engine.scheduler)
+    assert engine.spare_share == 0
     loop.cancel()

@@ -177,15 +177,17 @@ void linear_rows(const LinearArgs& a, int64_t first_row, int64_t rows) {
   const int64_t tiles = ceil_div(rows, kTileRows);
   const auto tile_start = [&](int64_t tile) { return rows * tile / tiles; };  // Even sizes.
   float* const packed = scratch(rows * padded_depth);
-  for (int64_t tile = 0; tile < tiles; ++tile) {
+  ThreadPool& pool = ThreadPool::instance();
+  pool.run(a.num_threads, tiles, [&](int64_t tile) {
     const int64_t row = tile_start(tile);
     pack_rows(a.x + (first_row + row) * a.depth, tile_start(tile + 1) - row, a.depth,
               packed + row * padded_depth);
-  }
-  ThreadPool::instance().run(a.num_threads, ceil_div(strips, strips_per_task), [&](int64_t task) {
+  });
+  const int64_t threads = pool.width(a.num_threads);
+  pool.run(a.num_threads, ceil_div(strips, strips_per_task), [&](int64_t task) {
     const int64_t strip = task * strips_per_task, end = std::min(strips, strip + strips_per_task);
     const T* const weight = panel_of<T>(a, strip / kStripsPerPanel);
-    Ahead ahead{reinterpret_cast<const char*>(weight) + a.num_threads * task_bytes, task_bytes / kStreams, tiles};
+    Ahead ahead{reinterpret_cast<const char*>(weight) + threads * task_bytes, task_bytes / kStreams, tiles};
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t row = tile_start(tile);
       with_constant<kTileRows>(tile_start(tile + 1) - row, [&](auto tile_rows) {

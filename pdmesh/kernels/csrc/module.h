@@ -69,6 +69,7 @@ PyMethodDef methods[] = {
     KERNEL(attend, AttendArgs),
     KERNEL(run_stack, StackArgs),
     KERNEL(copy_tokens, CopyTokensArgs),
+    KERNEL(borrow, BorrowArgs),
     {"cpu_instruction_sets", cpu_instruction_sets, METH_NOARGS, nullptr},
     {},
 };
