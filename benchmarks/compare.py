@@ -1,52 +1,28 @@
 """pdmesh beside its peers, taking turns on the same cores. It rewrites docs/performance.md."""
 
 import argparse
-import asyncio
 import itertools
 import random
 import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import first_token
 import one_core
 import peers
 from goodput import goodput
-from pdmesh.gateway.tokenizer import Tokenizer
-from servers import pdmesh_up, running
-from tables import paired_ratio, plot, publish, ratio, spread, table
+from tables import plot, publish, ratio, spread, table
+from workloads import measure
 
-from pdmesh.bench.load import Load
-from pdmesh.checkpoint.files import locate
-from pdmesh.client.gateway import Gateway
 from pdmesh.config.settings import DEFAULT_MODEL
-from pdmesh.launch.cores import this_machine
 
 T = TypeVar("T")
 
 PARTS = ["one-core", "first-token", "serving", "goodput"]
-VOCAB_SIZE = 32000
-FIRST_TOKEN_PROMPT, FIRST_TOKEN_TURNS = 1024, 10
-
-
-@cache
-def partial_characters(model: str) -> list[int]:
-    """Servers hold such a token back, which looks like a gap, and llama-server may then fail."""
-    tokenizer = Tokenizer(locate(model, weights=False))
-    return [id_ for id_ in range(tokenizer.size) if "\ufffd" in tokenizer.decode([id_])]
-
-
-def measure(url: str, model: str, seed: int, workload: Callable[[Load], Awaitable[T]]) -> T:
-    async def warm_and_run() -> T:
-        async with Gateway(url) as gateway:
-            load = Load(gateway, model, VOCAB_SIZE, seed, partial_characters(model))
-            await load.request(32, 8)
-            return await workload(load)
-
-    return asyncio.run(warm_and_run())
 
 
 def take_turns(
@@ -91,24 +67,6 @@ def goodputs(servers: dict[str, peers.Turn], model: str, runs: int, requests: in
     return table([Path(model).name, "goodput, requests/s", "`auto`'s lead"], rows)
 
 
-def first_token(model: str, runs: int) -> str:
-    """The aggregated worker has the prefill worker's core."""
-    core = ["--set", f"decode.cpus={this_machine().cores[0][0]}", "--set", "decode.num_threads=1"]
-    auto = pdmesh_up(model, *peers.TUNED)
-    alone = pdmesh_up(model, "--set", "gateway.local_prefill=fallback", "--prefill", "0", *core)
-    with running(auto, "/ready") as mesh, running(alone, "/ready") as aggregated:
-        times: dict[str, list[float]] = {mesh.url: [], aggregated.url: []}
-        for seed in range(1 + runs * FIRST_TOKEN_TURNS):
-            for url in sorted(times, reverse=bool(seed % 2)):
-                timing = measure(url, model, seed, lambda x: x.request(FIRST_TOKEN_PROMPT, 2))
-                times[url] += [1e3 * timing.first_token_s] if seed else []
-    ours, theirs = times.values()
-    header = [Path(model).name, "1 prefill + 1 decode", "aggregated, one core", "ratio"]
-    rows = {"first token, ms": (ours, theirs), "its fastest": ([min(ours)], [min(theirs)])}
-    cells = [[name, *map(spread, own), ratio(*own)] for name, own in rows.items()]
-    return table(header, [*cells, ["turn by turn", "", "", paired_ratio(ours, theirs)]])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="as scripts/install-peers.sh")
@@ -126,7 +84,7 @@ def main() -> None:
         if "one-core" in args.parts:
             publish(f"one-core {name}", one_core.compare(args.peers, model, args.runs))
         if "first-token" in args.parts:
-            publish(f"first-token {name}", first_token(model, args.runs))
+            publish(f"first-token {name}", first_token.compare(model, args.runs))
         if {"serving", "goodput"}.isdisjoint(args.parts):
             continue
         with ExitStack() as stack:
