@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -75,7 +75,8 @@ def vllm_turn(folder: Path, model: str, dtype: str, stack: ExitStack) -> Turn:
 
     def each(action: Callable[[psutil.Process], None]) -> None:
         for process in processes:
-            action(process)
+            with suppress(psutil.NoSuchProcess):  # A server that has gone fails its requests.
+                action(process)
 
     @contextmanager
     def turn() -> Iterator[str]:
