@@ -19,6 +19,8 @@ Figures = dict[str, float]
 FIRST_ORDINARY_TOKEN = 100
 INTERFERENCE_STREAMS, INTERFERENCE_IN, INTERFERENCE_OUT = 4, 16, 200
 LONG_PROMPT_TOKENS, LONG_PROMPT_AFTER_S, LONG_PROMPT_EVERY_S = 1500, 1.0, 12.0
+MOST_LONG_PROMPTS = 3
+"""On a server that falls behind, each would prolong the streams, and so bring on another."""
 
 
 @dataclass(frozen=True)
@@ -103,16 +105,17 @@ class Load:
         }
 
     async def interference(self) -> Figures:
-        """Short streams, with a long prompt arriving now and then for as long as they last."""
+        """Short streams, with a few long prompts that arrive while they last."""
         long_prompts: list[asyncio.Task[Timing]] = []
 
         streaming = asyncio.gather(
             *(self.request(INTERFERENCE_IN, INTERFERENCE_OUT) for _ in range(INTERFERENCE_STREAMS))
         )
-        pause_s = LONG_PROMPT_AFTER_S
-        while not (await asyncio.wait([streaming], timeout=pause_s))[0]:
+        for pause_s in [LONG_PROMPT_AFTER_S] + [LONG_PROMPT_EVERY_S] * (MOST_LONG_PROMPTS - 1):
+            ended, _ = await asyncio.wait([streaming], timeout=pause_s)
+            if ended:
+                break
             long_prompts.append(asyncio.create_task(self.request(LONG_PROMPT_TOKENS, 1)))
-            pause_s = LONG_PROMPT_EVERY_S
         streams, answered = await asyncio.gather(streaming, asyncio.gather(*long_prompts))
         if not answered:
             raise GatewayError("the streams ended before the first long prompt was due")
