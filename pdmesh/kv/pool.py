@@ -1,6 +1,7 @@
 """The memory of the KV cache."""
 
 import contextlib
+import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from pdmesh.kv.views import group_views
 
 Scales = Sequence[Sequence[tuple[float, float]]]
 """By group and layer, what an fp8 element of K and of V is multiplied by."""
+
+MADV_POPULATE_WRITE = 23
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,17 @@ def allocate_bytes(num_bytes: int, device: torch.device) -> Tensor:
             # With small pages, the faults of a first transfer stall the answers under way.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _make_resident(memory: Tensor) -> None:
+    """Changes no byte, so a read may land meanwhile. Before Linux 5.14 it does nothing."""
+    if sys.platform == "linux" and memory.device.type == "cpu":
+        lead = memory.data_ptr() % mmap.PAGESIZE
+        start, length = memory.data_ptr() - lead, memory.numel() + lead
+        # mmap's own madvise would hold the interpreter's lock throughout.
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), MADV_POPULATE_WRITE
+        )
 
 
 class KvPool:
@@ -81,6 +95,12 @@ class KvPool:
                     for layer, pair in enumerate(pairs)
                 ]
             )
+
+    def prefault(self, pool: int, start: int, stop: int) -> None:
+        """Makes those pages of the pool resident."""
+        for index in self.geometry.pools[pool].groups:
+            page_bytes = self.geometry.page_bytes(self.geometry.groups[index])
+            _make_resident(self.regions[index][start * page_bytes : stop * page_bytes])
 
 
 def _values(views: list[Tensor], group: CacheGroup) -> Tensor:

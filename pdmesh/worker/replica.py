@@ -1,6 +1,7 @@
 """The ranks that hold one copy of the model between them, and work on the same requests."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ class Replica:
         self.index = index
         self.ranks = ranks
         self.staging = StagingSpace(staging_bytes)
+        self.pages_prefaulted: Counter[int] = Counter()
+        """By pool."""
 
     async def on_all(self, method: str, *arguments: object) -> list[Any]:
         """One rank's failure is the call's, once every rank has ended."""

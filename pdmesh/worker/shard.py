@@ -102,6 +102,7 @@ class Shard:
         """Makes the pool and offers it. Returns the transports that may work."""
         self._select_device()
         pool = KvPool(self._geometry, pool_pages, self.kernels.device, self._model.kv_scales)
+        self.prefault = pool.prefault
         self._runner = Runner(self._model, pool, self.grammars, self._graphs(pool))
         network = replace(
             wiring.network,

@@ -18,6 +18,7 @@ from pdmesh.v1.prefill_pb2_grpc import PrefillStub
 from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.worker.connection import Connection
 from pdmesh.worker.lanes import Lane
+from pdmesh.worker.prefault import prefault
 from pdmesh.worker.receiving import Receiving
 from pdmesh.worker.worker import Worker
 
@@ -118,6 +119,9 @@ class Handoff:
             call = PrefillStub(channel).Prefill(
                 self._requests(), metadata=tracing.to_metadata(span)
             )
+            prefaulting = (
+                asyncio.create_task(prefault(lane, sequence)) if worker.is_on_cpu else None
+            )
             try:
                 await receiving.run(aiter(call), self._outbox.put_nowait, on_token, peer.left)
             except grpc.aio.AioRpcError as error:
@@ -129,6 +133,8 @@ class Handoff:
                     raise refused from None
                 raise HandoffError(str(refused)) from None
             finally:
+                if prefaulting:
+                    prefaulting.cancel()
                 self._outbox.put_nowait(None)
                 if receiver.phase is not Phase.CONFIRMED:
                     call.cancel()

@@ -96,6 +96,10 @@ class Rank:
         assert not held & pages._quarantined, "a page in quarantine has an owner"
         assert pages.free + pages.in_use + pages.cached + pages.quarantined == pages.total
 
+    def prefault(self, done, pool, start, stop):
+        assert 0 <= start < stop <= self._scheduler.allocators[pool].total
+        later(0.001, done)
+
     def endpoint(self, done, name):
         done(TransportEndpoint(transport=name, metadata=str(self._number).encode()))
 

@@ -1,4 +1,7 @@
+import ctypes
 import itertools
+import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -121,3 +124,25 @@ def test_a_key_stands_for_the_salt_and_every_earlier_token():
 
     assert keys([1, 2, 3, 4, 5]) == extend_keys(keys([1, 2, 9, 9])[:1], [1, 2, 3, 4], 2, 2, "")
     assert len({*keys([1, 2, 3, 4]), *keys([0, 2, 3, 4]), *keys([1, 2, 3, 4], "x")}) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be asked")
+def test_prefaulting_makes_only_those_pages_resident_and_changes_none():
+    group = CacheGroup(9, 3, 100, 100)  # Its pages don't end where the system's do.
+    geometry = Geometry(7, Layout.NHD, KvDtype.FLOAT32, (group,))
+    pool = KvPool(geometry, [200], torch.device("cpu"))
+    region, size = pool.regions[0], geometry.page_bytes(group)
+    assert size % mmap.PAGESIZE
+
+    def is_resident(first, last):
+        found = np.zeros(-(-len(region) // mmap.PAGESIZE), np.uint8)
+        arguments = region.data_ptr(), len(region), found.ctypes.data
+        assert ctypes.CDLL(None).mincore(*map(ctypes.c_size_t, arguments)) == 0
+        return set(found[first * size // mmap.PAGESIZE : last * size // mmap.PAGESIZE] & 1)
+
+    region[51 * size] = 7
+    assert is_resident(80, 150) == {0}
+    pool.prefault(0, 51, 150)
+    assert is_resident(51, 150) == {1}
+    assert is_resident(0, 30) == is_resident(170, 200) == {0}
+    assert region.nonzero().tolist() == [[51 * size]]

@@ -5,8 +5,9 @@ import contextlib
 
 import pytest
 
+from pdmesh.kv.pool import KvPool
 from pdmesh.transport.base import Link
-from pdmesh.worker import receiving
+from pdmesh.worker import prefault, receiving
 from tests.support import tiny
 from tests.support.in_process import until
 
@@ -83,3 +84,26 @@ async def test_a_held_first_token_is_sent_once_its_prompt_has_arrived(
         alone = await mesh.call(PROMPT, 4).read()
         assert alone.token.id == reference.greedy(PROMPT, 1)[0]
         gate.set()
+
+
+async def test_only_an_idle_worker_faults_pages_in_before_a_read_and_only_once(
+    pair, model, reference, monkeypatch
+):
+    asked, real, pages = [], KvPool.prefault, -(-len(PROMPT) // 16)
+
+    async def late(self, piece, fetch=receiving.Receiving._fetch):
+        await until(lambda: len(asked) >= pages)
+        return await fetch(self, piece)
+
+    monkeypatch.setattr(prefault, "SLICE_BYTES", 1)
+    monkeypatch.setattr(KvPool, "prefault", lambda *call: asked.append(call[1:]) or real(*call))
+    async with pair(model, {}, {"page_size": 16, "prefix_cache": False}) as mesh:
+        async with beside_an_answer(mesh):
+            await mesh.answers([PROMPT], 4)
+            assert asked == [(0, 0, 1)]  # The other answer's, which came to an idle worker.
+        await mesh.at_baseline()
+        monkeypatch.setattr(receiving.Receiving, "_fetch", late)
+        for _ in range(2):
+            (answer,) = await mesh.answers([PROMPT], 4)
+            assert [token.id for token in answer] == reference.greedy(PROMPT, 4)
+            assert asked == [(0, page, page + 1) for page in range(pages)]
