@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-START_TIMEOUT_S = 600
+START_TIMEOUT_S, STOP_TIMEOUT_S = 600, 60
 PORTS = iter(range(22000, 32768))
 """Each is given once. The kernel gives none of these to a socket that asks for any port."""
 
@@ -66,7 +66,11 @@ def running(command: list[str], ready_path: str) -> Iterator[Server]:
             yield Server(url, process.pid, time.monotonic() - begun)
         finally:
             process.terminate()
-            process.wait()
+            try:
+                process.wait(STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:  # llama-server sometimes hangs as it stops.
+                process.kill()
+                process.wait()
 
 
 def _answers(url: str) -> bool:
