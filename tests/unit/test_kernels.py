@@ -28,7 +28,7 @@ def close(found, exact):
 
 @pytest.mark.parametrize("dtype", [*WEIGHT_TYPES, torch.int8])
 @pytest.mark.parametrize("kind", ["linear", "gated_linear"])
-@pytest.mark.parametrize(("columns", "depth"), [(2, 1), (34, 17), (96, 64), (202, 2500)])
+@pytest.mark.parametrize(("columns", "depth"), [(2, 1), (34, 17), (96, 64), (70, 272), (202, 2500)])
 def test_linear_is_right_and_the_same_in_any_batch_and_build(builds, dtype, kind, columns, depth):
     weight, bias = torch.randn(columns, depth) / depth**0.5, torch.randn(columns)
     weight = to_int8(weight) if dtype is torch.int8 else weight.to(dtype)
@@ -38,7 +38,7 @@ def test_linear_is_right_and_the_same_in_any_batch_and_build(builds, dtype, kind
     close(whole, getattr(EXACT, kind)(weight, bias)(x.double(), residual.double()))
     for kernels in builds:
         layer = getattr(kernels, kind)(weight, bias)
-        for rows in [*range(1, 14), 61]:
+        for rows in [*range(1, 14), 36, 37, 47, 61]:  # 37 and up make four tiles in AVX-512.
             assert torch.equal(layer(x[-rows:], residual[-rows:]), whole[-rows:]), kernels.name
 
 

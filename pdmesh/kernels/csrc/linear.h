@@ -146,6 +146,41 @@ void linear_tile(const LinearArgs& a, const T* weight, const float* x, int64_t f
   }
 }
 
+// As linear_tile, for a whole panel in AVX-512 that at least kStreams tiles share, and whole groups
+// of k. Such a tile waits for L2, and for its instructions to issue, and not for memory.
+template <class T, int Rows>
+void prompt_tile(const LinearArgs& a, const T* weight, const float* x, int64_t first_row, int64_t strip, Ahead& next) {
+  constexpr int kTurn = kGroup / kStreams, kInputBytes = kPanel * sizeof(T);
+  constexpr int kLines = kInputBytes / kLineBytes, kRowLines = ceil_div(Rows * kTurn, kGroup);
+  constexpr int kLead = 12;       // How many k ahead weights leave L2.
+  constexpr int kMemoryRows = 4;  // These need no broadcast. With more, loads would be the limit.
+  const int64_t step = ceil_div(kLineBytes * kTurn, next.tiles), stream_bytes = next.stream_bytes;
+  const char* ahead = next.at;
+  Vec low[Rows] = {}, high[Rows] = {};
+  for (const T* const end = weight + a.depth * kPanel; weight < end; x += Rows * kGroup, ahead += kLines * step) {
+    const char* stream = ahead;
+    const float* next_x = x + Rows * kGroup;
+    _Pragma("GCC unroll 1") for (const float* column = x; column < x + kGroup; stream += stream_bytes) {
+      UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(stream + i * step, 0, 2);
+      UNROLL for (int i = 0; i < kRowLines; ++i, next_x += kGroup) __builtin_prefetch(next_x);
+      UNROLL for (int turn = 0; turn < kTurn; ++turn, ++column, weight += kPanel) {
+        UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(weight + kLead * kPanel + i * kGroup);
+        Vec w_low, w_high;
+        load_strip(weight, 0, w_low, w_high);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const float& value = column[r * kGroup];
+          low[r] = r < kMemoryRows ? fma_from_memory(value, w_low, low[r]) : fma(splat(value), w_low, low[r]);
+          high[r] = r < kMemoryRows ? fma_from_memory(value, w_high, high[r]) : fma(splat(value), w_high, high[r]);
+        }
+      }
+    }
+  }
+  next.at = ahead;
+  Vec sums[Rows][2];
+  UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = low[r], sums[r][1] = high[r];
+  for (int r = 0; r < Rows; ++r) finish_strip(a, first_row + r, strip, sums[r][0], sums[r][1]);
+}
+
 // Few rows are bound by memory, and go faster with several strips in flight.
 template <class T, int Rows>
 void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t row, int64_t first, int64_t end,
@@ -153,6 +188,12 @@ void linear_strips(const LinearArgs& a, const T* weight, const float* x, int64_t
   constexpr int kWide = Rows * 2 * kStripsPerPanel <= kTileRows ? 2 * kStripsPerPanel : Rows * 2 <= kTileRows ? 2 : 1;
   const auto panel = [&](int64_t strip) { return weight + (strip - first) / kStripsPerPanel * a.depth * kPanel; };
   int64_t strip = first;
+  // With that many tiles, none has fewer rows.
+  if constexpr (kLanes == kGroup && !std::is_same_v<T, int8_t> && Rows >= kTileRows - kTileRows / kStreams) {
+    if (ahead.tiles >= kStreams && a.depth % kGroup == 0) {
+      for (; strip < end; ++strip) prompt_tile<T, Rows>(a, panel(strip), x, row, strip, ahead);
+    }
+  }
   for (; strip + kWide <= end; strip += kWide) linear_tile<T, Rows, kWide>(a, panel(strip), x, row, strip, ahead);
   for (; strip < end; ++strip) linear_tile<T, Rows, 1>(a, panel(strip), x, row, strip, ahead);
 }

@@ -88,6 +88,16 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// fma(splat(a), b, c) as one instruction, where a compiler would share the splat between uses.
+ALWAYS_INLINE Vec fma_from_memory(const float& a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
+  return c;
+#else
+  return fma(splat(a), b, c);
+#endif
+}
+
 ALWAYS_INLINE Vec load(const float* p) { return load_as<Vec>(p); }
 
 ALWAYS_INLINE Vec load(const BFloat16* p) {
