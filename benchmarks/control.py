@@ -152,7 +152,7 @@ def request_cost(port: int, processes: dict[str, psutil.Process], runs: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--step-s", type=float, default=0.04, help="of the relayed streams")
+    parser.add_argument("--step-s", type=float, default=0.025, help="of the relayed streams")
     args = parser.parse_args()
     with mesh(args.step_s, has_prefill=False) as (port, processes):
         relayed = relay(port, processes["gateway"], args.runs)

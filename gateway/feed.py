@@ -12,6 +12,13 @@ import grpc
 from pdmesh.v1.decode_pb2 import FollowRequest, FollowResponse
 from pdmesh.v1.decode_pb2_grpc import DecodeStub
 
+LARGE_MESSAGE_TOKENS = 256
+LINGER_S = 0.002
+"""After a large message, readers wait this long for any messages that have queued behind it.
+
+Otherwise a gateway that is behind would still make a write for each token, and never catch up.
+"""
+
 
 class Slot:
     """One attempt's tokens that have come by the feed, and have not been read."""
@@ -48,6 +55,8 @@ class Feed:
         self.name = uuid.uuid4().hex
         self._slots: dict[int, Slot] = {}
         self._numbers = itertools.count()
+        self._unwoken: list[Slot] = []
+        self._linger: asyncio.TimerHandle | None = None
         self._task = asyncio.create_task(self._follow(channel))
 
     @property
@@ -83,9 +92,21 @@ class Feed:
             if slot.room:
                 slot.room -= 1
                 slot.token_ids.append(token_id)
-                slot.wake()
+                self._unwoken.append(slot)
             else:
                 slot.end(is_whole=False)
         for number in news.returned:
             if slot := slots.get(number):
                 slot.end(is_whole=True)
+        if self._linger:
+            return
+        if len(news.slots) < LARGE_MESSAGE_TOKENS:
+            self._wake()
+        else:
+            self._linger = asyncio.get_running_loop().call_later(LINGER_S, self._wake)
+
+    def _wake(self) -> None:
+        slots, self._unwoken, self._linger = self._unwoken, [], None
+        for slot in slots:
+            if slot.token_ids:  # Or its reader was awake, and has taken them.
+                slot.wake()

@@ -94,3 +94,54 @@ async def test_the_gateway_knows_whether_any_token_is_missing(
         while (token_id := await slot.next()) is not None:
             found.append(token_id)
     assert (found, slot.is_whole) == (expected, is_whole)
+
+
+def fed_by(monkeypatch):
+    messages = asyncio.Queue()
+
+    async def follow(_):
+        while True:
+            yield await messages.get()
+
+    monkeypatch.setattr(gateway, "DecodeStub", lambda _: SimpleNamespace(Follow=follow))
+    monkeypatch.setattr(gateway, "LARGE_MESSAGE_TOKENS", 2)
+    return gateway.Feed(None), messages
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(("slots", "waits"), [([0], False), ([0, 9], True)])
+async def test_only_a_large_message_waits_for_those_behind_it(monkeypatch, slots, waits):
+    feed, messages = fed_by(monkeypatch)
+    timers = []
+
+    def call_later(_, wake):
+        timers.append(wake)
+        return wake
+
+    with feed.slot(max_tokens=9) as slot, monkeypatch.context() as patch:
+        patch.setattr(asyncio.get_running_loop(), "call_later", call_later)
+        reader = asyncio.create_task(slot.next())
+        await settle()
+        for token_id in (4, 5):
+            messages.put_nowait(FollowResponse(slots=slots, token_ids=[token_id] * len(slots)))
+            await settle()
+        assert (reader.done(), len(timers)) == (not waits, waits)
+        for wake in timers:
+            wake()
+        assert (await reader, list(slot.token_ids)) == (4, [5])
+
+
+async def test_a_reader_that_took_its_token_early_waits_for_the_next(monkeypatch):
+    feed, messages = fed_by(monkeypatch)
+    with feed.slot(max_tokens=9) as slot:
+        messages.put_nowait(FollowResponse(slots=[0, 9], token_ids=[4, 4]))
+        await settle()
+        assert await slot.next() == 4
+        reader = asyncio.create_task(slot.next())
+        await asyncio.sleep(5 * gateway.LINGER_S)
+        messages.put_nowait(FollowResponse(slots=[0, 9], token_ids=[5, 5]))
+        assert await reader == 5
