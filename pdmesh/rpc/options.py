@@ -48,6 +48,9 @@ SERVER_OPTIONS: Options = [
     *PATIENT.options,
 ]
 
+SMALL_REQUESTS: Options = [("grpc.http2.bdp_probe", 0)]
+"""For a server that needs no wide windows. To size them, gRPC pings whoever has just written."""
+
 CHANNEL_OPTIONS: Options = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

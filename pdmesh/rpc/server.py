@@ -12,7 +12,7 @@ from pdmesh.errors import StartupError
 from pdmesh.rpc.access import Access
 from pdmesh.rpc.addresses import is_loopback
 from pdmesh.rpc.guard import Guard, Lock
-from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, bind
+from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options, bind
 from pdmesh.rpc.tls import Tls
 
 log = logging.getLogger(__name__)
@@ -29,10 +29,12 @@ class RpcServer:
         tls: Tls | None,
         port_flag: str = "--port",
         max_message_bytes: int = MAX_MESSAGE_BYTES,
+        options: Options | None = None,
     ) -> None:
+        limit = ("grpc.max_receive_message_length", max_message_bytes)
         self.server = grpc.aio.server(
             interceptors=[Guard(lock)] if lock.keys else [],
-            options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)],
+            options=[*SERVER_OPTIONS, limit, *(options or [])],
         )
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
@@ -42,9 +44,9 @@ class RpcServer:
             raise StartupError(f"{error.strerror}; see --host and {port_flag}") from None
 
     @classmethod
-    def inside(cls, host: str, port: int, access: Access) -> Self:
+    def inside(cls, host: str, port: int, access: Access, options: Options | None = None) -> Self:
         """One that only the mesh's own processes call."""
-        server = cls(host, port, access.lock, access.tls)
+        server = cls(host, port, access.lock, access.tls, options=options)
         if access.is_open and not is_loopback(host):
             log.warning(
                 "whoever reaches %s can join and use this mesh; set PDMESH_CLUSTER_TOKEN", host

@@ -10,6 +10,7 @@ from pdmesh.config.values import join_address
 from pdmesh.errors import RequestError, invalid
 from pdmesh.launch.process import announce
 from pdmesh.rpc.access import Access
+from pdmesh.rpc.options import SMALL_REQUESTS
 from pdmesh.rpc.records import check_load, check_record
 from pdmesh.rpc.server import RpcServer
 from pdmesh.rpc.status import Context, abort
@@ -158,7 +159,7 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
 
 
 async def serve(settings: BootstrapSettings, drain: asyncio.Event) -> None:
-    rpc = RpcServer.inside(settings.host, settings.port, Access.of(settings))
+    rpc = RpcServer.inside(settings.host, settings.port, Access.of(settings), SMALL_REQUESTS)
     bootstrap = Bootstrap(settings.lease_s)
     bootstrap_pb2_grpc.add_BootstrapServicer_to_server(bootstrap, rpc.server)
     await rpc.start(pb.DESCRIPTOR)

@@ -342,7 +342,7 @@ def simulate(seed, verbose=False):
             (worker, "os", SimpleNamespace(getpid=lambda: 1)),  # It would change a record's length.
             (Access, "_dial", dial),
             (Access, "of", lambda *_: Access()),
-            (RpcServer, "inside", lambda host, port, access: Server(world.network, port)),
+            (RpcServer, "inside", lambda host, port, *_: Server(world.network, port)),
             (worker, "Shard", lambda *_: SHARD),
             (worker, "check_reachable", lambda *_: None),
             (logger, "handlers", [handler] if verbose else [logging.NullHandler()]),

@@ -11,6 +11,8 @@ from pdmesh.services.bootstrap import service
 
 from pdmesh.rpc.access import Access
 from pdmesh.rpc.membership import Members, Registration
+from pdmesh.rpc.options import SMALL_REQUESTS
+from pdmesh.rpc.records import MAX_RECORD_BYTES
 from pdmesh.rpc.server import RpcServer
 from pdmesh.v1 import bootstrap_pb2 as pb
 from pdmesh.v1 import bootstrap_pb2_grpc
@@ -26,7 +28,7 @@ def record_of(name):
 
 @pytest.fixture
 async def bootstrap():
-    server = grpc.aio.server()
+    server = grpc.aio.server(options=SMALL_REQUESTS)
     bootstrap_pb2_grpc.add_BootstrapServicer_to_server(service.Bootstrap(lease_s=30), server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
@@ -60,6 +62,14 @@ async def test_a_larger_mesh_is_asked_for_its_loads_less_often(bootstrap):
         await call.write(pb.RegisterRequest(worker=record_of(str(count))))
         rate = count / (await call.read()).load_interval_s
         assert service.LOADS_PER_S / 2 <= rate <= service.LOADS_PER_S
+
+
+async def test_the_largest_record_passes_through_the_narrow_window(bootstrap):
+    record, call = record_of("d"), bootstrap[1].Register()
+    record.info.served_model_name = "m" * (MAX_RECORD_BYTES - 100)
+    await call.write(pb.RegisterRequest(worker=record))
+    await call.read()
+    assert (await bootstrap[1].ListWorkers(pb.ListWorkersRequest())).workers == [record]
 
 
 async def test_a_load_with_pairings_is_refused(bootstrap):
