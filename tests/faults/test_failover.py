@@ -58,6 +58,7 @@ def mesh(running):
     running.post("/flush_cache")
     with running.fault("slow"):
         yield running
+    running.thaw()
     running.await_idle()
     assert "Traceback" not in running.gateway_process.output
 

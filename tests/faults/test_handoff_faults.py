@@ -9,7 +9,7 @@ import pytest
 from tests.support import tiny
 from tests.support.fault_mesh import Faulty
 from tests.support.needs import need_transport, quick
-from tests.support.processes import eventually, streamed_ids
+from tests.support.processes import events, eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(100)
 
@@ -33,6 +33,7 @@ def running(request, model, tmp_path_factory):
 def mesh(running, reference):
     running.post("/flush_cache")
     yield running
+    running.thaw()
     running.await_idle()
     running.await_paired("decode-0", "prefill-0")
     computed = running.count("decode", "prompt_tokens_computed")
@@ -66,7 +67,7 @@ def test_chunks_move_while_later_ones_are_computed(mesh):
         ]
 
     received, computed = progress()
-    with mesh.fault("slow"), mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=2):
+    with mesh.fault("stuck", 128), mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=2):
         now = eventually(lambda: (now := progress())[0] > received and now)
     assert now[1] < computed + 250
 
@@ -74,10 +75,11 @@ def test_chunks_move_while_later_ones_are_computed(mesh):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_during_prefill_stops_both_sides(mesh, stream):
     computed = mesh.count("prefill", "prompt_tokens_computed")
-    with mesh.fault("slow"):
+    with mesh.fault("stuck", 32):
         with mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=6, stream=stream):
             eventually(lambda: mesh.count("prefill", "pages_in_use"))
-        mesh.await_idle()
+        eventually(lambda: mesh.count("prefill", "requests_active") == 0, timeout_s=10)
+    mesh.await_idle()
     assert mesh.count("prefill", "prompt_tokens_computed") < computed + 250
 
 
@@ -130,21 +132,23 @@ def test_prefill_killed_during_a_read_and_restarted_on_its_port(mesh, reference)
 def test_prefill_frozen_in_a_read_and_thawed_after_the_pool_has_filled_changes_nothing(
     mesh, reference
 ):
-    others = [tiny.prompt_of(60, seed) for seed in range(3)]
-    with ThreadPoolExecutor() as pool:
-        with mesh.fault("hold"):
-            answer = pool.submit(mesh.with_fallback.tokens, PROMPT, 8)
-            mesh.await_held_read()
-            mesh.prefill.send(signal.SIGSTOP)
-        assert answer.result() == reference.greedy(PROMPT, 8)
-        assert mesh.count("decode", "pages_quarantined") == 2 * mesh.reads_need_the_peer
-        with mesh.fault("slow"):
-            answers = [pool.submit(mesh.with_fallback.tokens, p, 40) for p in others]
-            eventually(lambda: mesh.count("decode", "pages_in_use") >= 12)
-            mesh.prefill.send(signal.SIGCONT)
-            eventually(lambda: mesh.count("decode", "pages_quarantined") == 0)
-            assert not all(answer.done() for answer in answers)
-    assert [answer.result() for answer in answers] == [reference.greedy(p, 40) for p in others]
+    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
+        answer = pool.submit(mesh.with_fallback.tokens, PROMPT, 8)
+        mesh.await_held_read()
+        mesh.prefill.send(signal.SIGSTOP)
+    assert answer.result() == reference.greedy(PROMPT, 8)
+    decode = mesh.workers()["decode-0"]
+    assert decode["pages_quarantined"] == 2 * mesh.reads_need_the_peer
+    # Its prompt fills every other page, and its answer waits until the read has landed.
+    left = decode["pages_total"] - decode["pages_quarantined"]
+    other = tiny.prompt_of(left * decode["page_size"] - 8, seed=1)
+    with mesh.fault("stuck", len(other)):
+        stream = events(mesh.with_fallback.request(other, 8, stream=True))
+        first = next(stream)
+        assert mesh.count("decode", "pages_in_use") == left
+        mesh.prefill.send(signal.SIGCONT)
+        eventually(lambda: mesh.count("decode", "pages_quarantined") == 0)
+    assert streamed_ids([first, *stream]) == reference.greedy(other, 8)
 
 
 def test_reads_that_keep_failing_open_a_breaker_which_closes_by_itself(mesh):

@@ -33,9 +33,10 @@ class Faulty(Cluster):
         self.prefill = self.worker("prefill-0", **limits, **self.common, **settings)
 
     @contextmanager
-    def fault(self, name):
+    def fault(self, name, value=""):
         (self.folder / "holding").unlink(missing_ok=True)
-        (self.folder / name).touch()
+        (self.folder / "next").write_text(str(value))
+        (self.folder / "next").rename(self.folder / name)  # So it is never seen half written.
         try:
             yield
         finally:

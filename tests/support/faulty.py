@@ -2,7 +2,7 @@
 
 slow     each model step takes 50 ms longer
 busy     the next step holds the GIL for 3 s, or as many as the file says, and removes it
-stuck    model steps wait
+stuck    model steps wait: all, or those that go past as many tokens as the file says
 poison   a step that meets token 299 kills the process
 down     every read fails
 hold     a read waits to start, and then lands late; `holding` appears meanwhile
@@ -24,6 +24,14 @@ FAULTS = Path(os.environ["FAULTS"])
 real_run, real_link = Runner.run, Transport.link
 
 
+def is_stuck(step):
+    try:
+        limit = (FAULTS / "stuck").read_text()
+    except FileNotFoundError:
+        return False
+    return not limit or any(entry.span.end > int(limit) for entry in step.entries)
+
+
 def run(self, step):
     if (FAULTS / "slow").exists():
         time.sleep(0.05)
@@ -31,7 +39,7 @@ def run(self, step):
         seconds = int((FAULTS / "busy").read_text() or 3)
         (FAULTS / "busy").unlink()
         ctypes.PyDLL(None).sleep(seconds)
-    while (FAULTS / "stuck").exists():
+    while is_stuck(step):
         time.sleep(0.05)
     if (FAULTS / "poison").exists() and any(299 in entry.token_ids for entry in step.entries):
         os._exit(1)

@@ -204,12 +204,19 @@ class Cluster(contextlib.ExitStack, Client):
         super().__init__()
         self.model = model
         self.address = None
+        self._started = []
 
     def start(self, role, program=PDMESH, env=None, **settings):
         if role != "bootstrap":
             shared = {"bootstrap": self.address, "model": self.model, "served_model_name": "tiny"}
             settings = shared | settings
-        return self.enter_context(Process([*program, role, *flags(settings)], env))
+        self._started.append(self.enter_context(Process([*program, role, *flags(settings)], env)))
+        return self._started[-1]
+
+    def thaw(self):
+        """So that a test which fails with a process frozen doesn't fail those after it."""
+        for process in self._started:
+            process.send(signal.SIGCONT)
 
     def bootstrap(self, port=0, **settings):
         process = self.start("bootstrap", port=port, **settings)
