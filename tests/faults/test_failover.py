@@ -207,9 +207,8 @@ def test_a_stuck_engine_exits_and_its_stream_goes_on(mesh):
 @pytest.mark.slow
 def test_a_worker_that_answers_only_pings_loses_its_stream_and_then_exits(mesh):
     finish, decode = mesh.under_way()
-    (mesh.folder / "hang").write_text("170")
-    (mesh.folder / "hang").rename(mesh.folder / "busy")
-    eventually(lambda: not (mesh.folder / "busy").exists())
+    with mesh.fault("busy", 170):
+        eventually(lambda: not (mesh.folder / "busy").exists())
     finish()
     assert decode.popen.poll() is None
     assert decode.wait() == 1

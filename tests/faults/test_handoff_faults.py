@@ -139,7 +139,7 @@ def test_prefill_frozen_in_a_read_and_thawed_after_the_pool_has_filled_changes_n
     assert answer.result() == reference.greedy(PROMPT, 8)
     decode = mesh.workers()["decode-0"]
     assert decode["pages_quarantined"] == 2 * mesh.reads_need_the_peer
-    # Its prompt fills every other page, and its answer waits until the read has landed.
+    # Its prompt fills the pages left, and its answer waits until the read has landed.
     left = decode["pages_total"] - decode["pages_quarantined"]
     other = tiny.prompt_of(left * decode["page_size"] - 8, seed=1)
     with mesh.fault("stuck", len(other)):
