@@ -1,15 +1,16 @@
 """How large a request may be. Each limit is checked before the work that it bounds."""
 
+from collections.abc import Collection
 from typing import Any
 
 import orjson
 
 from pdmesh.errors import Code, RequestError, invalid
 
-MAX_HEAD_BYTES = 64 << 10
+MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20
 MAX_BUFFERED_BYTES = 32 * MAX_BODY_BYTES
-"""Of all the bodies that are still arriving."""
+"""This bounds all the bodies that are still arriving, together."""
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 16
 MAX_KEYS = 1 << 16
@@ -21,43 +22,51 @@ MAX_SALT_CHARACTERS = 256
 MAX_N = 128
 MAX_CHOICES = 512
 MAX_TOOLS = 128
+MAX_QUOTED_CHARACTERS = 100
+"""An error quotes at most this much of what the client sent."""
 
 
 def load_object(text: bytes | str, field: str | None = None) -> dict[str, Any]:
-    """The JSON object in a body, or in one of its fields."""
+    """Parses the JSON object in a body or, if `field` is given, in that field of a body."""
     try:
         value = orjson.loads(text)
-        fault = _fault(value) if isinstance(value, dict) else "is not a JSON object"
+        fault = _why_too_large(value) if isinstance(value, dict) else "is not a JSON object"
     except orjson.JSONDecodeError as error:
         fault = f"is not JSON: {error}"
-    if fault:
-        raise (
-            invalid(field, f"its text {fault}")
-            if field
-            else RequestError(Code.INVALID, f"the body {fault}")
-        )
-    return dict(value)
+    if not fault:
+        return dict(value)
+    if field:
+        raise invalid(field, f"its text {fault}")
+    raise RequestError(Code.INVALID, f"the body {fault}")
 
 
-def _fault(body: dict[str, Any]) -> str:
-    """Whether it is too deep, or has too many parts to validate quickly."""
-    level: list[Any] = [body]
-    num_containers = num_values = num_keys = 0
+def _why_too_large(body: dict[str, Any]) -> str | None:
+    """Says so if the body is too deep, or has too many parts to validate quickly."""
+    containers: list[Any] = [body]
+    num_containers = 0
+    num_values = 0
+    num_keys = 0
     for _ in range(MAX_DEPTH):
-        members = [x.values() if isinstance(x, dict) else x for x in level]
-        if (num_values := num_values + sum(map(len, members))) > MAX_VALUES:
+        contents = [each.values() if isinstance(each, dict) else each for each in containers]
+        num_values += sum(map(len, contents))
+        if num_values > MAX_VALUES:
             return f"has over {MAX_VALUES} values"
-        if (num_keys := num_keys + sum(len(x) for x in level if isinstance(x, dict))) > MAX_KEYS:
+        num_keys += sum(len(each) for each in containers if isinstance(each, dict))
+        if num_keys > MAX_KEYS:
             return f"has over {MAX_KEYS} keys"
-        level = [
-            value
-            for values in members
-            if not {dict, list}.isdisjoint(map(type, values))
-            for value in values
-            if isinstance(value, dict | list)
-        ]
-        if (num_containers := num_containers + len(level)) > MAX_CONTAINERS:
+        containers = _containers_in(contents)
+        num_containers += len(containers)
+        if num_containers > MAX_CONTAINERS:
             return f"has over {MAX_CONTAINERS} lists and objects"
-        if not level:
-            return ""
+        if not containers:
+            return None
     return f"is nested more than {MAX_DEPTH} deep"
+
+
+def _containers_in(contents: list[Collection[Any]]) -> list[Any]:
+    containers: list[Any] = []
+    for values in contents:
+        # This test passes over a long list of token ids without a loop in Python.
+        if not {dict, list}.isdisjoint(map(type, values)):
+            containers += [value for value in values if isinstance(value, dict | list)]
+    return containers

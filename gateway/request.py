@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdmesh.engine.sampling import Sampling
 from pdmesh.errors import invalid
+from pdmesh.sampling.params import SamplingParams
 
 from . import limits
 
 Json = dict[str, Any]
 TOOL_MODES = ("none", "auto", "required")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+NUM_SEEDS = 2**64
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Tool:
     description: str | None = None
     parameters: Json | None = None
     is_strict: bool = False
-    """Whether its arguments must follow `parameters` even when the model chooses freely."""
+    """Whether the tool's arguments must follow `parameters` even when the model chooses freely."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", self.name):
@@ -30,10 +32,12 @@ class Tool:
 
 @dataclass(frozen=True)
 class Tools:
+    """The tools that a chat offers, and how the model may choose among them."""
+
     offered: Sequence[Tool] = ()
     mode: str = "auto"
     named: str | None = None
-    """The one that must be called."""
+    """The name of the tool that must be called, if the client chose one."""
     is_parallel: bool = True
 
     def __post_init__(self) -> None:
@@ -47,7 +51,9 @@ class Tools:
 
     @property
     def callable(self) -> list[Tool]:
-        return [t for t in self.offered if self.mode != "none" and self.named in (None, t.name)]
+        if self.mode == "none":
+            return []
+        return [tool for tool in self.offered if self.named in (None, tool.name)]
 
     @property
     def is_forced(self) -> bool:
@@ -57,7 +63,7 @@ class Tools:
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Json]
-    """As chat templates expect them."""
+    """These have the form that chat templates expect, which `template_message` gives."""
     tools: Tools = Tools()
     template_options: Mapping[str, object] = field(default_factory=dict)
 
@@ -70,7 +76,7 @@ class Request:
     id: str
     model: str | None
     prompts: Sequence[Prompt]
-    sampling: Sampling
+    sampling: SamplingParams
     n: int = 1
     max_tokens: int | None = None
     stop: Sequence[str] = ()
@@ -81,17 +87,18 @@ class Request:
     json_schema: Json | None = None
     stream_interval: int | None = None
     wants_running_usage: bool = False
+    # Errors name a field as the client's API does.
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
     schema_field: str = "response_format"
-    """These three are what the client's API calls them, for errors."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.n <= limits.MAX_N:
             raise invalid("n", f"must be from 1 to {limits.MAX_N}")
         if self.num_choices > limits.MAX_CHOICES:
             raise invalid(self.prompt_field, f"prompts times n may be at most {limits.MAX_CHOICES}")
-        if self.max_tokens is not None and self.max_tokens < (0 if self.echo else 1):
+        fewest_tokens = 0 if self.echo else 1
+        if self.max_tokens is not None and self.max_tokens < fewest_tokens:
             raise invalid(self.max_tokens_field, "must be at least 1, or with echo 0")
         if self.stream_interval is not None and self.stream_interval < 1:
             raise invalid("stream_interval", "must be at least 1")
@@ -111,15 +118,21 @@ class Request:
 
     @property
     def chat(self) -> Chat | None:
-        return first if isinstance(first := self.prompts[0], Chat) else None
+        first = self.prompts[0]
+        return first if isinstance(first, Chat) else None
+
+    @property
+    def tools(self) -> Tools:
+        return self.chat.tools if self.chat else Tools()
 
 
 def seed_or_random(seed: int | None) -> int:
-    return secrets.randbits(64) if seed is None else seed % 2**64
+    return secrets.randbelow(NUM_SEEDS) if seed is None else seed % NUM_SEEDS
 
 
 def template_message(role: str, content: str | None, **extras: object) -> Json:
-    if role not in ("system", "developer", "user", "assistant", "tool"):
+    """Builds a message for a chat template. Extras that are empty are left out."""
+    if role not in ROLES:
         raise invalid("messages", "a role must be system, developer, user, assistant or tool")
     if content is None and role != "assistant":
         raise invalid("messages", f"a {role} message needs content")
@@ -127,7 +140,7 @@ def template_message(role: str, content: str | None, **extras: object) -> Json:
     return message | {name: value for name, value in extras.items() if value}
 
 
-def template_call(id_: str, name: str, arguments: str) -> Json:
+def template_call(call_id: str, name: str, arguments: str) -> Json:
     """Templates take the arguments as an object, and the APIs carry them as text."""
     function = {"name": name, "arguments": limits.load_object(arguments or "{}", "messages")}
-    return {"id": id_, "type": "function", "function": function}
+    return {"id": call_id, "type": "function", "function": function}

@@ -10,7 +10,7 @@ class ExitError(Exception):
 
 
 class RestartError(ExitError):
-    """A process has a fault that starting it again mends."""
+    """A process has a fault that a restart will clear."""
 
 
 class StartupError(ExitError):
@@ -20,13 +20,13 @@ class StartupError(ExitError):
 
 
 class RefusedError(StartupError):
-    """A new worker fits none of its peers."""
+    """A new worker can't pair with any of its peers."""
 
     exit_code = 3
 
 
 class Code(enum.Enum):
-    """Why a request failed. Values are the names of the gRPC status codes."""
+    """Why a request failed. The values are the names of the gRPC status codes."""
 
     INVALID = "INVALID_ARGUMENT"
     NOT_FOUND = "NOT_FOUND"

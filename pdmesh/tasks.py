@@ -1,33 +1,35 @@
-"""Running coroutines side by side, so that none outlives or silently fails the others."""
+"""Runs coroutines side by side, so that none outlives the others or fails unnoticed."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-Part = Coroutine[Any, Any, object]
+AnyCoroutine = Coroutine[Any, Any, object]
 
 
-async def together(*parts: Part) -> None:
-    """Runs them all. The first to fail stops the rest, and its own exception is raised."""
+async def together(*coroutines: AnyCoroutine) -> None:
+    """Runs all the coroutines. The first to fail cancels the rest, and its exception is raised."""
     try:
         async with asyncio.TaskGroup() as group:
-            for part in parts:
-                group.create_task(part)
+            for coroutine in coroutines:
+                group.create_task(coroutine)
     except ExceptionGroup as errors:
-        raise _first(errors) from None
+        raise _first_error(errors) from None
 
 
-async def until(main: Part, *parts: Part) -> None:
-    """As `together`, but once `main` returns the others are stopped."""
+async def until(main: AnyCoroutine, *coroutines: AnyCoroutine) -> None:
+    """Works as `together` does, but cancels the other coroutines once `main` returns."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(part) for part in parts]
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
             await main
             for task in tasks:
                 task.cancel()
     except ExceptionGroup as errors:
-        raise _first(errors) from None
+        raise _first_error(errors) from None
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
+# Usage: install-peers.sh FOLDER MODEL...
 # Builds what `make bench` compares with, in a folder outside the checkout: llama.cpp for this CPU,
 # the models as GGUF, and vLLM. It needs cmake and about 10 GB.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python=$PWD/.venv/bin/python torch=$(grep '^torch==' constraints.txt)
+python=$PWD/.venv/bin/python
+torch=$(grep '^torch==' constraints.txt)
 mkdir -p "$1" && cd "$1"
 shift
 

@@ -3,7 +3,8 @@
 # Puts a program that some tests drive in .tools/bin, if it is missing and a conda client is here.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-package=$1 program=${2:-$1}
+package=$1
+program=${2:-$1}
 command -v "$program" >/dev/null && exit 0
 for client in micromamba mamba conda; do
   if command -v $client >/dev/null &&

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs a command with only a loopback network where the system allows that, and as it is
-# otherwise. Mooncake listens on every interface and UCX probes them; tests need neither.
+# Runs a command in a network namespace that has only loopback, or unchanged if the system allows
+# no namespace. Mooncake listens on every interface and UCX probes them all, which no test needs.
 set -euo pipefail
 export HF_HUB_OFFLINE=1
 if command -v ip >/dev/null; then

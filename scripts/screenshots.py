@@ -10,13 +10,16 @@ from tests.support import tiny
 from tests.support.observers import Jaeger, browser_page
 from tests.support.processes import Up
 
-UNLIKE = {"decode__page_size": 64, "decode__kv_layout": "hnd", "workers__max_total_tokens": 8192}
+# The workers are heterogeneous, so that the trace shows a conversion.
+SETTINGS = {"decode__page_size": 64, "decode__kv_layout": "hnd", "workers__max_total_tokens": 8192}
+NUM_ANSWER_TOKENS = 48
+MIN_SPANS_IN_TRACE = 17
 
-with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **UNLIKE) as mesh:
+with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **SETTINGS) as mesh:
 
     def ask(length: int) -> str:
-        time.sleep(length % 7 / 20)
-        return mesh.request(tiny.prompt_of(length), 48).headers["x-trace-id"]
+        time.sleep(length % 7 / 20)  # Staggers the requests in the page's waterfall.
+        return mesh.request(tiny.prompt_of(length), NUM_ANSWER_TOKENS).headers["x-trace-id"]
 
     trace_id = ask(700)
     with ThreadPoolExecutor(3) as pool:
@@ -28,7 +31,7 @@ with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **UNLIKE) as mesh:
         expect(page.locator("#requests tr").first).to_contain_text("stop", timeout=90_000)
         page.screenshot(path="docs/images/page.png")
 
-        jaeger.trace(trace_id, lambda spans: len(spans) >= 17)
+        jaeger.trace(trace_id, lambda spans: len(spans) >= MIN_SPANS_IN_TRACE)
         page.add_init_script("localStorage.setItem('spanNameColumnWidth', '0.36')")
         page.goto(f"{jaeger.url}/trace/{trace_id}")
         page.get_by_text("decode.tokens").wait_for()

@@ -1,3 +1,4 @@
+# Usage: system_packages REASON PACKAGE...
 # Installs Debian packages if that needs no password, and otherwise names them.
 system_packages() {
   local reason=$1 sudo=""

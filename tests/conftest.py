@@ -1,3 +1,5 @@
+"""The environment and the tiny models that all suites share."""
+
 import functools
 import os
 import signal
@@ -10,9 +12,10 @@ from tests.support import families, tiny
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("PDMESH_", "OTEL_"))]:
     del os.environ[name]
-# Hundreds of processes are started, and each would compile the source again.
+# The tests start hundreds of processes. Without bytecode files, each would compile the source.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# Tests stop their processes with SIGINT, which these would ignore under a script's `&`.
+# Tests stop their processes with SIGINT. If a script started pytest with `&`, SIGINT is ignored,
+# and child processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -28,10 +31,13 @@ def reference(model):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives the folder of one of the larger families."""
+    """Returns a function from a model family's name to the folder of its tiny checkpoint.
+
+    With `predictable`, the weights are such that draft tokens are often accepted.
+    """
 
     @functools.cache
-    def folder_of(name, guessable=False):
-        return families.save(tmp_path_factory.mktemp(name), name, guessable)
+    def folder_of(name, predictable=False):
+        return families.save(tmp_path_factory.mktemp(name), name, predictable)
 
     return folder_of

@@ -1,1 +1,1 @@
-"""Load generation and its figures."""
+"""Benchmarks and evaluations of a server, and their results."""

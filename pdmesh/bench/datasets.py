@@ -1,4 +1,4 @@
-"""The evaluation tasks: their rows as questions, and how an answer is read from a reply."""
+"""Turns each evaluation's data set into questions, and reads the answer from a reply."""
 
 import random
 import re
@@ -68,9 +68,12 @@ class LongBenchRow(Row):
 
 
 def last_number(text: str) -> str | None:
-    """The one after ####, if there is that."""
-    found = re.findall(rf"####\s*\$?({NUMBER})", text)[:1] or re.findall(NUMBER, text)
-    return f"{Decimal(found[-1].replace(',', '')).normalize():f}" if found else None
+    """Returns the number after the first ####, or else the last number in the text."""
+    marked = re.findall(rf"####\s*\$?({NUMBER})", text)
+    numbers = marked[:1] or re.findall(NUMBER, text)
+    if not numbers:
+        return None
+    return f"{Decimal(numbers[-1].replace(',', '')).normalize():f}"
 
 
 def chosen_letter(text: str) -> str | None:
@@ -78,7 +81,7 @@ def chosen_letter(text: str) -> str | None:
     return str(found[-1]) if found else None
 
 
-def _file(given: str | None, name: str) -> Path:
+def _data_file(given: str | None, name: str) -> Path:
     if given:
         return Path(given)
     from huggingface_hub import hf_hub_download
@@ -95,52 +98,61 @@ def _file(given: str | None, name: str) -> Path:
 
 
 def _gsm8k(settings: Evaluation) -> Task:
-    rows, shots = read_rows(_file(settings.data, "gsm8k"), Gsm8kRow), []
-    if count := DEFAULT_SHOTS if settings.shots is None else settings.shots:
+    rows = read_rows(_data_file(settings.data, "gsm8k"), Gsm8kRow)
+    shots = []
+    count = DEFAULT_SHOTS if settings.shots is None else settings.shots
+    if count:
         if settings.data and not settings.shots_data:
-            rows, shots = rows[:-count], rows[-count:]
+            shots = rows[-count:]
+            rows = rows[:-count]
         else:
-            shots = read_rows(_file(settings.shots_data, "gsm8k shots"), Gsm8kRow)[:count]
+            shots = read_rows(_data_file(settings.shots_data, "gsm8k shots"), Gsm8kRow)[:count]
         if len(shots) < count or not rows:
             raise StartupError(f"there are too few rows for {count} shots; see `shots`")
     if settings.chat:
-        turns = [
-            {"role": role, "content": content}
-            for row in shots
-            for role, content in (("user", row.question), ("assistant", row.answer))
-        ]
+        turns = []
+        for shot in shots:
+            turns.append({"role": "user", "content": shot.question})
+            turns.append({"role": "assistant", "content": shot.answer})
         questions = [Question(row.question, str(last_number(row.answer))) for row in rows]
         return Task(questions, last_number, earlier_turns=turns)
-    head = "".join(f"Question: {row.question}\nAnswer: {row.answer}\n\n" for row in shots)
+    examples = "".join(f"Question: {row.question}\nAnswer: {row.answer}\n\n" for row in shots)
     questions = [
-        Question(f"{head}Question: {row.question}\nAnswer:", str(last_number(row.answer)))
+        Question(f"{examples}Question: {row.question}\nAnswer:", str(last_number(row.answer)))
         for row in rows
     ]
     return Task(questions, last_number, is_chat=False, stop=["Question:"])
 
 
 def _multiple_choice(question: str, options: Sequence[str]) -> str:
-    lines = "\n".join(f"{a}. {option.strip()}" for a, option in zip(LETTERS, options, strict=True))
+    lettered = zip(LETTERS, options, strict=True)
+    lines = "\n".join(f"{letter}. {option.strip()}" for letter, option in lettered)
     ending = 'Work it out, and end with a line of the form "Answer: LETTER".'
     return f"{question.strip()}\n\n{lines}\n\n{ending}"
 
 
 def _gpqa(settings: Evaluation) -> Task:
     questions = []
-    for row in read_rows(_file(settings.data, "gpqa"), GpqaRow):
-        place = random.Random(row.question).randrange(len(LETTERS))  # The same in every run.
+    for row in read_rows(_data_file(settings.data, "gpqa"), GpqaRow):
+        # The question seeds the right answer's place, which is then the same in every run.
+        place = random.Random(row.question).randrange(len(LETTERS))
         options = [row.wrong_1, row.wrong_2, row.wrong_3]
         options.insert(place, row.right)
         questions.append(Question(_multiple_choice(row.question, options), LETTERS[place]))
     return Task(questions, chosen_letter)
 
 
+def _without_middle(text: str, max_characters: int | None) -> str:
+    if not max_characters or len(text) <= max_characters:
+        return text
+    tail = max_characters // 2
+    return text[: max_characters - tail] + text[len(text) - tail :]
+
+
 def _longbench(settings: Evaluation) -> Task:
     questions = []
-    for row in read_rows(_file(settings.data, "longbench_v2"), LongBenchRow):
-        text, most = row.context, settings.max_context_characters or len(row.context)
-        if len(text) > most:
-            text = text[: most - most // 2] + text[len(text) - most // 2 :]
+    for row in read_rows(_data_file(settings.data, "longbench_v2"), LongBenchRow):
+        text = _without_middle(row.context, settings.max_context_characters)
         options = [row.choice_A, row.choice_B, row.choice_C, row.choice_D]
         questions.append(
             Question(f"{text}\n\n{_multiple_choice(row.question, options)}", row.answer)

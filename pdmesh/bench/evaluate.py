@@ -6,45 +6,54 @@ import hashlib
 import json
 
 from pdmesh.bench.datasets import TASKS, Question
-from pdmesh.client.gateway import Gateway, GatewayError, Json
+from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.recipes.sections import Evaluation
 
+DIGEST_CHARACTERS = 16
 
-class Exam:
+
+class Evaluator:
     def __init__(self, settings: Evaluation) -> None:
-        self._settings = settings
+        self.settings = settings
         self._task = TASKS[settings.task](settings)
 
-    async def take(self, gateway: Gateway, model: str) -> Json:
-        settings, room = self._settings, asyncio.Semaphore(self._settings.concurrency)
-        context = (await gateway.get("/v1/models"))["data"][0].get("max_model_len")
+    async def run(self, gateway: GatewayClient, model: str) -> Json:
+        """Returns the accuracy and every item, in the form that result.json has."""
+        settings = self.settings
+        concurrency = asyncio.Semaphore(settings.concurrency)
+        models = await gateway.get("/v1/models")
+        context_length = models["data"][0].get("max_model_len")
 
-        async def ask(index: int, question: Question, seed: int) -> Json:
-            digest = hashlib.sha256(json.dumps(self._prompt(question)).encode()).hexdigest()[:16]
+        async def score(index: int, question: Question, seed: int) -> Json:
+            digest = hashlib.sha256(json.dumps(self._prompt(question)).encode()).hexdigest()
             item = {
                 "index": index,
                 "seed": seed,
-                "prompt_digest": digest,
+                "prompt_digest": digest[:DIGEST_CHARACTERS],
                 "expected": question.expected,
             }
             try:
-                async with room:
-                    choice = await self._ask(gateway, model, context, question, seed)
+                async with concurrency:
+                    choice = await self._ask(gateway, model, context_length, question, seed)
             except GatewayError as error:
                 return item | {"error": str(error), "is_right": False}
-            text = choice["message"]["content"] or "" if self._task.is_chat else choice["text"]
+            text = (choice["message"]["content"] or "") if self._task.is_chat else choice["text"]
             answer = self._task.read_answer(text)
             reply = {"text": text, "finish_reason": choice["finish_reason"], "answer": answer}
             return item | reply | {"is_right": answer == question.expected}
 
-        questions = enumerate(self._task.questions[: settings.examples])
-        items = await asyncio.gather(
-            *(ask(*question, seed) for question in questions for seed in range(settings.repeat))
-        )
+        scores = [
+            score(index, question, seed)
+            for index, question in enumerate(self._task.questions[: settings.examples])
+            for seed in range(settings.repeat)
+        ]
+        items = await asyncio.gather(*scores)
         errors = [item["error"] for item in items if "error" in item]
+        right = [item for item in items if item["is_right"]]
+        cut_short = [item for item in items if item.get("finish_reason") == "length"]
         return {
-            "accuracy": sum(item["is_right"] for item in items) / len(items),
-            "cut_short": sum(item.get("finish_reason") == "length" for item in items),
+            "accuracy": len(right) / len(items),
+            "cut_short": len(cut_short),
             "failed": len(errors),
             "error": next(iter(errors), None),
             "items": items,
@@ -57,15 +66,22 @@ class Exam:
         return {"messages": [*self._task.earlier_turns, turn]}
 
     async def _ask(
-        self, gateway: Gateway, model: str, context: int | None, question: Question, seed: int
+        self,
+        gateway: GatewayClient,
+        model: str,
+        context_length: int | None,
+        question: Question,
+        seed: int,
     ) -> Json:
-        settings, task = self._settings, self._task
+        settings = self.settings
+        task = self._task
         body = {"model": model, **self._prompt(question)}
         max_tokens = settings.max_tokens
-        if context and len(json.dumps(body)) + max_tokens > context / 2:
+        # The prompt is counted only if its length in characters suggests that it may not fit.
+        if context_length and len(json.dumps(body)) + max_tokens > context_length / 2:
             with contextlib.suppress(GatewayError):  # Not every server can count tokens.
                 count = (await gateway.post("/tokenize", body))["count"]
-                max_tokens = max(1, min(max_tokens, context - count))
+                max_tokens = max(1, min(max_tokens, context_length - count))
         body |= {"max_tokens": max_tokens, "temperature": settings.temperature, "seed": seed}
         optional = {"stop": list(task.stop), "top_k": settings.top_k, "top_p": settings.top_p}
         body |= {name: value for name, value in optional.items() if value}

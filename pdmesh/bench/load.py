@@ -11,16 +11,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from pdmesh.client.gateway import Gateway, GatewayError
+from pdmesh.client.gateway import GatewayClient, GatewayError
 from pdmesh.tasks import together
 
 Figures = dict[str, float]
 
 FIRST_ORDINARY_TOKEN = 100
-INTERFERENCE_STREAMS, INTERFERENCE_IN, INTERFERENCE_OUT = 4, 16, 200
-LONG_PROMPT_TOKENS, LONG_PROMPT_AFTER_S, LONG_PROMPT_EVERY_S = 1500, 1.0, 12.0
+BANNING_BIAS = -100
+INTERFERENCE_STREAMS = 4
+INTERFERENCE_IN = 16
+INTERFERENCE_OUT = 200
+LONG_PROMPT_TOKENS = 1500
+LONG_PROMPT_AFTER_S = 1.0
+LONG_PROMPT_EVERY_S = 12.0
 MOST_LONG_PROMPTS = 3
-"""On a server that falls behind, each would prolong the streams, and so bring on another."""
+"""Without a limit, each long prompt would prolong a slow server's streams and bring on another."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,11 @@ class Timing:
     num_tokens: int
 
     @property
-    def first_token_s(self) -> float:
+    def ttft_s(self) -> float:
         return self.arrivals[0] - self.sent_at
 
     @property
-    def gaps_s(self) -> list[float]:
+    def itls_s(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
@@ -42,17 +47,17 @@ def ordinary_ids(vocab_size: int) -> range:
     return range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
 
 
-class Load:
+class LoadGenerator:
     def __init__(
         self,
-        gateway: Gateway,
+        gateway: GatewayClient,
         model: str,
         vocab_size: int,
         seed: int | None,
         banned: Iterable[int] = (),
     ) -> None:
         """No answer holds a `banned` token."""
-        bias = dict.fromkeys(map(str, banned), -100)
+        bias = dict.fromkeys(map(str, banned), BANNING_BIAS)
         self._options = {"logit_bias": bias} if bias else {}
         self._gateway = gateway
         self._model = model
@@ -72,7 +77,9 @@ class Load:
             "stream_options": {"include_usage": True},
             **self._options,
         }
-        sent_at, arrivals, num_tokens = time.perf_counter(), [], 0
+        sent_at = time.perf_counter()
+        arrivals = []
+        num_tokens = 0
         async for event in self._gateway.stream("/v1/completions", body):
             if event["choices"]:
                 arrivals.append(time.perf_counter())
@@ -85,12 +92,12 @@ class Load:
     async def chat(
         self, requests: int = 24, concurrency: int = 8, input_len: int = 256, output_len: int = 64
     ) -> Figures:
-        """A fixed number of clients, each of which sends again as soon as it has its answer."""
+        """Runs a fixed number of clients. Each sends again as soon as it has its answer."""
         timings: list[Timing] = []
-        tickets = iter(range(requests))
+        unsent = iter(range(requests))
 
         async def client() -> None:
-            for _ in tickets:
+            for _ in unsent:
                 timings.append(await self.request(input_len, output_len))
 
         started = time.perf_counter()
@@ -100,12 +107,12 @@ class Load:
             "requests": len(timings),
             "duration_s": duration_s,
             "output_tokens_per_s": sum(timing.num_tokens for timing in timings) / duration_s,
-            "median_first_token_s": statistics.median(t.first_token_s for t in timings),
-            **_gap_figures(timings),
+            "median_first_token_s": statistics.median(timing.ttft_s for timing in timings),
+            **_itl_figures(timings),
         }
 
     async def interference(self) -> Figures:
-        """Short streams, with a few long prompts that arrive while they last."""
+        """Runs streams with short prompts, and sends a few long prompts while the streams last."""
         long_prompts: list[asyncio.Task[Timing]] = []
 
         streaming = asyncio.gather(
@@ -121,13 +128,13 @@ class Load:
             raise GatewayError("the streams ended before the first long prompt was due")
         return {
             "long_prompts": len(answered),
-            "long_prompt_first_token_s": statistics.median(t.first_token_s for t in answered),
-            **_gap_figures(streams),
+            "long_prompt_first_token_s": statistics.median(timing.ttft_s for timing in answered),
+            **_itl_figures(streams),
         }
 
 
-def _gap_figures(timings: list[Timing]) -> Figures:
-    gaps_s = [gap for timing in timings for gap in timing.gaps_s]
-    if not gaps_s:
+def _itl_figures(timings: list[Timing]) -> Figures:
+    itls_s = [itl for timing in timings for itl in timing.itls_s]
+    if not itls_s:
         return {}
-    return {"median_gap_ms": statistics.median(gaps_s) * 1e3, "longest_gap_ms": max(gaps_s) * 1e3}
+    return {"median_gap_ms": statistics.median(itls_s) * 1e3, "longest_gap_ms": max(itls_s) * 1e3}

@@ -1,4 +1,4 @@
-"""A run's jobs, and the folder that records them."""
+"""Runs a recipe's jobs, and records them in a results folder."""
 
 import contextlib
 import json
@@ -10,20 +10,21 @@ from importlib import metadata
 from pathlib import Path
 
 from pdmesh.bench import report
-from pdmesh.bench.evaluate import Exam
+from pdmesh.bench.evaluate import Evaluator
 from pdmesh.bench.sweep import Sweep
-from pdmesh.client.gateway import Gateway, Json
+from pdmesh.client.gateway import GatewayClient, Json
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.recipes.sections import Benchmark, Evaluation
 
 VERSION = 1
 FILE = "result.json"
+MAX_SLUG_LENGTH = 100
 PACKAGES = ("pdmesh", "torch", "grpcio", "nixl", "mooncake-transfer-engine")
 OPTIONAL_PACKAGES = ("mooncake-transfer-engine-non-cuda", "ray")
 
 
 def slug(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9.]+", "-", name).strip("-.")[:100] or "run"
+    return re.sub(r"[^A-Za-z0-9.]+", "-", name).strip("-.")[:MAX_SLUG_LENGTH] or "run"
 
 
 def default_folder(name: str) -> Path:
@@ -39,40 +40,41 @@ def _versions() -> dict[str, str]:
 
 
 class Jobs:
-    """Making it reads the data, so that a bad file shows before anything is launched."""
+    """A run's benchmark and evaluation.
+
+    The constructor reads their data, so that a bad file shows before anything is launched.
+    """
 
     def __init__(self, benchmark: Benchmark | None, evaluation: Evaluation | None) -> None:
-        self._benchmark = benchmark and (benchmark, Sweep(benchmark))
-        self._evaluation = evaluation and (evaluation, Exam(evaluation))
+        self._sweep = Sweep(benchmark) if benchmark else None
+        self._evaluator = Evaluator(evaluation) if evaluation else None
 
-    async def run(self, gateway: Gateway, result: Json) -> None:
+    async def run(self, gateway: GatewayClient, result: Json) -> None:
         """Adds to `result` as it goes. Raises at the end if any request failed."""
-        model, outcomes = await gateway.model_name(), []
+        model = await gateway.model_name()
         result["model"] = model
-        if self._benchmark:
-            settings, sweep = self._benchmark
+        measurements: list[Json] = []
+        if self._sweep:
             points: list[Json] = []
-            result["benchmark"] = {
-                "settings": json.loads(settings.model_dump_json()),
-                "points": points,
-            }
-            async for point in sweep.points(gateway, model):
+            settings = json.loads(self._sweep.settings.model_dump_json())
+            result["benchmark"] = {"settings": settings, "points": points}
+            async for point in self._sweep.points(gateway, model):
                 points.append(point)
                 print(report.describe_point(point), flush=True)
-            outcomes += points
-        if self._evaluation:
-            wanted, exam = self._evaluation
-            outcomes.append(await exam.take(gateway, model))
-            result["evaluation"] = {"settings": wanted.model_dump(), **outcomes[-1]}
+            measurements += points
+        if self._evaluator:
+            scores = await self._evaluator.run(gateway, model)
+            result["evaluation"] = {"settings": self._evaluator.settings.model_dump(), **scores}
             print(report.describe_evaluation(result["evaluation"]), flush=True)
-        if failed := [outcome for outcome in outcomes if outcome["failed"]]:
-            count = sum(outcome["failed"] for outcome in failed)
+            measurements.append(scores)
+        if failed := [measurement for measurement in measurements if measurement["failed"]]:
+            count = sum(measurement["failed"] for measurement in failed)
             raise ExitError(f"{count} requests failed, the first with: {failed[0]['error']}")
 
 
 @contextlib.contextmanager
 def recording(folder: Path, name: str) -> Iterator[Json]:
-    """However the block ends, the folder gets what it had so far, and says how it ended."""
+    """Yields a result to fill in. However the block ends, the result is written with its status."""
     if (folder / FILE).exists():
         raise StartupError(f"{folder} already holds a result; choose another --output")
     try:
@@ -95,12 +97,14 @@ def recording(folder: Path, name: str) -> Iterator[Json]:
 
 
 def read(path: Path) -> Json:
-    """From a results folder, or its JSON file."""
+    """Reads a result from its folder, or from its JSON file."""
     file = path / FILE if path.is_dir() else path
     try:
         result = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"can't read {file}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise StartupError(f"can't read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"can't read {file}: {error}") from None
     if not isinstance(result, dict) or result.get("version") != VERSION or "status" not in result:
         raise StartupError(f"{file} is no result of version {VERSION}, which this pdmesh reads")
     return result

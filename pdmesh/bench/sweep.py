@@ -1,4 +1,4 @@
-"""A benchmark's points: a load at each concurrency and rate, or a trace, and what each measured."""
+"""Measures a benchmark's points: a load at each concurrency and rate, or a replayed trace."""
 
 import asyncio
 import contextlib
@@ -13,15 +13,16 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
-from pdmesh.bench.load import Load, Timing, ordinary_ids
+from pdmesh.bench.load import LoadGenerator, Timing, ordinary_ids
 from pdmesh.bench.rows import read_rows
-from pdmesh.client.gateway import Gateway, GatewayError, Json
+from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.recipes.sections import Benchmark
 
 DEFAULT_CONCURRENCY = 8
 DEFAULT_REQUESTS = 100
 DEFAULT_VOCAB_SIZE = 32000
 BLOCK_TOKENS = 512
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 LOOKAHEAD_S = 0.05
 """A prompt is made this long before it is due."""
 
@@ -34,118 +35,145 @@ class TraceRow(BaseModel):
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedRequest:
     due_s: float | None
-    """None is as soon as there is room."""
+    """The time since the point began. With None, it is sent as soon as the concurrency allows."""
     input_len: int
     output_len: int
     blocks: Sequence[int] = ()
     """Prompts with the same blocks start with the same tokens."""
 
 
+WARM_UP = PlannedRequest(None, input_len=8, output_len=2)
+
+
+def _num_blocks(num_tokens: int) -> int:
+    return math.ceil(num_tokens / BLOCK_TOKENS)
+
+
 class Sweep:
     def __init__(self, settings: Benchmark) -> None:
-        self._settings = settings
+        self.settings = settings
         self._random = random.Random(settings.seed)
         self._salt = self._random.random()
         self._vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
         self._trace = read_rows(Path(settings.trace), TraceRow) if settings.trace else []
 
-    async def points(self, gateway: Gateway, model: str) -> AsyncIterator[Json]:
-        settings, load = self._settings, Load(gateway, model, self._vocab_size, None)
+    async def points(self, gateway: GatewayClient, model: str) -> AsyncIterator[Json]:
+        settings = self.settings
+        load = LoadGenerator(gateway, model, self._vocab_size, None)
         rates = [None if math.isinf(rate) else rate for rate in settings.rate] or [None]
-        limits: list[int | None] = [*settings.concurrency] or [None]
-        for limit, rate in itertools.product(limits, rates):
-            limit = limit or (None if rate or self._trace else DEFAULT_CONCURRENCY)
-            self._salt = self._random.random()  # An earlier point leaves nothing in a cache.
-            jobs = list(self._jobs(limit, rate))
-            warm_up = jobs[0] if settings.phase == "decode" else Job(None, 8, 2)
-            await load.send(self._prompt(warm_up), 2 if jobs[0].output_len > 1 else 1)
-            yield {"concurrency": limit, "rate": rate, **await self._measure(load, jobs, limit)}
+        concurrencies: list[int | None] = [*settings.concurrency] or [None]
+        for concurrency, rate in itertools.product(concurrencies, rates):
+            if not (concurrency or rate or self._trace):
+                concurrency = DEFAULT_CONCURRENCY
+            self._salt = self._random.random()  # No point can then hit an earlier point's cache.
+            requests = list(self._from_trace() if self._trace else self._drawn(concurrency, rate))
+            await self._warm_up(load, requests[0])
+            measured = await self._measure(load, requests, concurrency)
+            yield {"concurrency": concurrency, "rate": rate, **measured}
 
-    def _jobs(self, limit: int | None, rate: float | None) -> Iterator[Job]:
-        settings, chance = self._settings, self._random
-        rows = sorted(self._trace, key=lambda row: row.timestamp)[: settings.requests]
+    async def _warm_up(self, load: LoadGenerator, first: PlannedRequest) -> None:
+        """For the decode phase, this also puts the one repeated prompt into the caches."""
+        request = first if self.settings.phase == "decode" else WARM_UP
+        await load.send(self._prompt(request), min(WARM_UP.output_len, first.output_len))
+
+    def _from_trace(self) -> Iterator[PlannedRequest]:
+        rows = sorted(self._trace, key=lambda row: row.timestamp)[: self.settings.requests]
         for row in rows:
             due_s = (row.timestamp - rows[0].timestamp) / 1000
-            yield Job(due_s, row.input_length, row.output_length, row.hash_ids)
-        if rows:
-            return
+            yield PlannedRequest(due_s, row.input_length, row.output_length, row.hash_ids)
 
-        def drawn(most: int) -> int:
-            return chance.randint(max(1, round(most * settings.length_ratio)), most)
-
-        count = settings.requests or (
-            limit * settings.requests_per_client if limit else DEFAULT_REQUESTS
+    def _drawn(self, concurrency: int | None, rate: float | None) -> Iterator[PlannedRequest]:
+        settings = self.settings
+        default_count = (
+            concurrency * settings.requests_per_client if concurrency else DEFAULT_REQUESTS
         )
         due_s = 0.0
-        for _ in range(count):
-            job = Job(
-                due_s if rate else None, drawn(settings.input_len), drawn(settings.answer_tokens)
-            )
+        for _ in range(settings.requests or default_count):
+            input_len = self._draw_length(settings.input_len)
+            output_len = self._draw_length(settings.answer_tokens)
+            request = PlannedRequest(due_s if rate else None, input_len, output_len)
             if settings.phase == "decode":
-                blocks = range(-(-settings.input_len // BLOCK_TOKENS))
-                job = replace(job, input_len=settings.input_len, blocks=blocks)
-            yield job
-            due_s += chance.expovariate(rate) if rate else 0
+                blocks = range(_num_blocks(settings.input_len))
+                request = replace(request, input_len=settings.input_len, blocks=blocks)
+            yield request
+            if rate:
+                due_s += self._random.expovariate(rate)
 
-    def _prompt(self, job: Job) -> list[int]:
-        ids, prompt = ordinary_ids(self._vocab_size), []
-        for block in job.blocks[: -(-job.input_len // BLOCK_TOKENS)]:
+    def _draw_length(self, longest: int) -> int:
+        shortest = max(1, round(longest * self.settings.length_ratio))
+        return self._random.randint(shortest, longest)
+
+    def _prompt(self, request: PlannedRequest) -> list[int]:
+        ids = ordinary_ids(self._vocab_size)
+        prompt = []
+        for block in request.blocks[: _num_blocks(request.input_len)]:
             prompt += random.Random(f"{self._salt} {block}").choices(ids, k=BLOCK_TOKENS)
-        rest = self._random.choices(ids, k=max(0, job.input_len - len(prompt)))
-        return prompt[: job.input_len] + rest
+        rest = self._random.choices(ids, k=max(0, request.input_len - len(prompt)))
+        return prompt[: request.input_len] + rest
 
-    async def _measure(self, load: Load, jobs: Sequence[Job], limit: int | None) -> Json:
-        """A request that is due waits for room on its own time, so a slow server hides nothing."""
-        room = asyncio.Semaphore(limit) if limit else contextlib.nullcontext()
-        timings: list[tuple[Job, Timing]] = []
+    async def _measure(
+        self, load: LoadGenerator, requests: Sequence[PlannedRequest], concurrency: int | None
+    ) -> Json:
+        """TTFT counts from when a request was due, so it includes any wait to be sent."""
+        limit = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
+        timings: list[tuple[PlannedRequest, Timing]] = []
         errors: list[str] = []
         started = time.perf_counter()
 
-        async def send(job: Job) -> None:
-            async with room:
-                prompt = self._prompt(job)
-                if job.due_s is not None:
-                    await asyncio.sleep(started + job.due_s - time.perf_counter())
+        async def send(request: PlannedRequest) -> None:
+            async with limit:
+                prompt = self._prompt(request)
+                if request.due_s is not None:
+                    await asyncio.sleep(started + request.due_s - time.perf_counter())
                 try:
-                    timing = await load.send(prompt, job.output_len)
+                    timing = await load.send(prompt, request.output_len)
                 except GatewayError as error:
                     errors.append(str(error))
                     return
-            due = timing.sent_at if job.due_s is None else started + job.due_s
-            timings.append((job, replace(timing, sent_at=due)))
+            if request.due_s is not None:
+                timing = replace(timing, sent_at=started + request.due_s)
+            timings.append((request, timing))
 
         async with asyncio.TaskGroup() as group:
-            for job in jobs:
-                if job.due_s:
-                    await asyncio.sleep(started + job.due_s - LOOKAHEAD_S - time.perf_counter())
-                group.create_task(send(job))
-        outcome = {"requests": len(jobs), "failed": len(errors), "error": next(iter(errors), None)}
-        return outcome | figures(timings, time.perf_counter() - started, self._settings)
+            for request in requests:
+                if request.due_s:
+                    await asyncio.sleep(started + request.due_s - LOOKAHEAD_S - time.perf_counter())
+                group.create_task(send(request))
+        first_error = next(iter(errors), None)
+        counts = {"requests": len(requests), "failed": len(errors), "error": first_error}
+        return counts | figures(timings, time.perf_counter() - started, self.settings)
 
 
-def figures(timings: Sequence[tuple[Job, Timing]], duration_s: float, limits: Benchmark) -> Json:
-    firsts = [1e3 * timing.first_token_s for _, timing in timings]
-    gaps = [[1e3 * gap for gap in timing.gaps_s] for _, timing in timings]
-    num_good = sum(
-        first <= limits.ttft_limit_ms and max(own, default=0) <= limits.gap_limit_ms
-        for first, own in zip(firsts, gaps, strict=True)
-    )
-
-    def percentiles(name: str, values: list[float]) -> Json:
-        return {
-            f"{name}_{label}_ms": float(np.percentile(values, rank)) if values else None
-            for label, rank in (("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
-        }
-
+def figures(
+    timings: Sequence[tuple[PlannedRequest, Timing]], duration_s: float, limits: Benchmark
+) -> Json:
+    ttfts_ms = []
+    itls_ms = []
+    num_good = 0
+    for _, timing in timings:
+        ttft_ms = 1e3 * timing.ttft_s
+        request_itls_ms = [1e3 * itl_s for itl_s in timing.itls_s]
+        longest_itl_ms = max(request_itls_ms, default=0)
+        if ttft_ms <= limits.ttft_limit_ms and longest_itl_ms <= limits.gap_limit_ms:
+            num_good += 1
+        ttfts_ms.append(ttft_ms)
+        itls_ms += request_itls_ms
     return {
         "duration_s": duration_s,
         "requests_per_s": len(timings) / duration_s,
-        "input_tokens_per_s": sum(job.input_len for job, _ in timings) / duration_s,
+        "input_tokens_per_s": sum(request.input_len for request, _ in timings) / duration_s,
         "output_tokens_per_s": sum(timing.num_tokens for _, timing in timings) / duration_s,
         "good_requests": num_good,
         "goodput_per_s": num_good / duration_s,
-        **percentiles("first_token", firsts),
-        **percentiles("gap", [gap for own in gaps for gap in own]),
+        **_percentiles("first_token", ttfts_ms),
+        **_percentiles("gap", itls_ms),
+    }
+
+
+def _percentiles(name: str, values_ms: list[float]) -> Json:
+    return {
+        f"{name}_{label}_ms": float(np.percentile(values_ms, percent)) if values_ms else None
+        for label, percent in PERCENTILES.items()
     }

@@ -4,9 +4,10 @@ import statistics
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from pdmesh.bench.rig import Pair, Side, rig
+from pdmesh.bench.harness import KvSide, LinkedSides, start_harness
+from pdmesh.bench.transfer_rank import RandomKvRank
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
-from pdmesh.transport.base import Wiring
+from pdmesh.kv_transfer.transport.base import TransportConfig
 from pdmesh.v1.worker_pb2 import STAGING_NEVER, TransferPolicy
 
 CACHES = {
@@ -44,48 +45,48 @@ class Result:
 
 
 async def measure(
-    wiring: Wiring, cache: str, num_tokens: int, runs: int, slices: bool
+    transport_config: TransportConfig, cache: str, num_tokens: int, runs: int, slices: bool
 ) -> AsyncIterator[Result]:
     """With `slices`, unequal TP is also run once without staging."""
-    transport, whole = (
-        wiring.transports[0],
-        Geometry(16, Layout.NHD, KvDtype.BFLOAT16, (CACHES[cache],)),
-    )
-    block_bytes = whole.pages_for(num_tokens) * whole.page_bytes(CACHES[cache])
-    async with rig(wiring) as ranks:
+    transport = transport_config.transports[0]
+    unsplit = Geometry(16, Layout.NHD, KvDtype.BFLOAT16, (CACHES[cache],))
+    block_bytes = unsplit.pages_for(num_tokens) * unsplit.page_bytes(CACHES[cache])
+    async with start_harness(transport_config) as harness:
 
-        async def side(shape: Shape) -> Side:
-            geometry = replace(whole, page_size=shape.page_size, layout=shape.layout)
-            return await ranks.side(geometry, shape.num_ranks, num_tokens)
+        async def start(shape: Shape) -> KvSide:
+            geometry = replace(unsplit, page_size=shape.page_size, layout=shape.layout)
+            return await harness.start_side(geometry, shape.num_ranks, num_tokens)
 
-        sources = {shape: await side(shape) for shape in {case[0] for case in CASES.values()}}
-        destinations = {shape: await side(shape) for shape in {case[1] for case in CASES.values()}}
-        for started in (*sources.values(), *destinations.values()):
-            await started.replica.on_all("mover.endpoint", transport)  # All is quiet after this.
-        (block_owner,) = await sources[PLAIN].replica.on_all("mover.endpoint", transport)
+        sources = {shape: await start(shape) for shape in {pair[0] for pair in CASES.values()}}
+        destinations = {shape: await start(shape) for shape in {pair[1] for pair in CASES.values()}}
+        for side in (*sources.values(), *destinations.values()):
+            await side.endpoints(transport)  # No rank is still starting while another is timed.
+        (block_owner,) = await sources[PLAIN].endpoints(transport)
+        (block_reader,) = destinations[PLAIN].ranks
 
-        async def block_rate() -> float:
-            reader = destinations[PLAIN].replica.ranks[0]
-            return block_bytes / float(
-                await reader.call("time_one_block", block_owner, block_bytes)
-            )
-
-        async def run(name: str, ends: list[Side], policy: TransferPolicy, count: int) -> Result:
-            plan = ranks.plan(ends[0], ends[1], policy)
-            pair, rates = Pair(ends[0], ends[1], plan, transport), []
-            await pair.open()
+        async def run(
+            name: str, source: KvSide, destination: KvSide, policy: TransferPolicy, count: int
+        ) -> Result:
+            plan = harness.plan(source, destination, policy)
+            linked = LinkedSides(source, destination, plan, transport)
+            await linked.open()
+            rates = []
+            block_rates = []
             for _ in range(count):
-                block = await block_rate()
-                seconds, totals = await pair.hand_off(num_tokens)
-                rates.append((totals.num_bytes / seconds / 1e9, block / 1e9))
-            pair.connection.close()
-            rate, block = map(statistics.median, zip(*rates, strict=True))
-            ratio = statistics.median(ours / theirs for ours, theirs in rates)
-            return Result(name, plan.terms.staged, totals.num_ranges, rate, block, ratio)
+                block_s = await block_reader.call(
+                    RandomKvRank.time_one_block, block_owner, block_bytes
+                )
+                handoff = await linked.hand_off(num_tokens)
+                block_rates.append(block_bytes / block_s / 1e9)
+                rates.append(handoff.num_bytes / handoff.duration_s / 1e9)
+            linked.connection.close()
+            ratios = [rate / block for rate, block in zip(rates, block_rates, strict=True)]
+            medians = map(statistics.median, (rates, block_rates, ratios))
+            return Result(name, plan.terms.staged, handoff.num_ranges, *medians)
 
-        for name, (source, destination) in CASES.items():
-            ends = [sources[source], destinations[destination]]
-            await run(name, ends, TransferPolicy(checksums=True), 1)  # Checks it, and warms it up.
-            yield await run(name, ends, TransferPolicy(), runs)
-            if slices and source.num_ranks != destination.num_ranks:
-                yield await run(f"{name}, slices", ends, TransferPolicy(staging=STAGING_NEVER), 1)
+        for name, (source_shape, destination_shape) in CASES.items():
+            sides = sources[source_shape], destinations[destination_shape]
+            await run(name, *sides, TransferPolicy(checksums=True), 1)  # Checks and warms it.
+            yield await run(name, *sides, TransferPolicy(), runs)
+            if slices and source_shape.num_ranks != destination_shape.num_ranks:
+                yield await run(f"{name}, slices", *sides, TransferPolicy(staging=STAGING_NEVER), 1)

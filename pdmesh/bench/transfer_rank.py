@@ -1,4 +1,4 @@
-"""A rank with a cache full of random bytes, and no model."""
+"""A rank that has a KV cache full of random bytes, and no model."""
 
 import time
 from collections import Counter
@@ -8,29 +8,35 @@ import torch
 
 from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import Geometry
-from pdmesh.kv.pool import KvPool
-from pdmesh.kv.ranges import one_range
-from pdmesh.transport.base import Link, Wiring
+from pdmesh.kv.memory import KvMemory
+from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.transport.base import Link, TransportConfig
+from pdmesh.kv_transfer.transport.ranges import one_range
 from pdmesh.v1.transport_pb2 import TransportEndpoint
-from pdmesh.worker.mover import Mover
+
+WORDS_AT_ONCE = 1 << 20
 
 
-class TransferRank:
-    def __init__(self, rank: int, geometry: Geometry, num_pages: int, wiring: Wiring) -> None:
+class RandomKvRank:
+    def __init__(
+        self, rank: int, geometry: Geometry, num_pages: int, config: TransportConfig
+    ) -> None:
         torch.set_num_threads(1)
         cpu = torch.device("cpu")
         kernels = select_kernels("attention_backend", "auto", cpu, torch.float32, 1, Counter())
-        self.pool = KvPool(geometry, [num_pages], cpu)
-        words = self.pool.regions[0].numpy().view(np.uint64)
-        for part in np.array_split(words, len(words) // 2**20 + 1):
+        self.memory = KvMemory(geometry, [num_pages], cpu)
+        words = self.memory.regions[0].numpy().view(np.uint64)
+        for part in np.array_split(words, len(words) // WORDS_AT_ONCE + 1):
             part[:] = np.random.default_rng().bit_generator.random_raw(len(part))
-        self.mover = Mover(rank, kernels, self.pool, wiring, Counter())
+        self.agent = TransferAgent(rank, self.memory, kernels.copy_tokens, config, Counter())
         self._links: dict[bytes, Link] = {}
 
     def time_one_block(self, peer: TransportEndpoint, num_bytes: int) -> float:
-        """Seconds to read the start of the peer's pool into this one's, as one range."""
+        """Returns the seconds taken to read the start of the peer's cache, as one range."""
         if peer.metadata not in self._links:
-            self._links[peer.metadata] = self.mover.transports.first([peer.transport]).link(peer)
+            self._links[peer.metadata] = self.agent.transports.start_first([peer.transport]).link(
+                peer
+            )
         started = time.perf_counter()
         self._links[peer.metadata].read([one_range(0, 0, 0, 0, num_bytes)]).result()
         return time.perf_counter() - started

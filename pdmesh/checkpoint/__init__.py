@@ -1,1 +1,1 @@
-"""Finding and identifying a model's files, without loading torch."""
+"""Finds and identifies a model's files, without loading torch."""

@@ -19,19 +19,19 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def locate(model: str, *, weights: bool) -> Path:
-    """The model's folder. What is already on disk is used without asking the hub."""
+    """Returns the model's folder. What is already on disk is used without asking the hub."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if model.startswith(("/", ".", "~")):
             raise StartupError(f"can't load model {model}: no such folder; check --model")
         folder = _from_hub(model, weights)
-    if missing := _missing(folder, weights):
+    if missing := _missing_files(folder, weights):
         raise StartupError(f"can't load model {model}: it has no {', '.join(missing)}")
     return folder
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in the file; an empty one if there is no such file."""
+    """Returns the object in the file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
     try:
@@ -44,19 +44,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Where the text model has a config of its own, the overrides reach that too."""
-    config, overrides = read_json(folder / "config.json"), dict(overrides or {})
+    """Returns config.json with the overrides applied, also to any `text_config` within it."""
+    config = read_json(folder / "config.json")
+    overrides = dict(overrides or {})
     if overrides and isinstance(text := config.get("text_config"), dict):
-        inner = overrides.pop("text_config", None) or {}
-        config["text_config"] = _overridden(text, overrides | inner)
+        text_overrides = overrides.pop("text_config", None) or {}
+        config["text_config"] = _overridden(text, overrides | text_overrides)
     return _overridden(config, overrides)
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    changed, scaling = config | overrides, overrides.get("rope_scaling")
-    if isinstance(scaling, dict) and isinstance(newer := config.get("rope_parameters"), dict):
-        # The newer key also holds the base frequency, which must not be lost.
-        kept = {key: value for key, value in newer.items() if key != "rope_type"}
+    changed = config | overrides
+    scaling = overrides.get("rope_scaling")
+    parameters = config.get("rope_parameters")
+    if isinstance(scaling, dict) and isinstance(parameters, dict):
+        # `rope_scaling` takes the place of `rope_parameters`, whose base frequency must survive.
+        kept = {key: value for key, value in parameters.items() if key != "rope_type"}
         changed["rope_scaling"] = kept | scaling
     return changed
 
@@ -68,24 +71,28 @@ def weight_files(folder: Path) -> list[Path]:
             raise StartupError(
                 f"{folder / WEIGHTS_INDEX} names {name}, which is outside its folder"
             )
-    return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
+    names = sorted(set(shards.values())) or ["model.safetensors"]
+    return [folder / name for name in names]
 
 
-def _missing(folder: Path, weights: bool) -> list[str]:
+def _missing_files(folder: Path, weights: bool) -> list[str]:
     needed = [folder / "config.json", folder / "tokenizer.json"]
-    return [p.name for p in needed + (weight_files(folder) if weights else []) if not p.is_file()]
+    if weights:
+        needed += weight_files(folder)
+    return [path.name for path in needed if not path.is_file()]
 
 
 def _from_hub(model: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     try:
-        # A download that was cut short may lack this one, and with it the chat template.
+        # A download that was cut short may lack this file, and with it the chat template.
         config = try_to_load_from_cache(model, "tokenizer_config.json")
-        if isinstance(config, str) and not _missing(Path(config).parent, weights):
+        if isinstance(config, str) and not _missing_files(Path(config).parent, weights):
             return Path(config).parent
         folder = Path(snapshot_download(model, allow_patterns=[*METADATA_FILES, WEIGHTS_INDEX]))
-        if weights:  # Shards can have any names, and other files may be copies of them.
+        if weights:
+            # The index decides: shards can have any names, and other files may be copies of them.
             names = [str(path.relative_to(folder)) for path in weight_files(folder)]
             snapshot_download(model, revision=folder.name, allow_patterns=names)
         return folder

@@ -1,4 +1,4 @@
-"""The headers of a checkpoint's safetensors files."""
+"""Reads the headers of a checkpoint's safetensors files."""
 
 import json
 from collections.abc import Iterator
@@ -8,39 +8,45 @@ from pathlib import Path
 from pdmesh.checkpoint.files import weight_files
 from pdmesh.errors import StartupError
 
+LENGTH_PREFIX_BYTES = 8
+
 
 @dataclass(frozen=True)
-class Header:
+class TensorHeader:
     name: str
     dtype: str
     shape: list[int]
     start: int
     end: int
-    """Where its bytes lie in the file."""
+    """The tensor's bytes lie from `start` to `end` in the file."""
 
 
-def headers(path: Path) -> Iterator[Header]:
+def read_headers(path: Path) -> Iterator[TensorHeader]:
     try:
         with path.open("rb") as file:
             file_bytes = path.stat().st_size
-            header_bytes = int.from_bytes(file.read(8), "little")
+            header_bytes = int.from_bytes(file.read(LENGTH_PREFIX_BYTES), "little")
             entries = json.loads(file.read(min(header_bytes, file_bytes)))
         entries.pop("__metadata__", None)
+        data_start = LENGTH_PREFIX_BYTES + header_bytes
         for name, tensor in entries.items():
-            start, end = (8 + header_bytes + offset for offset in tensor["data_offsets"])
+            start, end = (data_start + offset for offset in tensor["data_offsets"])
             if not 0 <= start <= end <= file_bytes:
                 raise ValueError(f"the file ends before tensor {name} does")
-            yield Header(name, tensor["dtype"], tensor["shape"], start, end)
+            yield TensorHeader(name, tensor["dtype"], tensor["shape"], start, end)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
 
 
 def text_name(name: str) -> str:
-    """What a multimodal checkpoint's tensor would be called in its language model alone."""
+    """Returns the name that a multimodal checkpoint's tensor has in its language model alone."""
     return name.replace("language_model.", "", 1)
 
 
 def tensor_sizes(folder: Path) -> dict[str, int]:
-    """Bytes, by `text_name`."""
-    every = (header for path in weight_files(folder) for header in headers(path))
-    return {text_name(header.name): header.end - header.start for header in every}
+    """Returns each tensor's size in bytes, by its `text_name`."""
+    sizes = {}
+    for path in weight_files(folder):
+        for header in read_headers(path):
+            sizes[text_name(header.name)] = header.end - header.start
+    return sizes

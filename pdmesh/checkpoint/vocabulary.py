@@ -1,4 +1,4 @@
-"""What a checkpoint says about its special tokens, for the gateway and the workers alike."""
+"""Reads what a checkpoint says about its special tokens, for the gateway and the workers alike."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def special_tokens(folder: Path) -> dict[str, str]:
-    """By their names in a chat template, such as `eos_token`."""
+    """Returns each special token's text, by its name in a chat template, such as `eos_token`."""
     return {
         name: value["content"] if isinstance(value, dict) else value
         for name, value in tokenizer_config(folder).items()
@@ -21,7 +21,7 @@ def special_tokens(folder: Path) -> dict[str, str]:
 
 
 def eos_ids(folder: Path, tokenizer: Any) -> set[int]:
-    """Every token that any of its files calls an end of sequence."""
+    """Returns every token that any of the checkpoint's files calls an end of sequence."""
     ids = [tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))]
     for name in ("config.json", "generation_config.json"):
         keys = read_json(folder / name)

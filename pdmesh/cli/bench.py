@@ -1,4 +1,4 @@
-"""pdmesh bench"""
+"""`pdmesh bench serve` measures a server, and `pdmesh bench transfer` measures KV handoffs."""
 
 import asyncio
 import enum
@@ -10,14 +10,28 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.bench.load import Figures, Load
+from pdmesh.bench.load import Figures, LoadGenerator
 from pdmesh.cli.options import ApiKey, AsJson, Url
-from pdmesh.client.gateway import DEFAULT_URL, Gateway
-from pdmesh.config.settings import PrefillSettings
+from pdmesh.client.gateway import DEFAULT_URL, GatewayClient
+from pdmesh.config.settings import PrefillSettings, flag
 from pdmesh.config.sources import resolve
 from pdmesh.errors import StartupError
+from pdmesh.kv_transfer.transport.available import candidates
 from pdmesh.telemetry.logs import configure_logs
-from pdmesh.transport.available import candidates
+
+JSON_VERSION = 1
+WARM_UP_INPUT_LEN = 16
+WARM_UP_OUTPUT_LEN = 4
+FIGURE_TITLES = {
+    "requests": "requests",
+    "duration_s": "duration, s",
+    "output_tokens_per_s": "output tokens/s",
+    "median_first_token_s": "median TTFT, s",
+    "median_gap_ms": "median ITL, ms",
+    "longest_gap_ms": "max ITL, ms",
+    "long_prompts": "long prompts",
+    "long_prompt_first_token_s": "long prompts' TTFT, s",
+}
 
 app = typer.Typer(no_args_is_help=True, help="Measure a running server, or KV transfers.")
 
@@ -27,7 +41,7 @@ class Workload(enum.StrEnum):
     INTERFERENCE = "interference"
 
 
-def _count(help: str, default: int) -> object:
+def _chat_option(help: str, default: int) -> object:
     return typer.Option(min=1, help=f"{help} (chat only).", show_default=str(default))
 
 
@@ -37,12 +51,14 @@ def serve(
     api_key: ApiKey = None,
     workload: Annotated[
         Workload,
-        typer.Option(help="chat measures throughput; interference, stalls by long prompts."),
+        typer.Option(
+            help="chat measures throughput, and interference the ITL beside long prompts."
+        ),
     ] = Workload.CHAT,
-    requests: Annotated[int | None, _count("Requests in all", 24)] = None,
-    concurrency: Annotated[int | None, _count("Requests at a time", 8)] = None,
-    input_len: Annotated[int | None, _count("Tokens in each prompt", 256)] = None,
-    output_len: Annotated[int | None, _count("Tokens in each answer", 64)] = None,
+    requests: Annotated[int | None, _chat_option("Requests in all", 24)] = None,
+    concurrency: Annotated[int | None, _chat_option("Requests at a time", 8)] = None,
+    input_len: Annotated[int | None, _chat_option("Tokens in each prompt", 256)] = None,
+    output_len: Annotated[int | None, _chat_option("Tokens in each answer", 64)] = None,
     vocab_size: Annotated[int, typer.Option(min=2, help="Prompts use ids below this.")] = 32000,
     seed: Annotated[int | None, typer.Option(help="Repeats the same prompts.")] = None,
     as_json: AsJson = False,
@@ -56,20 +72,20 @@ def serve(
     }
     given = {name: value for name, value in shape.items() if value is not None}
     if given and workload is not Workload.CHAT:
-        raise StartupError(f"--{next(iter(given)).replace('_', '-')} is for --workload chat only")
+        raise StartupError(f"{flag(next(iter(given)))} is for --workload chat only")
 
     async def measure() -> Figures:
-        async with Gateway(url, api_key) as gateway:
-            load = Load(gateway, await gateway.model_name(), vocab_size, seed)
-            await load.request(16, 4)  # Warms up.
+        async with GatewayClient(url, api_key) as gateway:
+            load = LoadGenerator(gateway, await gateway.model_name(), vocab_size, seed)
+            await load.request(WARM_UP_INPUT_LEN, WARM_UP_OUTPUT_LEN)
             return await (load.chat(**given) if workload is Workload.CHAT else load.interference())
 
     figures = asyncio.run(measure())
     if as_json:
-        print(json.dumps({"version": 1, "workload": workload, **figures}))
+        print(json.dumps({"version": JSON_VERSION, "workload": workload, **figures}))
         return
     for name, value in figures.items():
-        print(f"{name:<28}{round(value, 2):>10g}")
+        print(f"{FIGURE_TITLES[name]:<28}{round(value, 2):>10g}")
 
 
 class Cache(enum.StrEnum):
@@ -79,7 +95,7 @@ class Cache(enum.StrEnum):
 
 @app.command()
 def transfer(
-    transport: Annotated[str, typer.Option(help="As the setting of that name.")] = "auto",
+    transport: Annotated[str, typer.Option(help="The transport, as in the setting.")] = "auto",
     cache: Annotated[
         Cache, typer.Option(help="Pages of 16 tokens are 2 MiB in large, and 128 KiB in small.")
     ] = Cache.LARGE,
@@ -89,8 +105,8 @@ def transfer(
     as_json: AsJson = False,
 ) -> None:
     """Time KV handoffs between processes on this machine, beside one contiguous block."""
-    from pdmesh.bench.transfer import measure  # Loads numpy, which other commands don't need.
-    from pdmesh.transport.base import Network, Wiring
+    from pdmesh.bench.transfer import measure  # Only this command needs numpy.
+    from pdmesh.kv_transfer.transport.base import Network, TransportConfig
 
     configure_logs("bench", "info")
     settings = resolve(PrefillSettings, {"transport": transport}, os.environ)
@@ -98,21 +114,21 @@ def transfer(
     network = Network(
         settings.host, settings.host, None, settings.rdma_devices, settings.rdma_gid_index
     )
-    wiring = Wiring(names, network, settings.staging_buffer_mb << 20)
+    transport_config = TransportConfig(names, network, settings.staging_buffer_mb << 20)
 
     async def report() -> None:
         cases = []
         if not as_json:
             print(f"{names[0]}, {cache} cache, {tokens} tokens")
             print(f"{'case':<22}{'path':<8}{'ranges':>10}{'GB/s':>8}{'block':>8}{'ratio':>8}")
-        async for r in measure(wiring, cache, tokens, runs, slices):
-            cases.append(asdict(r))
+        async for case in measure(transport_config, cache, tokens, runs, slices):
+            cases.append(asdict(case))
             if not as_json:
-                path = "staged" if r.staged else "direct"
-                rates = f"{r.gb_per_s:>8.3f}{r.block_gb_per_s:>8.2f}{r.ratio:>8.2f}"
-                print(f"{r.case:<22}{path:<8}{r.ranges:>10}{rates}", flush=True)
+                path = "staged" if case.staged else "direct"
+                rates = f"{case.gb_per_s:>8.3f}{case.block_gb_per_s:>8.2f}{case.ratio:>8.2f}"
+                print(f"{case.case:<22}{path:<8}{case.ranges:>10}{rates}", flush=True)
         if as_json:
             run = {"transport": names[0], "cache": cache, "tokens": tokens}
-            print(json.dumps({"version": 1, **run, "cases": cases}))
+            print(json.dumps({"version": JSON_VERSION, **run, "cases": cases}))
 
     asyncio.run(report())

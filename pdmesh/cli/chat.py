@@ -1,4 +1,4 @@
-"""pdmesh chat"""
+"""`pdmesh chat` asks the model one question, or holds a conversation."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from pdmesh.cli.options import ApiKey, Url
-from pdmesh.client.gateway import DEFAULT_URL, Gateway, GatewayError
+from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
 
 
 async def print_answer(
-    gateway: Gateway, messages: Sequence[Mapping[str, str]], **options: Any
+    gateway: GatewayClient, messages: Sequence[Mapping[str, str]], **options: Any
 ) -> str:
     answer = ""
     try:
@@ -33,7 +33,7 @@ def chat(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.6,
 ) -> None:
     """Talk to the model."""
@@ -41,7 +41,7 @@ def chat(
 
     async def ask(text: str) -> None:
         question = {"role": "user", "content": text}
-        async with Gateway(url, api_key) as gateway:
+        async with GatewayClient(url, api_key) as gateway:
             answer = await print_answer(
                 gateway, [*history, question], max_tokens=max_tokens, temperature=temperature
             )
@@ -52,7 +52,7 @@ def chat(
         return
 
     async def greet() -> None:
-        async with Gateway(url, api_key) as gateway:
+        async with GatewayClient(url, api_key) as gateway:
             print(f"{await gateway.model_name()}. Ctrl-C stops an answer; Ctrl-D leaves.")
 
     asyncio.run(greet())

@@ -1,4 +1,4 @@
-"""pdmesh bench sweep, pdmesh eval and pdmesh compare
+"""`pdmesh bench sweep` and `pdmesh eval` run a job on a server, and `pdmesh compare` reads results.
 
 The first two take a flag for each key of the recipe section that they run.
 """
@@ -10,31 +10,33 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.client.gateway import DEFAULT_URL, Gateway
-from pdmesh.config.settings import Text, variable
+from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, Json
+from pdmesh.config.settings import variable
 from pdmesh.config.sources import from_flags
-from pdmesh.config.values import Secret, split_keys
+from pdmesh.config.values import Secret, Text, first_key
 from pdmesh.recipes.sections import Benchmark, Evaluation, Section
 
 OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
-class Target(Section):
+class JobFlags(Section):
+    """The flags that say where a job is sent, and where it is recorded."""
+
     url: Text = DEFAULT_URL
-    """Any server with OpenAI's API. Also PDMESH_URL."""
+    """The job is sent to this server, which may be any with OpenAI's API. Also PDMESH_URL."""
     api_key: Secret | None = None
-    """Its key. Also PDMESH_API_KEY."""
+    """Requests carry this API key. Also PDMESH_API_KEY."""
     name: Text | None = None
-    """Of the run, in reports."""
+    """Reports call the run by this name."""
     output: Text | None = None
-    """The results folder. By default a new one in results/."""
+    """The results go to this folder. By default it is a new one in results/."""
 
 
-class SweepFlags(Target, Benchmark):
+class SweepFlags(JobFlags, Benchmark):
     """Measure a server at each concurrency and rate, or replay a trace."""
 
 
-class EvalFlags(Target, Evaluation):
+class EvalFlags(JobFlags, Evaluation):
     """Score a server on GSM8K, GPQA or LongBench v2. The task may come first, without --task."""
 
 
@@ -43,15 +45,16 @@ def _environ() -> dict[str, str]:
 
 
 def _run(
-    target: Target, name: str, benchmark: Benchmark | None, evaluation: Evaluation | None
+    flags: JobFlags, name: str, benchmark: Benchmark | None, evaluation: Evaluation | None
 ) -> None:
-    from pdmesh.bench import results  # Loads numpy, which other commands don't need.
+    from pdmesh.bench import results  # This loads numpy, which other commands don't need.
 
-    jobs, name = results.Jobs(benchmark, evaluation), target.name or name
-    folder = Path(target.output) if target.output else results.default_folder(name)
+    jobs = results.Jobs(benchmark, evaluation)
+    name = flags.name or name
+    folder = Path(flags.output) if flags.output else results.default_folder(name)
 
     async def run() -> None:
-        async with Gateway(target.url, next(iter(split_keys(target.api_key)), None)) as gateway:
+        async with GatewayClient(flags.url, first_key(flags.api_key)) as gateway:
             await gateway.model_name()  # A wrong URL leaves no folder behind.
             with results.recording(folder, name) as result:
                 await jobs.run(gateway, result)
@@ -59,13 +62,13 @@ def _run(
     asyncio.run(run())
 
 
-def _own(flags: Target) -> dict[str, object]:
-    return flags.model_dump(exclude_unset=True, exclude=set(Target.model_fields))
+def _section_values(flags: JobFlags) -> dict[str, object]:
+    return flags.model_dump(exclude_unset=True, exclude=set(JobFlags.model_fields))
 
 
 def sweep(context: typer.Context) -> None:
     flags = from_flags(SweepFlags, "bench sweep", context.args, _environ())
-    _run(flags, "sweep", Benchmark.model_validate(_own(flags)), None)
+    _run(flags, "sweep", Benchmark.model_validate(_section_values(flags)), None)
 
 
 def evaluate(context: typer.Context) -> None:
@@ -73,7 +76,7 @@ def evaluate(context: typer.Context) -> None:
     if arguments and not arguments[0].startswith("-"):
         arguments = ["--task", *arguments]
     flags = from_flags(EvalFlags, "eval", arguments, _environ())
-    _run(flags, flags.task, None, Evaluation.model_validate(_own(flags)))
+    _run(flags, flags.task, None, Evaluation.model_validate(_section_values(flags)))
 
 
 def compare(
@@ -83,25 +86,26 @@ def compare(
     """Show runs side by side. Exits with 1 if any evaluation's replies differ from the first's."""
     from pdmesh.bench import report, results
 
-    runs, differs = list(map(results.read, folders)), False
+    runs = [results.read(folder) for folder in folders]
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder)} for run, folder in zip(runs, folders, strict=True)]
     for run in runs:
-        print(f"{run['name']}: {run['status']}")
-        for point in run.get("benchmark", {}).get("points", []):
-            print(f"  {report.describe_point(point)}")
-        if "evaluation" in run:
-            print(f"  {report.describe_evaluation(run['evaluation'])}")
-    for first, other, differing in report.comparisons(runs):
-        total, differs = len(first["evaluation"]["items"]), differs or bool(differing)
-        print(
-            f"{other['name']} against {first['name']}: {len(differing)} of {total} replies differ"
-        )
-        for a, b in differing:
-            print(
-                f"  item {a['index']}: {a.get('answer')} and {b.get('answer')}, of {a['expected']}"
-            )
+        _print_run(run)
+    comparisons = report.compare_evaluations(runs)
+    for comparison in comparisons:
+        print(report.describe_comparison(comparison))
     if html:
         html.parent.mkdir(parents=True, exist_ok=True)
         html.write_text(report.render(runs), "utf-8")
-    raise typer.Exit(differs)
+    if any(comparison.differing for comparison in comparisons):
+        raise typer.Exit(1)
+
+
+def _print_run(run: Json) -> None:
+    from pdmesh.bench import report
+
+    print(f"{run['name']}: {run['status']}")
+    for point in report.points_of(run):
+        print(f"  {report.describe_point(point)}")
+    if "evaluation" in run:
+        print(f"  {report.describe_evaluation(run['evaluation'])}")

@@ -1,4 +1,4 @@
-"""The `pdmesh` command."""
+"""Registers the subcommands of `pdmesh`, and turns their errors into exit codes."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def pdmesh(
 
 
 def _become_service(context: typer.Context) -> None:
-    """The service reads its own flags, `--help` included."""
+    """Replaces this process with the service, which reads its own flags, `--help` included."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.execv(sys.executable, command(str(context.info_name), context.args))
 

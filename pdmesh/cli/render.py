@@ -1,4 +1,4 @@
-"""pdmesh render"""
+"""`pdmesh render` prints a recipe for Slurm or Kubernetes."""
 
 import os
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ import typer
 
 from pdmesh.cli.options import Model, Overrides, RecipeFile, Variant
 from pdmesh.launch import kubernetes, slurm
-from pdmesh.recipes.load import Changes, only
+from pdmesh.recipes.load import RecipeOptions, load_single
 from pdmesh.telemetry.logs import configure_logs
 
 
@@ -20,5 +20,5 @@ def render(
 ) -> None:
     """Print a recipe as a Slurm batch script, or as Kubernetes manifests."""
     configure_logs("render", "info")
-    recipe = only(file, Changes(model, overrides or [], variant), os.environ)
+    recipe = load_single(file, RecipeOptions(model, overrides or [], variant), os.environ)
     print((slurm if target == "slurm" else kubernetes).render(recipe), end="")

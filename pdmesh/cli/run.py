@@ -1,4 +1,4 @@
-"""pdmesh run"""
+"""`pdmesh run` launches a recipe, runs its jobs and records them."""
 
 import asyncio
 import json
@@ -12,21 +12,22 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.cli.options import Launcher, Model, Overrides, RecipeFile, Variant
+from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
 from pdmesh.client.gateway import Json
 from pdmesh.config.settings import Settings
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import launchers
-from pdmesh.launch.plan import Plan, expand, for_supervisor, with_defaults, with_profiling
-from pdmesh.launch.process import until_signal
-from pdmesh.launch.supervisor import ChildExitError, Running, Supervisor
-from pdmesh.recipes.load import Changes, checked
+from pdmesh.launch.plan import LaunchPlan, expand, for_supervisor, with_defaults, with_profiling
+from pdmesh.launch.supervisor import ChildExitError, RunningMesh, Supervisor
+from pdmesh.recipes.load import RecipeOptions, load_checked
 from pdmesh.recipes.recipe import Recipe
+from pdmesh.runtime.process import until_signal
 from pdmesh.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
 SHOWN_LOG_LINES = 8
+MASK = "**********"
 LOOKS_SECRET = r"(?i).*(token|key|secret|password|credential|auth|headers).*"
 
 
@@ -39,96 +40,115 @@ def run(
     model: Model = None,
     overrides: Overrides = None,
     variant: Variant = None,
-    launcher: Launcher = "local",
+    launcher: LauncherName = "local",
     output: Annotated[
         Path | None, typer.Option(help="The results folder.", show_default="a new one in results/")
     ] = None,
 ) -> None:
     """Launch a recipe, run its benchmark and evaluation, record them, and tear it down."""
-    from pdmesh.bench import report, results  # Loads numpy, which other commands don't need.
+    from pdmesh.bench import results  # This loads numpy, which other commands don't need.
 
     configure_logs("run", "info")
-    recipes = checked(file, Changes(model, overrides or [], variant), os.environ)
+    recipes = load_checked(file, RecipeOptions(model, overrides or [], variant), os.environ)
     if not all(recipe.benchmark or recipe.evaluation for recipe in recipes):
         raise StartupError(f"{file} has no benchmark or evaluation; `pdmesh up` would serve it")
     root = output or results.default_folder(Path(file).stem)
     if len(recipes) == 1:
-        _run(recipes[0], launcher, root)
-        return
-    folders = [root / f"{at:02}-{results.slug(r.name)}" for at, r in enumerate(recipes, 1)]
+        _run_recipe(recipes[0], launcher, root)
+    else:
+        _run_variants(recipes, launcher, root)
+
+
+def _run_variants(recipes: list[Recipe], launcher_name: str, root: Path) -> None:
+    """A variant that fails doesn't stop the others. One report compares them all."""
+    from pdmesh.bench import report, results
+
+    recorded = []
     failed = []
-    for recipe, folder in zip(recipes, folders, strict=True):
+    for number, recipe in enumerate(recipes, 1):
+        folder = root / f"{number:02}-{results.slug(recipe.name)}"
         try:
-            _run(recipe, launcher, folder)
+            _run_recipe(recipe, launcher_name, folder)
         except InterruptedRunError:
             raise
         except ExitError as error:
             log.error("%s: %s", recipe.name, error)
             failed.append(recipe.name)
-    if runs := [results.read(folder) for folder in folders if (folder / results.FILE).exists()]:
+        if (folder / results.FILE).exists():
+            recorded.append(folder)
+    if recorded:
+        runs = [results.read(folder) for folder in recorded]
         (root / "report.html").write_text(report.render(runs, by_item=False), "utf-8")
         print(f"all variants: {root / 'report.html'}")
     if failed:
         raise ExitError(f"{len(failed)} of {len(recipes)} variants failed: {'; '.join(failed)}")
 
 
-def _run(recipe: Recipe, launcher_name: str, folder: Path) -> None:
-    from pdmesh.bench import results
-
+def _launcher(recipe: Recipe, name: str, folder: Path) -> launchers.Launcher:
     if recipe.profiling and recipe.profiling.type == "nsys" and not shutil.which("nsys"):
         raise StartupError("nsys isn't installed; install it, or --set profiling.type=torch")
     plan = for_supervisor(expand(with_profiling(recipe, str(folder.resolve() / "profiles"))))
     plan = replace(plan, gateway=with_defaults(plan.gateway, port=0))
-    launcher = launchers.choose(launcher_name, plan, recipe.resources, folder / "logs")
+    return launchers.choose(name, plan, recipe.resources, folder / "logs")
+
+
+def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
+    from pdmesh.bench import results
+
+    launcher = _launcher(recipe, launcher_name, folder)
+    plan = launcher.plan
     benchmark = recipe.benchmark
     if benchmark and benchmark.vocab_size is None:
         benchmark = benchmark.model_copy(update={"vocab_size": launcher.vocab_size})
     jobs = results.Jobs(benchmark, recipe.evaluation)
+    has_admin_routes = plan.gateway.admin_api_key or not plan.gateway.api_key
     with results.recording(folder, recipe.name) as result:
-        result["settings"] = _resolved(launcher.plan)
-        done, is_finished = asyncio.Event(), False
+        result["settings"] = _recorded_settings(plan)
+        stop = asyncio.Event()
+        is_finished = False
 
-        async def on_ready(mesh: Running) -> None:
+        async def on_ready(mesh: RunningMesh) -> None:
             nonlocal is_finished
             log.info("%s is ready at %s", recipe.name, mesh.gateway.url)
             await jobs.run(mesh.gateway, result)
-            if plan.gateway.admin_api_key or not plan.gateway.api_key:
+            if has_admin_routes:
                 result["workers"] = (await mesh.gateway.get("/mesh"))["workers"]
             is_finished = True
-            done.set()
+            stop.set()
 
         try:
             supervisor = Supervisor(launcher, on_ready, restarts=False)
-            asyncio.run(until_signal(supervisor.run(done), done))
+            asyncio.run(until_signal(supervisor.run(stop), stop))
         except ChildExitError as error:
-            said = (folder / "logs" / f"{error.name}.log").read_text(errors="replace").splitlines()
-            raise ExitError("\n  ".join([f"{error}:", *said[-SHOWN_LOG_LINES:]])) from None
+            logged = (folder / "logs" / f"{error.name}.log").read_text(errors="replace")
+            last_lines = logged.splitlines()[-SHOWN_LOG_LINES:]
+            raise ExitError("\n  ".join([f"{error}:", *last_lines])) from None
         if not is_finished:
             raise InterruptedRunError("it was interrupted")
-        _check_profiles(launcher.plan)
+        _check_profiles(plan)
 
 
-def _resolved(plan: Plan) -> Json:
-    """Secrets are masked."""
+def _recorded_settings(plan: LaunchPlan) -> Json:
+    """Returns every process's settings and variables, with the secrets masked."""
 
-    def dump(settings: Settings, owner: str | None) -> Json:
-        variables = plan.environments.get(owner, {}).items()
-        shown = {k: "**********" if re.fullmatch(LOOKS_SECRET, k) else v for k, v in variables}
-        return {**json.loads(settings.model_dump_json()), "environment": shown}
+    def dump(settings: Settings, worker_id: str | None) -> Json:
+        variables = {
+            name: MASK if re.fullmatch(LOOKS_SECRET, name) else value
+            for name, value in plan.environments.get(worker_id, {}).items()
+        }
+        return {**json.loads(settings.model_dump_json()), "environment": variables}
 
-    workers = {worker.worker_id: dump(worker, worker.worker_id) for worker in plan.workers}
     return {
         "bootstrap": dump(plan.bootstrap, None),
         "gateway": dump(plan.gateway, None),
-        **{str(k): v for k, v in workers.items()},
+        **{str(worker.worker_id): dump(worker, worker.worker_id) for worker in plan.workers},
     }
 
 
-def _check_profiles(plan: Plan) -> None:
+def _check_profiles(plan: LaunchPlan) -> None:
     for worker in plan.workers:
-        if worker.profile_steps and not list(
-            Path(worker.profile_dir).glob(f"{worker.worker_id}.*")
-        ):
+        profiles = Path(worker.profile_dir).glob(f"{worker.worker_id}.*")
+        if worker.profile_steps and not any(profiles):
             raise ExitError(
                 f"{worker.worker_id} left no profile in {worker.profile_dir}: the job must last "
                 f"through its steps {worker.profile_steps}, and every node must see that folder"

@@ -1,4 +1,4 @@
-"""pdmesh status"""
+"""`pdmesh status` shows a running mesh, watches it, or waits until it is ready."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from rich.text import Text
 
 from pdmesh.cli.options import AdminKey, AsJson, Url
 from pdmesh.cli.status_view import mesh_view
-from pdmesh.client.gateway import DEFAULT_URL, Gateway, GatewayError
+from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
 from pdmesh.errors import StartupError
 
 REFRESH_S = 1.0
@@ -30,8 +30,9 @@ def status(
     ] = False,
 ) -> None:
     """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""
-    gateway, console = Gateway(url, admin_api_key), Console(markup=False, highlight=False)
-    if watch + wait + as_json > 1:
+    gateway = GatewayClient(url, admin_api_key)
+    console = Console(markup=False, highlight=False)
+    if [watch, wait, as_json].count(True) > 1:
         raise StartupError("give only one of --watch, --wait and --json")
     if wait:
         asyncio.run(_wait(gateway))
@@ -43,33 +44,35 @@ def status(
 
     async def show() -> int:
         async with gateway:
-            mesh, obstacle = await gateway.get("/mesh"), await gateway.why_not_ready()
+            mesh = await gateway.get("/mesh")
+            why_not_ready = await gateway.why_not_ready()
         if as_json:
             print(json.dumps(mesh, indent=2))
         else:
-            console.print(mesh_view(mesh, obstacle))
-        return 1 if obstacle else 0
+            console.print(mesh_view(mesh, why_not_ready))
+        return 1 if why_not_ready else 0
 
     raise typer.Exit(asyncio.run(show()))
 
 
-async def _wait(gateway: Gateway) -> None:
+async def _wait(gateway: GatewayClient) -> None:
     async with gateway:
-        said = None
-        while obstacle := await gateway.why_not_ready():
-            if obstacle != said:
-                print(f"not ready: {obstacle}", flush=True)
-            said = obstacle
+        last_printed = None
+        while why_not_ready := await gateway.why_not_ready():
+            if why_not_ready != last_printed:
+                print(f"not ready: {why_not_ready}", flush=True)
+            last_printed = why_not_ready
             await asyncio.sleep(REFRESH_S)
     print(f"pdmesh is ready at {gateway.url}")
 
 
-async def _watch(gateway: Gateway, console: Console) -> None:
+async def _watch(gateway: GatewayClient, console: Console) -> None:
     """On a terminal each view replaces the last. Otherwise they follow each other."""
 
     async def view() -> RenderableType:
         try:
-            mesh, recent = await gateway.get("/mesh"), await gateway.get("/requests")
+            mesh = await gateway.get("/mesh")
+            recent = await gateway.get("/requests")
         except GatewayError as error:
             return Text(str(error))
         return mesh_view(mesh, await gateway.why_not_ready(), recent["requests"])

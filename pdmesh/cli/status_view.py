@@ -1,4 +1,4 @@
-"""A mesh and its recent requests, for a terminal."""
+"""Draws a mesh and its recent requests for a terminal."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ from pdmesh.client.gateway import Json
 COLUMNS = ["worker", "state", "address", "active", "pages", "cached", "prefilled", "KV read"]
 SHOWN_REQUESTS = 10
 WATERFALL_WIDTH = 28
-# Where stages overlap, the later one here is shown.
+# Each stage has a letter and a colour. Where stages overlap, the one listed later is shown.
 MARKS = {
     "queue": ("q", "bright_black"),
     "prefill_queue": ("q", "bright_black"),
@@ -23,11 +23,13 @@ MARKS = {
 
 
 def _plain(text: str) -> Text:
-    """A peer's words can't move the cursor."""
+    """Blanks control characters, so that text from a worker can't move the cursor."""
     return Text("".join(character if character.isprintable() else " " for character in text))
 
 
-def mesh_view(mesh: Json, obstacle: str | None, requests: Sequence[Json] = ()) -> RenderableType:
+def mesh_view(
+    mesh: Json, why_not_ready: str | None, requests: Sequence[Json] = ()
+) -> RenderableType:
     table = Table(*COLUMNS, box=None, pad_edge=False)
     for worker in mesh["workers"]:
         cells = [
@@ -40,7 +42,9 @@ def mesh_view(mesh: Json, obstacle: str | None, requests: Sequence[Json] = ()) -
         table.add_row(*(_plain(str(cell)) for cell in cells))
     notes = [_plain(note) for worker in mesh["workers"] for note in _notes(worker)]
     parts: list[RenderableType] = [
-        _plain(f"{mesh['model']}: " + (f"not ready, {obstacle}" if obstacle else "ready")),
+        _plain(
+            f"{mesh['model']}: " + (f"not ready, {why_not_ready}" if why_not_ready else "ready")
+        ),
         _plain(f"gRPC {mesh['grpc']}, bootstrap {mesh['bootstrap']}"),
         "",
         table,
@@ -58,9 +62,11 @@ def _notes(worker: Json) -> Iterator[str]:
         agreed = pair["transport"] and f"{pair['transport']}, {pair['terms']}"
         detail = pair["reason"] or agreed or "handshake under way"
         yield f"{pair['prefill']} -> {name}: {pair['state']}, {detail}"
-    yield from (f"{name} fell back: {kind} x{n}" for kind, n in worker["fallbacks"].items())
+    for kind, count in worker["fallbacks"].items():
+        yield f"{name} fell back: {kind} x{count}"
     if checked := worker["guesses_checked"]:
-        yield f"{name} accepted {worker['guesses_accepted'] / checked:.0%} of {checked} guesses"
+        acceptance = worker["guesses_accepted"] / checked
+        yield f"{name} accepted {acceptance:.0%} of {checked} draft tokens"
     if worker["requests_retracted"]:
         yield f"{name} ran out of pages, and retracted x{worker['requests_retracted']}"
     if worker["pages_quarantined"]:
@@ -68,14 +74,14 @@ def _notes(worker: Json) -> Iterator[str]:
 
 
 def _requests(requests: Sequence[Json]) -> Table:
-    columns = "trace", "tokens", "first", "whole", "outcome", "queue prefill transfer decode"
+    columns = "trace", "tokens", "TTFT", "total", "outcome", "queue prefill transfer decode"
     table = Table(*columns, box=None, pad_edge=False)
     for request in requests[:SHOWN_REQUESTS]:
-        first_s = request["first_token_s"]
+        ttft_s = request["first_token_s"]
         table.add_row(
             request["trace_id"][:8],
             f"{request['prompt_tokens']}+{request['completion_tokens']}",
-            "" if first_s is None else f"{first_s:.2f} s",
+            "" if ttft_s is None else f"{ttft_s:.2f} s",
             f"{request['duration_s']:.2f} s",
             ", ".join([request["outcome"], *request["failovers"]]),
             _waterfall(request),
@@ -84,10 +90,11 @@ def _requests(requests: Sequence[Json]) -> Table:
 
 
 def _waterfall(request: Json) -> Text:
-    cells, scale = [(" ", "")] * WATERFALL_WIDTH, WATERFALL_WIDTH / request["duration_s"]
+    cells = [(" ", "")] * WATERFALL_WIDTH
+    scale = WATERFALL_WIDTH / request["duration_s"]
     for stage in sorted(request["stages"], key=lambda stage: list(MARKS).index(stage["name"])):
         first = min(int(stage["start_s"] * scale), WATERFALL_WIDTH - 1)
         last = min(round((stage["start_s"] + stage["duration_s"]) * scale), WATERFALL_WIDTH)
-        for at in range(first, max(first + 1, last)):
-            cells[at] = MARKS[stage["name"]]
+        for column in range(first, max(first + 1, last)):
+            cells[column] = MARKS[stage["name"]]
     return Text.assemble(*cells)

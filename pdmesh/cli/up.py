@@ -1,4 +1,4 @@
-"""pdmesh up"""
+"""`pdmesh up` starts a whole mesh and serves."""
 
 import asyncio
 import logging
@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from pdmesh.cli.chat import print_answer
-from pdmesh.cli.options import Launcher, Overrides, Variant
-from pdmesh.client.gateway import GatewayError
+from pdmesh.cli.options import LauncherName, Overrides, Variant
+from pdmesh.client.gateway import GatewayClient, GatewayError
 from pdmesh.config.settings import DEFAULT_HTTP_PORT, DEFAULT_MODEL
 from pdmesh.errors import StartupError
 from pdmesh.launch import launchers
-from pdmesh.launch.plan import Wishes, expand, for_supervisor, recipe_of
-from pdmesh.launch.process import until_signal
-from pdmesh.launch.supervisor import Running, Supervisor
-from pdmesh.recipes import load, rules
+from pdmesh.launch.plan import UpOptions, default_recipe, expand, for_supervisor
+from pdmesh.launch.supervisor import RunningMesh, Supervisor
+from pdmesh.recipes import rules
 from pdmesh.recipes.findings import Findings, report
-from pdmesh.recipes.recipe import Recipe
+from pdmesh.recipes.load import RecipeOptions, load_single
+from pdmesh.runtime.process import until_signal
 from pdmesh.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,8 @@ SAMPLE_TOKENS = 128
 
 def up(
     file: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="The options win over it.")
+        str | None,
+        typer.Argument(metavar="[RECIPE]", help="A recipe to serve. The options win over it."),
     ] = None,
     model: Annotated[
         str | None,
@@ -54,53 +55,64 @@ def up(
     ] = None,
     overrides: Overrides = None,
     variant: Variant = None,
-    launcher: Launcher = "local",
+    launcher: LauncherName = "local",
     sample: Annotated[
         str | None, typer.Option(metavar="QUESTION", help="Stream an answer to this once ready.")
     ] = None,
 ) -> None:
     """Start a whole mesh, and serve until Ctrl-C."""
-    started, overrides = time.monotonic(), overrides or []
+    started = time.monotonic()
     configure_logs("up", "info")
     if file:
-        given = {"gateway.host": host, "gateway.port": port, "workers.transport": transport}
-        given |= {"prefill.count": prefill or None, "decode.count": decode}
-        options = [f"{path}={value}" for path, value in given.items() if value is not None]
-        overrides = [*options, *overrides, *["prefill="] * (prefill == 0)]
-        recipe = load.only(file, load.Changes(model, overrides, variant), os.environ)
+        values = {
+            "gateway.host": host,
+            "gateway.port": port,
+            "workers.transport": transport,
+            "prefill.count": prefill or None,
+            "decode.count": decode,
+        }
+        changes = [f"{path}={value}" for path, value in values.items() if value is not None]
+        changes += overrides or []
+        if prefill == 0:
+            changes.append("prefill=")  # An empty value removes the prefill workers.
+        recipe = load_single(file, RecipeOptions(model, changes, variant), os.environ)
     elif variant:
         raise StartupError("--variant needs a recipe")
     else:
-        counts = 1 if prefill is None else prefill, decode or 1
-        recipe = _from_options(Wishes(model, host, port, *counts, transport, overrides))
+        num_prefill = 1 if prefill is None else prefill
+        options = UpOptions(model, host, port, num_prefill, decode or 1, transport, overrides or [])
+        recipe = default_recipe(options, os.environ)
+        report(Findings(dict.fromkeys(rules.check(recipe))))
     configure_logs("up", "info", recipe.gateway.log_format)
     chosen = launchers.choose(launcher, for_supervisor(expand(recipe)), recipe.resources)
 
-    async def on_ready(mesh: Running) -> None:
-        gateway, elapsed_s = mesh.gateway, time.monotonic() - started
-        print(
-            f"pdmesh is ready after {elapsed_s:.1f} s, serving {recipe.gateway.model_name}\n"
-            f"  page        {gateway.url}/\n"
-            f"  OpenAI API  {gateway.url}/v1\n"
-            f"  gRPC        {mesh.grpc_address}\n"
-            f"  bootstrap   {mesh.bootstrap_address}"
-            + (f", with the token in {mesh.token_path}" if mesh.token_path else ""),
-            flush=True,
-        )
-        try:
-            if sample:
-                print(f"\n> {sample}", flush=True)
-                question = {"role": "user", "content": sample}
-                await print_answer(gateway, [question], max_tokens=SAMPLE_TOKENS, temperature=0)
-                print("\nServing until Ctrl-C.", flush=True)
-        except GatewayError as error:
-            log.warning("%s", error)
+    async def on_ready(mesh: RunningMesh) -> None:
+        _print_addresses(mesh, recipe.gateway.model_name, time.monotonic() - started)
+        if sample:
+            await _print_sample(mesh.gateway, sample)
 
     drain = asyncio.Event()
     asyncio.run(until_signal(Supervisor(chosen, on_ready).run(drain), drain))
 
 
-def _from_options(wishes: Wishes) -> Recipe:
-    recipe = recipe_of(wishes, os.environ)
-    report(Findings(dict.fromkeys(rules.check(recipe))))
-    return recipe
+def _print_addresses(mesh: RunningMesh, model_name: str, elapsed_s: float) -> None:
+    token = f", with the token in {mesh.token_path}" if mesh.token_path else ""
+    print(
+        f"pdmesh is ready after {elapsed_s:.1f} s, serving {model_name}\n"
+        f"  page        {mesh.gateway.url}/\n"
+        f"  OpenAI API  {mesh.gateway.url}/v1\n"
+        f"  gRPC        {mesh.grpc_address}\n"
+        f"  bootstrap   {mesh.bootstrap_address}{token}",
+        flush=True,
+    )
+
+
+async def _print_sample(gateway: GatewayClient, question: str) -> None:
+    print(f"\n> {question}", flush=True)
+    messages = [{"role": "user", "content": question}]
+    try:
+        await print_answer(gateway, messages, max_tokens=SAMPLE_TOKENS, temperature=0)
+    except GatewayError as error:
+        log.warning("%s", error)
+    else:
+        print("\nServing until Ctrl-C.", flush=True)

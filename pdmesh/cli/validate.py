@@ -1,4 +1,4 @@
-"""pdmesh validate"""
+"""`pdmesh validate` reports the mistakes in recipes."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from pdmesh.cli.options import AsJson, Model, Overrides
-from pdmesh.recipes.load import Changes, Loaded, load
+from pdmesh.recipes.load import LoadedFile, RecipeOptions, load
 
 JSON_VERSION = 1
 
@@ -24,19 +24,24 @@ def validate(
     as_json: AsJson = False,
 ) -> None:
     """Find the mistakes in recipes, without loading a model. Exits with 1 on an error."""
-    files = [file for path in paths for file in sorted(path.rglob("*.y*ml")) or [path]]
-    results = [load(str(file), Changes(model, overrides or []), os.environ) for file in files]
+    options = RecipeOptions(model, overrides or [])
+    results = [load(str(file), options, os.environ) for path in paths for file in _files(path)]
     if as_json:
-        print(
-            json.dumps({"version": JSON_VERSION, "files": list(map(_as_json, results))}, indent=2)
-        )
+        files = [_as_json(loaded) for loaded in results]
+        print(json.dumps({"version": JSON_VERSION, "files": files}, indent=2))
     else:
         for loaded in results:
             _print(loaded, keys)
-    raise typer.Exit(any(loaded.findings.errors for loaded in results))
+    if any(loaded.findings.errors for loaded in results):
+        raise typer.Exit(1)
 
 
-def _as_json(loaded: Loaded) -> dict[str, object]:
+def _files(path: Path) -> list[Path]:
+    """Returns a folder's YAML files, or else the path itself."""
+    return sorted(path.rglob("*.y*ml")) or [path]
+
+
+def _as_json(loaded: LoadedFile) -> dict[str, object]:
     return {
         "file": loaded.file,
         "is_valid": not loaded.findings.errors,
@@ -46,15 +51,16 @@ def _as_json(loaded: Loaded) -> dict[str, object]:
     }
 
 
-def _print(loaded: Loaded, with_keys: bool) -> None:
+def _print(loaded: LoadedFile, with_keys: bool) -> None:
     findings = loaded.findings
-    for report in sorted(findings.keys, key=lambda report: report.line) if with_keys else ():
-        print(f"{loaded.file}:{report.line}: {report.status}: {report.key}: {report.detail}")
+    if with_keys:
+        for report in sorted(findings.keys, key=lambda report: report.line):
+            print(f"{loaded.file}:{report.line}: {report.status}: {report.key}: {report.detail}")
     for finding in findings.by_line:
         print(finding.describe(loaded.file))
-    parts = [
-        f"errors {len(findings.errors)}, warnings {len(findings.found) - len(findings.errors)}"
-    ]
-    parts += [f"{len(loaded.recipes)} variants"] * (len(loaded.recipes) > 1)
-    parts += [f"keys {loaded.key_counts}"] * bool(findings.keys)
-    print(f"{loaded.file}: {'not valid' if findings.errors else 'valid'} ({'; '.join(parts)})")
+    summary = f"errors {len(findings.errors)}, warnings {len(findings.warnings)}"
+    if len(loaded.recipes) > 1:
+        summary += f"; {len(loaded.recipes)} variants"
+    if findings.keys:
+        summary += f"; keys {loaded.key_counts}"
+    print(f"{loaded.file}: {'not valid' if findings.errors else 'valid'} ({summary})")

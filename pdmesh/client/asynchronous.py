@@ -1,4 +1,4 @@
-"""The asyncio client. Its arguments are the blocking one's."""
+"""The asyncio client. Its methods take the same arguments as the blocking client's."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,15 +8,18 @@ from typing import Any, Self, Unpack
 import grpc
 
 from pdmesh.client import messages
-from pdmesh.client.connection import Connection
-from pdmesh.client.errors import CallCancelledError, translated
+from pdmesh.client.endpoint import Endpoint
+from pdmesh.client.errors import CallCancelledError, translate_errors
 from pdmesh.client.messages import Answer, Message, Options, Piece, Prompt
 from pdmesh.v1.inference_pb2 import DetokenizeRequest, ListModelsRequest, Model
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 
 
 class AsyncStream:
-    """Leaving its `async with` block cancels what is left, as does cancelling its reader."""
+    """The pieces of a call's answers.
+
+    Leaving the `async with` block cancels the call, and so does cancelling the task that reads it.
+    """
 
     def __init__(self, call: Any) -> None:
         self._call = call
@@ -26,7 +29,7 @@ class AsyncStream:
 
     async def __anext__(self) -> Piece:
         try:
-            with translated():
+            with translate_errors():
                 piece = await self._call.read()
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
@@ -47,7 +50,7 @@ class AsyncStream:
 
 
 class AsyncClient:
-    """Make it within the event loop that will use it."""
+    """Create the client within the event loop that will use it."""
 
     def __init__(
         self,
@@ -57,8 +60,8 @@ class AsyncClient:
         tls: bool | str | Path = False,
         timeout_s: float | None = None,
     ) -> None:
-        self._connection = Connection(address, api_key, tls, timeout_s)
-        self._channel: grpc.aio.Channel = self._connection.open(grpc.aio)
+        self._endpoint = Endpoint(address, api_key, tls, timeout_s)
+        self._channel: grpc.aio.Channel = self._endpoint.open_channel(grpc.aio)
         self._stub = InferenceStub(self._channel)
 
     async def generate(
@@ -91,23 +94,23 @@ class AsyncClient:
         self, prompts: Sequence[Prompt], n: int, timeout_s: float | None, options: Options
     ) -> AsyncStream:
         request = messages.generate_request(prompts, n, options)
-        return AsyncStream(self._stub.Generate(request, **self._connection.call_options(timeout_s)))
+        return AsyncStream(self._stub.Generate(request, **self._endpoint.call_options(timeout_s)))
 
     async def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
-        with translated():
+        with translate_errors():
             request = messages.tokenize_request(prompt)
-            reply = await self._stub.Tokenize(request, **self._connection.call_options())
+            reply = await self._stub.Tokenize(request, **self._endpoint.call_options())
         return list(reply.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        with translated():
+        with translate_errors():
             request = DetokenizeRequest(token_ids=token_ids)
-            reply = await self._stub.Detokenize(request, **self._connection.call_options())
+            reply = await self._stub.Detokenize(request, **self._endpoint.call_options())
         return str(reply.text)
 
     async def models(self) -> list[Model]:
-        with translated():
-            call = self._stub.ListModels(ListModelsRequest(), **self._connection.call_options())
+        with translate_errors():
+            call = self._stub.ListModels(ListModelsRequest(), **self._endpoint.call_options())
             return list((await call).models)
 
     async def close(self) -> None:

@@ -7,15 +7,15 @@ from typing import Any, Self, Unpack
 import grpc
 
 from pdmesh.client import messages
-from pdmesh.client.connection import Connection
-from pdmesh.client.errors import translated
+from pdmesh.client.endpoint import Endpoint
+from pdmesh.client.errors import translate_errors
 from pdmesh.client.messages import Answer, Message, Options, Piece, Prompt
 from pdmesh.v1.inference_pb2 import DetokenizeRequest, ListModelsRequest, Model
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 
 
 class Stream:
-    """The pieces of a call's answers. Leaving its `with` block cancels what is left."""
+    """The pieces of a call's answers. Leaving its `with` block cancels the call."""
 
     def __init__(self, call: Any) -> None:
         self._call = call
@@ -24,12 +24,12 @@ class Stream:
         return self
 
     def __next__(self) -> Piece:
-        with translated():
+        with translate_errors():
             piece: Piece = next(self._call)
         return piece
 
     def cancel(self) -> None:
-        """Stops the work on every worker. Any thread may call it."""
+        """Stops the work on every worker. Any thread may call this."""
         self._call.cancel()
 
     def __enter__(self) -> Self:
@@ -40,7 +40,7 @@ class Stream:
 
 
 class Client:
-    """Threads may share one."""
+    """Several threads may share one client."""
 
     def __init__(
         self,
@@ -50,13 +50,13 @@ class Client:
         tls: bool | str | Path = False,
         timeout_s: float | None = None,
     ) -> None:
-        """`address` is the gateway's gRPC HOST:PORT, and `api_key` by default PDMESH_API_KEY.
+        """`address` is the gateway's gRPC HOST:PORT, and `api_key` defaults to PDMESH_API_KEY.
 
         `tls` is True to trust the usual authorities, or the PEM file of the one to trust.
         `timeout_s` is the deadline of each whole call that gives none of its own.
         """
-        self._connection = Connection(address, api_key, tls, timeout_s)
-        self._channel: grpc.Channel = self._connection.open(grpc)
+        self._endpoint = Endpoint(address, api_key, tls, timeout_s)
+        self._channel: grpc.Channel = self._endpoint.open_channel(grpc)
         self._stub = InferenceStub(self._channel)
 
     def generate(
@@ -72,7 +72,7 @@ class Client:
         timeout_s: float | None = None,
         **options: Unpack[Options],
     ) -> list[Answer]:
-        """`n` answers to the first prompt, then to the second, and so on."""
+        """Returns `n` answers to the first prompt, then to the second, and so on."""
         with self._start(prompts, n, timeout_s, options) as stream:
             return messages.collect(stream)
 
@@ -90,21 +90,21 @@ class Client:
         self, prompts: Sequence[Prompt], n: int, timeout_s: float | None, options: Options
     ) -> Stream:
         request = messages.generate_request(prompts, n, options)
-        return Stream(self._stub.Generate(request, **self._connection.call_options(timeout_s)))
+        return Stream(self._stub.Generate(request, **self._endpoint.call_options(timeout_s)))
 
     def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
-        with translated():
+        with translate_errors():
             request = messages.tokenize_request(prompt)
-            return list(self._stub.Tokenize(request, **self._connection.call_options()).token_ids)
+            return list(self._stub.Tokenize(request, **self._endpoint.call_options()).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        with translated():
+        with translate_errors():
             request = DetokenizeRequest(token_ids=token_ids)
-            return str(self._stub.Detokenize(request, **self._connection.call_options()).text)
+            return str(self._stub.Detokenize(request, **self._endpoint.call_options()).text)
 
     def models(self) -> list[Model]:
-        with translated():
-            reply = self._stub.ListModels(ListModelsRequest(), **self._connection.call_options())
+        with translate_errors():
+            reply = self._stub.ListModels(ListModelsRequest(), **self._endpoint.call_options())
         return list(reply.models)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What the client raises."""
+"""The client's errors, and how gRPC's status codes map to them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ class PdmeshError(Exception):
     """A call failed. This class itself stands for a fault in the gateway."""
 
     field: str | None = None
-    """The parameter at fault, if one is."""
+    """The name of the invalid parameter, if the gateway gave one."""
     retry_after_s: float | None = None
 
 
 class InvalidRequestError(PdmeshError):
-    """Sending it again won't help."""
+    """The request is invalid, so sending it again won't help."""
 
 
 class AuthenticationError(PdmeshError):
@@ -39,14 +39,14 @@ class UnavailableError(PdmeshError):
 
 
 class DeadlineExceededError(PdmeshError, TimeoutError):
-    """`timeout_s` passed."""
+    """The call took longer than `timeout_s`."""
 
 
 class CallCancelledError(PdmeshError):
     """The stream was read after `cancel`."""
 
 
-KINDS: dict[grpc.StatusCode, type[PdmeshError]] = {
+ERRORS_BY_CODE: dict[grpc.StatusCode, type[PdmeshError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
     grpc.StatusCode.NOT_FOUND: NotFoundError,
@@ -59,7 +59,7 @@ KINDS: dict[grpc.StatusCode, type[PdmeshError]] = {
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
@@ -67,15 +67,17 @@ def translated() -> Iterator[None]:
 
 
 def _typed(call: Any) -> PdmeshError:
-    encoded = next((v for key, v in call.trailing_metadata() or () if key == DETAILS_KEY), b"")
-    fault, retry = error_details_pb2.BadRequest(), error_details_pb2.RetryInfo()
+    metadata = call.trailing_metadata() or ()
+    encoded = next((value for key, value in metadata if key == DETAILS_KEY), b"")
+    bad_request = error_details_pb2.BadRequest()
+    retry = error_details_pb2.RetryInfo()
     for packed in status_pb2.Status.FromString(encoded).details:
-        packed.Unpack(fault)
+        packed.Unpack(bad_request)
         packed.Unpack(retry)
-    kind = KINDS.get(call.code(), PdmeshError)
+    kind = ERRORS_BY_CODE.get(call.code(), PdmeshError)
     if kind is OverloadedError and not retry.HasField("retry_delay"):
         kind = InvalidRequestError  # gRPC uses the same code for a message that is too large.
     error = kind(call.details())
-    error.field = next((violation.field for violation in fault.field_violations), None)
+    error.field = next((violation.field for violation in bad_request.field_violations), None)
     error.retry_after_s = retry.retry_delay.ToMilliseconds() / 1000 or None
     return error

@@ -1,4 +1,4 @@
-"""A small client for a gateway, or for any server with OpenAI's API."""
+"""A small HTTP client for a gateway, or for any server with OpenAI's API."""
 
 import hashlib
 import ssl
@@ -13,6 +13,9 @@ import orjson
 from pdmesh.errors import ExitError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+CONNECT_TIMEOUT_S = 10
+READ_TIMEOUT_S = 1200
+EVENT_PREFIX = b"data:"
 Json = dict[str, Any]
 
 
@@ -20,9 +23,9 @@ class GatewayError(ExitError):
     """The server couldn't be reached, or answered with an error."""
 
 
-class Gateway:
+class GatewayClient:
     def __init__(self, url: str, key: str | None = None, certificate: str | None = None) -> None:
-        """With the file of the server's own `certificate`, that one is trusted and no other."""
+        """`certificate` is the server's own PEM file. If it is given, no other is trusted."""
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._certificate = certificate
         url = url if "://" in url else f"http://{url}"
@@ -35,7 +38,7 @@ class Gateway:
                 limit=0, force_close=True, ssl=_trust(self._certificate)
             ),
             headers=self._headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=1200),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=READ_TIMEOUT_S),
         )
         return self
 
@@ -43,7 +46,7 @@ class Gateway:
         await self._session.close()
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except aiohttp.ClientSSLError as error:
@@ -52,17 +55,17 @@ class Gateway:
         except aiohttp.ClientConnectorError:
             raise GatewayError(f"nothing answers at {self.url}; is `pdmesh up` running?") from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            reason = f"{type(error).__name__} {error}"  # Its repr would show the key.
+            reason = f"{type(error).__name__} {error}"  # The error's repr would show the key.
             raise GatewayError(f"the request to {self.url} failed: {reason}") from None
 
     async def get(self, path: str) -> Json:
-        with self._translated():
+        with self._translate_errors():
             async with self._session.get(self.url + path) as response:
                 await _raise_for_status(response)
                 return dict(orjson.loads(await response.read()))
 
     async def post(self, path: str, body: Json) -> Json:
-        with self._translated():
+        with self._translate_errors():
             async with self._session.post(self.url + path, json=body) as response:
                 await _raise_for_status(response)
                 return dict(orjson.loads(await response.read()))
@@ -78,20 +81,21 @@ class Gateway:
         return str((await self.get("/v1/models"))["data"][0]["id"])
 
     async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
-        """The reply's events, as they arrive."""
-        with self._translated():
+        """Yields the reply's events, as they arrive."""
+        with self._translate_errors():
             async with self._session.post(
                 self.url + path, json=body | {"stream": True}
             ) as response:
                 await _raise_for_status(response)
                 async for line in response.content:
-                    if not line.startswith(b"data:"):
+                    if not line.startswith(EVENT_PREFIX):
                         continue
-                    if line[5:].strip() == b"[DONE]":
+                    data = line[len(EVENT_PREFIX) :]
+                    if data.strip() == b"[DONE]":
                         return
-                    event = orjson.loads(line[5:])
+                    event = orjson.loads(data)
                     if "error" in event:
-                        raise GatewayError(_message(event))
+                        raise GatewayError(_error_message(event))
                     yield event
         raise GatewayError("the stream ended early")
 
@@ -114,11 +118,11 @@ def _trust(certificate: str | None) -> aiohttp.Fingerprint | bool:
 async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         try:
-            message = _message(orjson.loads(await response.read()))
+            message = _error_message(orjson.loads(await response.read()))
         except (ValueError, KeyError, TypeError, AttributeError):
             message = f"{response.url} answered {response.status} {response.reason}"
         raise GatewayError(message)
 
 
-def _message(body: Json) -> str:
+def _error_message(body: Json) -> str:
     return str(body.get("reason") or body["error"]["message"])

@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
 
 
 Prompt = str | Sequence[int] | Sequence[Message]
-"""A text, its tokens, or a conversation."""
+"""A prompt is a text, its token ids, or a conversation."""
 
 
 @dataclass
@@ -67,9 +67,9 @@ class Answer:
     tool_calls: list[pb.ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     prompt: list[Token] = field(default_factory=list)
-    """Only with `echo`."""
+    """The prompt's tokens, which are filled in only with `echo`."""
     finish_reason: str = ""
-    """One of stop, length and tool_calls."""
+    """The reason is one of stop, length and tool_calls."""
     usage: pb.Usage = field(default_factory=pb.Usage)
 
     @property
@@ -85,14 +85,16 @@ class Answer:
 
 def collect(pieces: Iterable[Piece]) -> list[Answer]:
     answers: dict[int, Answer] = {}
-    names = None
+    first = None
     for piece in pieces:
-        names = names or (piece.request_id, piece.trace_id)
-        answer = answers.setdefault(piece.index, Answer(*names))
+        if first is None:
+            first = piece  # The ids are taken from the call's first piece.
+        answer = answers.setdefault(piece.index, Answer(first.request_id, first.trace_id))
         answer.text += piece.text
         answer.reasoning += piece.reasoning
         answer.tool_calls += piece.tool_calls
-        answer.tokens += [*piece.earlier_tokens, piece.token] if piece.HasField("token") else []
+        if piece.HasField("token"):
+            answer.tokens += [*piece.earlier_tokens, piece.token]
         answer.prompt += piece.prompt
         if piece.finish_reason:
             name = FinishReason.Name(piece.finish_reason)
@@ -105,7 +107,7 @@ def _is_chat(prompt: Prompt) -> bool:
     return any(isinstance(item, Mapping) for item in prompt[:1])
 
 
-def _fields(prompts: Sequence[Prompt], options: Options) -> dict[str, Any]:
+def _option_fields(options: Options) -> dict[str, Any]:
     fields: dict[str, Any] = dict(options)
     if unknown := fields.keys() - Options.__annotations__.keys():
         raise TypeError(f"there is no option {min(unknown)}")
@@ -117,23 +119,28 @@ def _fields(prompts: Sequence[Prompt], options: Options) -> dict[str, Any]:
         {**tool, "parameters": json.dumps(tool["parameters"]) if "parameters" in tool else ""}
         for tool in options.get("tools", ())
     ]
+    return fields
+
+
+def _prompt_fields(prompts: Sequence[Prompt]) -> dict[str, Any]:
     if isinstance(prompts, str):
         raise TypeError("prompts is a list of prompts, and not one text")
     if len(prompts) == 1:
         (only,) = prompts
-        name = "prompt" if isinstance(only, str) else "messages" if _is_chat(only) else "token_ids"
-        return fields | {name: only}
+        if isinstance(only, str):
+            return {"prompt": only}
+        return {"messages" if _is_chat(only) else "token_ids": only}
     if any(map(_is_chat, prompts)):
         raise InvalidRequestError("a conversation must be the only prompt of its call")
     batch = [{"text" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts]
-    return fields | {"prompts": batch}
+    return {"prompts": batch}
 
 
 def generate_request(prompts: Sequence[Prompt], n: int, options: Options) -> pb.GenerateRequest:
     if n < 1:
         raise InvalidRequestError("n: must be at least 1")
     try:
-        return pb.GenerateRequest(n=n, **_fields(prompts, options))
+        return pb.GenerateRequest(n=n, **_option_fields(options), **_prompt_fields(prompts))
     except ValueError as error:
         raise InvalidRequestError(str(error)) from None
 

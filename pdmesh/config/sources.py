@@ -2,82 +2,67 @@
 
 import argparse
 import difflib
-import typing
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NoReturn, TypeVar
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
-from pdmesh.config.settings import (
-    ALIASES,
-    ROLES,
-    SECRETS,
-    ClusterSettings,
-    Settings,
-    flag,
-    variable,
-)
+from pdmesh.config.fields import choices, description, shown_default
+from pdmesh.config.names import VARIABLE_PREFIX, canonical, flag, spellings, variable
+from pdmesh.config.settings import ROLES, SECRETS, ClusterSettings, GatewaySettings, Settings
+from pdmesh.config.topics import Topic, topic_of
 from pdmesh.errors import StartupError
 
 S = TypeVar("S", bound=BaseModel)
 
-
-def choices(field: FieldInfo) -> tuple[str, ...]:
-    if field.annotation is bool:
-        return "true", "false"
-    is_choice = typing.get_origin(field.annotation) is Literal
-    return typing.get_args(field.annotation) if is_choice else ()
+OVERRIDE_TARGETS = {role: [role] for role in ROLES} | {"workers": ["prefill", "decode"]}
 
 
-def description(field: FieldInfo) -> str:
-    return " ".join((field.description or "").split())
-
-
-def spellings(name: str) -> list[str]:
-    return [name, *(alias for alias, target in ALIASES.items() if target == name)]
-
-
-def _variables(kind: type[BaseModel], environ: Mapping[str, str]) -> dict[str, str]:
-    """By setting, the variable that sets it."""
-    if not (given := {key for key in environ if key.startswith("PDMESH_") and environ[key]}):
+def set_variables(kind: type[BaseModel], environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns, by setting, the variable that sets it. A setting's own name wins over an alias."""
+    given = {key for key in environ if key.startswith(VARIABLE_PREFIX) and environ[key]}
+    if not given:
         return {}
-    return {
-        name: variable(spelling)
-        for name in kind.model_fields
-        for spelling in reversed(spellings(name))
-        if variable(spelling) in given
-    }
+    variables: dict[str, str] = {}
+    for name in kind.model_fields:
+        for key in map(variable, spellings(name)):
+            if key in given:
+                variables.setdefault(name, key)
+    return variables
 
 
 def from_environment(kind: type[ClusterSettings], environ: Mapping[str, str]) -> dict[str, str]:
-    """For one of several processes. A port could suit only the gateway."""
-    values = {name: environ[key] for name, key in _variables(kind, environ).items()}
-    return {k: v for k, v in values.items() if k != "port" or "grpc_port" in kind.model_fields}
+    """Returns the variables' values for one process of a mesh. PDMESH_PORT is the gateway's."""
+    values = {name: environ[key] for name, key in set_variables(kind, environ).items()}
+    if not issubclass(kind, GatewaySettings):
+        values.pop("port", None)
+    return values
 
 
 def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, str]) -> S:
-    """Settings from `given`, then the environment, then the defaults."""
-    origins = {name: key for name, key in _variables(kind, environ).items() if name not in given}
+    """Takes each setting from `given`, or else from the environment, or else from its default."""
+    variables = {
+        name: key for name, key in set_variables(kind, environ).items() if name not in given
+    }
+    values: dict[str, object] = {name: environ[key] for name, key in variables.items()}
     try:
-        return kind.model_validate(
-            {name: environ[key] for name, key in origins.items()} | {**given}
-        )
+        return kind.model_validate(values | dict(given))
     except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            reason = problem["msg"].removeprefix("Value error, ")
-            if not problem["loc"] or problem["type"] == "missing":
-                problems.append(
-                    f"{flag(str(problem['loc'][0]))} is needed" if problem["loc"] else reason
-                )
-                continue
-            name = str(problem["loc"][0])
-            value = "not valid" if name in SECRETS else repr(problem["input"])
-            problems.append(
-                f"{origins.get(name, flag(name))} is {value}: {reason[0].lower()}{reason[1:]}"
-            )
+        problems = [_describe(problem, variables) for problem in error.errors()]
         raise StartupError("; ".join(problems)) from None
+
+
+def _describe(problem: ErrorDetails, variables: Mapping[str, str]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return reason
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag(name)} is needed"
+    value = "not valid" if name in SECRETS else repr(problem["input"])
+    return f"{variables.get(name, flag(name))} is {value}: {reason[0].lower()}{reason[1:]}"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -85,29 +70,37 @@ class _Parser(argparse.ArgumentParser):
         raise StartupError(message)
 
 
-def from_flags(kind: type[S], role: str, argv: Sequence[str], environ: Mapping[str, str]) -> S:
+def _parser(kind: type[BaseModel], command: str) -> _Parser:
+    epilog = "Each flag is also a variable: --log-level is PDMESH_LOG_LEVEL."
     parser = _Parser(
-        prog=f"pdmesh {role}",
+        prog=f"pdmesh {command}",
         usage="%(prog)s [--SETTING VALUE]...",
         description=kind.__doc__,
-        epilog="Each flag is also a variable: --log-level is PDMESH_LOG_LEVEL." * (role in ROLES),
+        epilog=epilog if command in ROLES else None,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
+    # `--help` leaves out a group with no flags.
+    groups = {topic: parser.add_argument_group(topic.value) for topic in Topic}
     for name, field in kind.model_fields.items():
-        default = (
-            ""
-            if field.is_required() or field.default in (None, "", [])
-            else f" [default: {field.default}]"
-        )
-        parser.add_argument(
+        text = description(field)
+        if default := shown_default(field):
+            text += f" [default: {default}]"
+        is_switch = field.annotation is bool
+        topic = topic_of(field)
+        group = groups[topic] if topic else parser
+        group.add_argument(
             *map(flag, spellings(name)),
-            nargs="?" if field.annotation is bool else None,
-            const="true" if field.annotation is bool else None,
+            nargs="?" if is_switch else None,
+            const="true" if is_switch else None,
             metavar="|".join(choices(field)) or "VALUE",
-            help=(description(field) + default).replace("%", "%%"),
+            help=text.replace("%", "%%"),
         )
-    given, unknown = parser.parse_known_args(argv)
+    return parser
+
+
+def from_flags(kind: type[S], command: str, argv: Sequence[str], environ: Mapping[str, str]) -> S:
+    given, unknown = _parser(kind, command).parse_known_args(argv)
     if unknown:
         name = unknown[0].partition("=")[0]
         raise StartupError(f"unknown flag {name}{_suggest(name, map(flag, kind.model_fields))}")
@@ -120,31 +113,57 @@ def to_flags(settings: Settings) -> list[str]:
 
 
 def secret_variables(settings: Settings) -> dict[str, str]:
-    """What `to_flags` leaves out, since any user can read a command line."""
-    values = {name: value for name, value in settings if name in SECRETS and value}
-    return {variable(name): value.get_secret_value() for name, value in values.items()}
+    """Returns the secrets that `to_flags` leaves out, since any user can read a command line."""
+    secrets = {name: value for name, value in settings if name in SECRETS and value}
+    return {variable(name): secret.get_secret_value() for name, secret in secrets.items()}
+
+
+@dataclass(frozen=True)
+class _Override:
+    target: str
+    """A role, or `workers`."""
+    setting: str
+    value: str
+    roles: list[str]
+    """The target's roles that have this setting."""
+
+
+def _parse_override(text: str) -> _Override:
+    path, equals, value = text.partition("=")
+    target, dot, key = path.partition(".")
+    if not (equals and dot):
+        raise StartupError(f"--set {path}: expected ROLE.KEY=VALUE")
+    if target not in OVERRIDE_TARGETS:
+        raise StartupError(f"--set {path}: ROLE must be one of {', '.join(OVERRIDE_TARGETS)}")
+    setting = canonical(key)
+    roles = [role for role in OVERRIDE_TARGETS[target] if setting in ROLES[role].model_fields]
+    if not roles:
+        known = [name for role in OVERRIDE_TARGETS[target] for name in ROLES[role].model_fields]
+        raise StartupError(f"--set {path}: {target} has no {setting}{_suggest(setting, known)}")
+    return _Override(target, setting, value, roles)
+
+
+def workers_first(overrides: Iterable[str]) -> list[str]:
+    """Orders overrides so that a role's own value is applied after that of `workers`, and wins."""
+    return sorted(overrides, key=lambda text: not text.startswith("workers."))
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, dict[str, str]]:
-    """Groups `ROLE.KEY=VALUE` by role. A role's own value wins over that of `workers`."""
-    targets = {role: [role] for role in ROLES} | {"workers": ["prefill", "decode"]}
+    """Groups `ROLE.KEY=VALUE` overrides by role."""
     values: dict[str, dict[str, str]] = {role: {} for role in ROLES}
-    for override in sorted(overrides, key=lambda text: not text.startswith("workers.")):
-        path, equals, value = override.partition("=")
-        target, dot, key = path.partition(".")
-        if not (equals and dot):
-            raise StartupError(f"--set {path}: expected ROLE.KEY=VALUE")
-        if target not in targets:
-            raise StartupError(f"--set {path}: ROLE must be one of {', '.join(targets)}")
-        key = key.replace("-", "_")
-        key = ALIASES.get(key, key)
-        owners = [role for role in targets[target] if key in ROLES[role].model_fields]
-        if not owners:
-            known = [name for role in targets[target] for name in ROLES[role].model_fields]
-            raise StartupError(f"--set {path}: {target} has no {key}{_suggest(key, known)}")
-        for role in owners:
-            values[role][key] = value
+    for override in map(_parse_override, workers_first(overrides)):
+        for role in override.roles:
+            values[role][override.setting] = override.value
     return values
+
+
+def override_origins(overrides: Iterable[str], role: str) -> dict[str, str]:
+    """Returns, by setting, the path of the override that a role takes its value from."""
+    return {
+        override.setting: f"{override.target}.{override.setting}"
+        for override in map(_parse_override, workers_first(overrides))
+        if role in override.roles
+    }
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:

@@ -1,10 +1,17 @@
-"""Setting values that have a syntax: addresses, port ranges and lists."""
+"""The types of settings' values, and parsers for those with a syntax, such as addresses."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, SecretStr
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Whole = Annotated[int, Field(ge=0, lt=2**31)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1)]
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -46,6 +53,10 @@ def split_keys(keys: SecretStr | None) -> tuple[str, ...]:
     return tuple(keys.get_secret_value().split(",")) if keys else ()
 
 
+def first_key(keys: SecretStr | None) -> str | None:
+    return next(iter(split_keys(keys)), None)
+
+
 def parse_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -63,17 +74,27 @@ def parse_steps(text: str) -> range:
     return range(int(match[1]), int(match[2]))
 
 
+def _parses_with(parse: Callable[[str], object]) -> AfterValidator:
+    """Checks a text's syntax and keeps the text, so that it can be passed on as a flag."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return AfterValidator(check)
+
+
 JsonObject = Annotated[str, AfterValidator(lambda text: json.dumps(parse_object(text)))]
-StepRange = Annotated[str, AfterValidator(lambda text: parse_steps(text) and text)]
+StepRange = Annotated[str, _parses_with(parse_steps)]
 Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
-Address = Annotated[str, AfterValidator(lambda text: split_address(text) and text)]
-PortRange = Annotated[str, AfterValidator(lambda text: parse_ports(text) and text)]
-CpuList = Annotated[str, AfterValidator(lambda text: parse_cpus(text) and text)]
+Address = Annotated[str, _parses_with(split_address)]
+PortRange = Annotated[str, _parses_with(parse_ports)]
+CpuList = Annotated[str, _parses_with(parse_cpus)]
 NameList = Annotated[str, Field(pattern=r"^[\w.-]+(,[\w.-]+)*$")]
 NumberList = Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]
 
 
 def in_turn(values: str | None, rank: int) -> str | None:
-    """A rank's entry in a list that the ranks take in turn."""
+    """Returns a rank's entry in a list that the ranks take in turn."""
     entries = values.split(",") if values else []
     return entries[rank % len(entries)] if entries else None

@@ -12,19 +12,20 @@ from pdmesh.kernels.base import Kernels
 from pdmesh.kernels.phased import PhasedAttention
 from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
-from pdmesh.models.parallel import Parallel
+from pdmesh.layers.parallel import Parallel
 from pdmesh.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
 
 def _device(settings: WorkerSettings, rank: int) -> torch.device:
-    name, rank = settings.device, rank % settings.ranks_on_a_node
+    name = settings.device
+    rank_on_node = rank % settings.ranks_on_a_node
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         if (device := torch.device(name)).type == "cuda":
-            name = f"cuda:{(device.index or 0) + rank}"
+            name = f"cuda:{(device.index or 0) + rank_on_node}"
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
@@ -34,29 +35,34 @@ def _device(settings: WorkerSettings, rank: int) -> torch.device:
 def choose_kernels(
     settings: WorkerSettings, rank: int, fallbacks: Counter[str]
 ) -> tuple[Kernels, PhasedAttention]:
-    """For one of the worker's ranks. It sets torch's threads, so that only one pool computes."""
+    """Returns one rank's kernels, and its attention for prefill and for decode.
+
+    It also sets torch's threads, so that only one thread pool computes.
+    """
     device = _device(settings, rank)
     default = "float32" if device.type == "cpu" else "bfloat16"
     dtype = getattr(torch, default if settings.dtype == "auto" else settings.dtype)
     threads = max(1, (settings.num_threads or 1) // settings.num_ranks)
 
-    def select(setting: str) -> Kernels:
-        return select_kernels(
-            setting, getattr(settings, setting), device, dtype, threads, fallbacks
-        )
+    def select(setting: str, backend: str) -> Kernels:
+        return select_kernels(setting, backend, device, dtype, threads, fallbacks)
 
-    kernels = select("attention_backend")
-    prefill, decode = (
-        kernels if getattr(settings, setting) == "auto" else select(setting)
-        for setting in ("prefill_attention_backend", "decode_attention_backend")
-    )
+    kernels = select("attention_backend", settings.attention_backend)
+    prefill = decode = kernels
+    if settings.prefill_attention_backend != "auto":
+        prefill = select("prefill_attention_backend", settings.prefill_attention_backend)
+    if settings.decode_attention_backend != "auto":
+        decode = select("decode_attention_backend", settings.decode_attention_backend)
     torch.set_num_threads(threads if kernels.name == "torch" else 1)
     return kernels, PhasedAttention(prefill, decode)
 
 
 def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
-    """What this worker loads. Prefill keeps a head, to fill its cache for any peer that drafts."""
-    if settings.speculative_algorithm == "nextn" and not spec.head:
+    """Returns the part of the model that this worker loads.
+
+    A prefill worker always keeps the MTP head, to fill its cache for any decode worker that drafts.
+    """
+    if settings.speculative_algorithm == "nextn" and not spec.mtp_head:
         raise StartupError(
             f"--speculative-algorithm nextn needs a multi-token-prediction head, and "
             f"{settings.model} has none; try ngram"
@@ -72,27 +78,31 @@ def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
             log.warning("%s does nothing: the model has no recurrent state", flag(name))
     if settings.expert_parallel_size > 1 and not spec.experts:
         log.warning("--expert-parallel-size does nothing: the model has no experts")
-    keeps_head = isinstance(settings, PrefillSettings) or settings.speculative_algorithm == "nextn"
-    return spec if keeps_head else replace(spec, head=None)
+    keeps_mtp_head = (
+        isinstance(settings, PrefillSettings) or settings.speculative_algorithm == "nextn"
+    )
+    return spec if keeps_mtp_head else replace(spec, mtp_head=None)
 
 
 def replicas_in_step(settings: WorkerSettings, spec: ModelSpec) -> int:
-    """How many replicas share their experts, and so take every step together."""
+    """Returns how many replicas share their experts, and so take every step together."""
     return settings.data_parallel_size if settings.enable_dp_attention and spec.experts else 1
 
 
 def choose_parallel(settings: WorkerSettings, spec: ModelSpec, index: int) -> Parallel:
     """`index` counts through all the worker's ranks, replica by replica."""
-    size, together = settings.ranks_per_replica, replicas_in_step(settings, spec)
+    size = settings.ranks_per_replica
+    group_size = replicas_in_step(settings, spec)
     replica, rank = divmod(index, size)
-    return Parallel(rank, size, replica % together, together, settings.expert_parallel_size)
+    return Parallel(rank, size, replica % group_size, group_size, settings.expert_parallel_size)
 
 
 def choose_geometries(
     settings: WorkerSettings, spec: ModelSpec, kernels: Kernels
 ) -> tuple[Geometry, ...]:
-    """One for each rank of a replica."""
-    ranks, mixers = settings.ranks_per_replica, dict.fromkeys(x.mixer for x in spec.all_layers)
+    """Returns the geometry of each rank of a replica."""
+    ranks = settings.ranks_per_replica
+    mixers = dict.fromkeys(layer.mixer for layer in spec.all_layers)
     if unfit := [mixer for mixer in mixers if not mixer.splits_over(ranks)]:
         counts = range(1, spec.config.num_attention_heads + 1)
         sizes = [n for n in counts if all(mixer.splits_over(n) for mixer in mixers)]
@@ -105,13 +115,14 @@ def choose_geometries(
     def chosen(setting: str, default: KvDtype) -> KvDtype:
         return default if setting == "auto" else KvDtype(setting)
 
-    def typed(group: CacheGroup) -> CacheGroup:
+    def with_dtype(group: CacheGroup) -> CacheGroup:
         if group.kind is not GroupKind.STATE:
             return group
         dtype = chosen(settings.mamba_ssm_dtype, group.dtype) if group.dtype else compute
         return replace(group, dtype=dtype)
 
-    dtype, groups = chosen(settings.kv_cache_dtype, compute), tuple(map(typed, spec.cache_groups))
+    dtype = chosen(settings.kv_cache_dtype, compute)
+    groups = tuple(map(with_dtype, spec.cache_groups))
     try:
         return Geometry(settings.page_size, Layout(settings.kv_layout), dtype, groups).split(ranks)
     except ValueError as error:

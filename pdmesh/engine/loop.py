@@ -1,62 +1,80 @@
-"""Drives engines: begins their steps, has the ranks run them, and ends them."""
+"""The step loop: schedule a step, have the ranks run it, and record its output."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from pdmesh.engine.engine import Engine
-from pdmesh.engine.steps import Outcome, Step
+from pdmesh.engine.core import EngineCore
+from pdmesh.engine.scheduler.steps import SchedulerOutput, SequenceOutput
 
-RunSteps = Callable[[list[Step]], Awaitable[list[list[Outcome]]]]
-"""Calls must run in the order in which they are made."""
+RunSteps = Callable[[list[SchedulerOutput]], Awaitable[list[list[SequenceOutput]]]]
+"""Runs one step for each core. Calls must run in the order in which they are made."""
 
 
-async def run_together(engines: list[Engine], run_steps: RunSteps) -> NoReturn:
-    """When one has work they all step, if need be with none. If a step raises, so does this."""
+async def run_step_loop(cores: list[EngineCore], run_steps: RunSteps) -> NoReturn:
+    """Several cores are replicas that share their experts, and so take every step together.
+
+    When one has work they all step, the others with an empty batch. A step's error is raised.
+    """
     has_work = asyncio.Event()
-    for engine in engines:
-        engine.has_work = has_work
+    for core in cores:
+        core.has_work = has_work
     while True:
-        steps = [engine.begin() for engine in engines]
-        if any(step.works for step in steps):
-            await _run_with_sequels(engines, steps, run_steps)
+        steps = [core.begin_step() for core in cores]
+        if any(step.scheduled_sequences for step in steps):
+            await _run_overlapping(cores, steps, run_steps)
         else:
             has_work.clear()
-            with engines[0].while_idle():
+            with cores[0].while_idle():
                 await has_work.wait()
 
 
-async def _run_with_sequels(engines: list[Engine], steps: list[Step], run_steps: RunSteps) -> None:
-    """While the ranks have a sequel to go on with, ending a step and planning cost them nothing."""
-    running, tasks = run_steps(steps), []
+async def _run_overlapping(
+    cores: list[EngineCore], steps: list[SchedulerOutput], run_steps: RunSteps
+) -> None:
+    """Runs the steps, and then any that overlap scheduling can queue behind them.
+
+    While the ranks have a queued step to go on with, they never wait for the scheduler.
+    """
+    running = run_steps(steps)
+    in_flight = []
     try:
         while True:
-            for engine, step in zip(engines, steps, strict=True):
-                engine.step = step
-            started_ns, started = time.time_ns(), time.monotonic()
-            if sequels := _queue_sequels(engines, steps):
-                tasks = [asyncio.ensure_future(each) for each in (running, run_steps(sequels))]
-                running = tasks[0]
-            outcomes = await running
-            seconds = time.monotonic() - started
-            for engine, step, own in zip(engines, steps, outcomes, strict=True):
-                engine.end(step, own, started_ns, seconds)
-            if not sequels:
+            for core, step in zip(cores, steps, strict=True):
+                core.current_step = step
+            started_ns = time.time_ns()
+            started = time.monotonic()
+            next_steps = _schedule_overlapped(cores, steps)
+            if next_steps:
+                running = asyncio.ensure_future(running)
+                queued = asyncio.ensure_future(run_steps(next_steps))
+                in_flight = [running, queued]
+            outputs = await running
+            duration_s = time.monotonic() - started
+            for core, step, own_outputs in zip(cores, steps, outputs, strict=True):
+                core.end_step(step, own_outputs, started_ns, duration_s)
+            if not next_steps:
                 return
-            steps, running = sequels, tasks[1]
+            steps = next_steps
+            running = queued
     finally:
-        for task in tasks:
+        for task in in_flight:
             task.cancel()
 
 
-def _queue_sequels(engines: list[Engine], steps: list[Step]) -> list[Step]:
-    """For all the engines, or for none."""
-    sequels = []
-    for engine, step in zip(engines, steps, strict=True):
-        if not engine.overlaps or (works := engine.scheduler.sequel(step)) is None:
+def _schedule_overlapped(
+    cores: list[EngineCore], steps: list[SchedulerOutput]
+) -> list[SchedulerOutput]:
+    """Returns the step that follows each of these, or nothing if any core can't tell yet."""
+    batches = []
+    for core, step in zip(cores, steps, strict=True):
+        batch = core.scheduler.schedule_overlapped(step) if core.overlap_scheduling else None
+        if batch is None:
             return []
-        sequels.append(works)
-    if not any(sequels):
+        batches.append(batch)
+    if not any(batches):
         return []
-    return [engine.scheduler.queue(works) for engine, works in zip(engines, sequels, strict=True)]
+    return [
+        core.scheduler.queue_overlapped(batch) for core, batch in zip(cores, batches, strict=True)
+    ]

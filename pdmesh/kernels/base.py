@@ -1,4 +1,4 @@
-"""What a kernel back end provides. Rows are tokens, from any mix of sequences."""
+"""The operations that a kernel back end provides. A row is one token, of any sequence."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from pdmesh.kernels.matrix import Matrix
-from pdmesh.kv.pool import KvPool, LayerCache
-from pdmesh.kv.spans import Segment, Span
-from pdmesh.kv.views import Copy, convert
+from pdmesh.kv.memory import KvMemory, LayerCache
+from pdmesh.kv.spans import Segment, TokenSpan
+from pdmesh.kv.views import Copy, copy_tokens
 
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """[row, in] to [row, out], plus `residual`."""
+        """Maps [row, in] to [row, out], and adds `residual`."""
 
 
-class Table(Linear, Protocol):
-    """A linear layer that is also an embedding, so that tied weights are stored once."""
+class EmbeddingTable(Linear, Protocol):
+    """A linear layer that is also an embedding table, so that tied weights are stored once."""
 
     def rows(self, ids: Tensor) -> Tensor:
-        """The weight's rows, in the compute type."""
+        """Returns these rows of the weight, in the compute type."""
 
 
 class Attention(Protocol):
@@ -35,42 +35,50 @@ class Attention(Protocol):
     def attend(
         self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        """Causal attention of [row, head, dim] over the cache, as [row, head * dim].
+        """Returns the causal attention of [row, head, dim] over the cache, as [row, head * dim].
 
         `sinks` has, for each head, the score of a key that adds no value.
         """
 
 
 class RefillableAttention(Attention, Protocol):
-    """For single tokens. Its arrays keep their addresses, as a CUDA graph needs."""
+    """Attention for one token a sequence, whose arrays keep their addresses for a CUDA graph."""
 
-    def refill(self, spans: Sequence[Span]) -> None:
-        """The rows after these spans are padding, as all are at first."""
+    def refill(self, spans: Sequence[TokenSpan]) -> None:
+        """Takes a new batch. Any further rows are padding, as all are before the first refill."""
 
 
 class Recurrence(Protocol):
     """A gated delta net's work on one batch's segments. Rows outside them come back as zeros."""
 
     def convolve(self, state: LayerCache, x: Tensor, weight: Tensor) -> Tensor:
-        """silu of the causal convolution of [row, head, dim] with [tap, head, dim]."""
+        """Returns silu of the causal convolution of [row, head, dim] with [tap, head, dim]."""
 
-    def delta(self, state: LayerCache, qkv: Sequence[Tensor], gates: "Gates") -> Tensor:
-        """The gated delta rule, as [row, head, value dim]. Q and K may have fewer heads than V."""
+    def delta(self, state: LayerCache, qkv: Sequence[Tensor], gates: "DeltaGates") -> Tensor:
+        """Applies the gated delta rule, and returns [row, head, value dim].
+
+        Q and K may have fewer heads than V.
+        """
 
 
-class Gates(NamedTuple):
-    """In float32. At each token a head's state is multiplied by exp(rate * softplus(step))."""
+class DeltaGates(NamedTuple):
+    """The gates of the delta rule, in float32.
+
+    At each token a head's state is multiplied by exp(rate * softplus(step)).
+    """
 
     steps: Tensor
-    """[row, head]"""
+    """The time step before its softplus (`a + dt_bias` in transformers), as [row, head]."""
     rates: Tensor
-    """[head]"""
+    """The decay rate (`-exp(A_log)` in transformers), as [head]."""
     strengths: Tensor
-    """[row, head]: the share of its error that a token corrects."""
+    """The share of the state's error that a token corrects (`beta`), as [row, head]."""
 
 
 @dataclass(frozen=True)
 class Norm:
+    """An RMS norm with its weight."""
+
     kernels: "Kernels"
     weight: Tensor
     epsilon: float
@@ -83,42 +91,51 @@ class DenseLayer(NamedTuple):
     """Plain grouped-query attention and a gated MLP, each after a norm, on one rank."""
 
     mixer_norm: Norm
+    """The norm before attention."""
     qk_norms: Sequence[Norm]
+    """The norms of Q and of K, or none."""
     mlp_norm: Norm
     linears: Sequence[Callable[[Tensor], Tensor]]
-    """To Q, K and V; from attention; the gate and up projections; and down."""
+    """The QKV, output, gate-and-up and down projections, in that order."""
     rope: Tensor
+    """RoPE's table, as [position, dim]: cosines, then sines."""
     slot: tuple[int, int]
-    """Its cache group, and its place in that."""
+    """The layer's cache group, and its index among that group's layers."""
     heads: int
+    """The number of query heads on this rank."""
     scale: float
 
 
-class Stack(Protocol):
+class LayerStack(Protocol):
+    """Consecutive dense layers that run in one call, with no Python between them."""
+
     def __call__(self, x: Tensor, attention: Attention, count: int) -> bool:
-        """Takes x through its first layers, in place. False if that attention is another kind."""
+        """Runs the first `count` layers on `x`, in place.
+
+        Returns False, and does nothing, if `attention` belongs to another back end.
+        """
 
 
 class Kernels(ABC):
-    """Weights come in as stored, on the CPU, and keep their type."""
+    """A back end. Weights are given to it as stored, on the CPU, and keep their type."""
 
     name: str
     device: torch.device
     dtype: torch.dtype
     weight_bytes = 0
-    """What its layers hold."""
+    """The bytes of weights in all the layers that these kernels have made."""
 
     @abstractmethod
-    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Table:
-        """A layer from an [out, in] weight."""
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
+        """Makes a layer from an [out, in] weight."""
 
     @abstractmethod
     def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        """silu(gate) * up, where the weight is the gate's rows and then the up projection's."""
+        """Makes a layer for silu(gate) * up. The weight has the gate's rows, then those of up."""
 
     @abstractmethod
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        """[row, head, in] to [row, head, out], from a [head, out, in] weight."""
+        """Makes a layer from [row, head, in] to [row, head, out], with a [head, out, in] weight."""
 
     @abstractmethod
     def exp(self, x: Tensor) -> Tensor: ...
@@ -138,20 +155,19 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention(self, spans: Sequence[Span], page_size: int) -> Attention: ...
+    def attention(self, spans: Sequence[TokenSpan], page_size: int) -> Attention: ...
 
     @abstractmethod
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence: ...
 
     def refillable_attention(self, rows: int, page_size: int, pages: int) -> RefillableAttention:
-        """`pages` is the most that its rows' page tables hold together."""
+        """Makes attention for `rows` sequences, whose page tables total at most `pages` pages."""
         raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
 
-    def stack(self, layers: Sequence[DenseLayer], pool: KvPool) -> Stack | None:
-        """The layers as one operation, if it has such a thing for them."""
+    def stack(self, layers: Sequence[DenseLayer], kv_memory: KvMemory) -> LayerStack | None:
+        """Returns the layers as one operation, or None if this back end can't fuse them."""
         return None
 
     def copy_tokens(self, copies: Sequence[Copy]) -> None:
-        """Copies between any geometries. All have the same types, layers and number of tokens."""
-        for source, destination, scales in copies:
-            destination.write(convert(source.read(), destination.view.dtype, scales))
+        """Copies between any geometries. The copies share their types, layers and token count."""
+        copy_tokens(copies)

@@ -9,13 +9,14 @@ import torch
 from pdmesh.config.settings import flag
 from pdmesh.errors import StartupError
 from pdmesh.kernels.base import Kernels
-from pdmesh.kernels.native import NativeKernels, instruction_sets
-from pdmesh.kernels.reference import TorchKernels
+from pdmesh.kernels.cpu.kernels import NativeKernels, instruction_sets
+from pdmesh.kernels.reference.kernels import TorchKernels
 
 log = logging.getLogger(__name__)
 
 
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Raises ImportError if Triton isn't installed or can't run with this device and type."""
     from pdmesh.kernels.gpu.kernels import TritonKernels
     from pdmesh.kernels.gpu.launch import is_interpreted
 
@@ -26,6 +27,15 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     return TritonKernels(device, dtype)
 
 
+def _native_obstacle(available: list[str], backend: str) -> str | None:
+    """Returns the reason not to use any of these builds of the native kernels, if there is one."""
+    if not available:
+        return "they weren't built; install a C++ compiler and reinstall pdmesh"
+    if backend == "auto" and available == ["portable"] and platform.machine() == "x86_64":
+        return "this CPU lacks AVX2"  # Fused multiply-adds would be emulated.
+    return None
+
+
 def select_kernels(
     setting: str,
     backend: str,
@@ -34,6 +44,7 @@ def select_kernels(
     num_threads: int,
     fallbacks: Counter[str],
 ) -> Kernels:
+    """`backend` is the value of `setting`. Only `auto` falls back, and logs and counts that."""
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         try:
             return _triton(device, dtype)
@@ -50,11 +61,8 @@ def select_kernels(
         )
     if backend != "torch" and suits_native:
         available = instruction_sets()
-        if not available:
-            obstacle = "they weren't built; install a C++ compiler and reinstall pdmesh"
-        elif backend == "auto" and available == ["portable"] and platform.machine() == "x86_64":
-            obstacle = "this CPU lacks AVX2"  # Fused multiply-adds would be emulated.
-        else:
+        obstacle = _native_obstacle(available, backend)
+        if obstacle is None:
             return NativeKernels(available[0], num_threads)
         if backend == "native":
             raise StartupError(f"{flag(setting)} native can't run: {obstacle}")

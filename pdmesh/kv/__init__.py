@@ -1,1 +1,1 @@
-"""Cache geometry, layouts, pools and transfer plans. No I/O."""
+"""The KV cache: its geometry, layouts, memory, page ownership and prefix keys. It does no I/O."""

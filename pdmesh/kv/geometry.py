@@ -1,4 +1,8 @@
-"""What a cache's bytes mean. Every size in bytes is derived here."""
+"""Describes what a KV cache's bytes mean. Every size in bytes is derived here.
+
+A *cache group* is layers that cache alike, and has one region of memory. A *pool* is the groups
+that keep the same tokens, and so share one page table. An *item* is one layer's K or V in one page.
+"""
 
 import dataclasses
 import enum
@@ -6,10 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from pdmesh.kv.memo import Memoising
+from pdmesh.kv.memo import PicklesSnapshot
 from pdmesh.v1 import kv_pb2
 
 VECTOR_BYTES = 16
+"""The size of the innermost axis of the `vectorized_5d` layout."""
+MAX_PAGE_BYTES = 2**48
+"""No address space holds a page this large, so a peer that claims one is refused."""
 
 
 class Layout(enum.StrEnum):
@@ -26,7 +33,10 @@ class KvDtype(enum.StrEnum):
 
     @property
     def element_bytes(self) -> int:
-        return {KvDtype.FLOAT32: 4, KvDtype.FP8_E4M3: 1}.get(self, 2)
+        return _ELEMENT_BYTES[self]
+
+
+_ELEMENT_BYTES = {KvDtype.FLOAT32: 4, KvDtype.BFLOAT16: 2, KvDtype.FLOAT16: 2, KvDtype.FP8_E4M3: 1}
 
 
 class GroupKind(enum.Enum):
@@ -35,7 +45,7 @@ class GroupKind(enum.Enum):
     LATENT = enum.auto()
     """One key for each token, whose first `value_dim` elements are also its value."""
     STATE = enum.auto()
-    """`key_dim` elements for each request and head. Its pages are called slots."""
+    """A recurrent state of `key_dim` elements for each request and head. Its pages are slots."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +57,14 @@ class CacheGroup:
     key_dim: int
     value_dim: int
     window: int = 0
-    """Tokens that a query sees, itself included. Zero for full attention."""
+    """The number of tokens that a query sees, itself included. It is 0 for full attention."""
     first_head: int = 0
+    """The first of the model's KV heads that this rank holds."""
     kind: GroupKind = GroupKind.KV
     dtype: KvDtype | None = None
-    """A state's own type. The other groups have the geometry's."""
+    """The element type of a state. Every other kind of group has the geometry's type."""
     is_draft: bool = False
-    """Whether only a drafter reads it. Such a group comes last."""
+    """Whether only the drafter reads the group. Such a group comes last."""
 
     @property
     def heads(self) -> range:
@@ -61,7 +72,7 @@ class CacheGroup:
 
     @property
     def stored_dims(self) -> tuple[int, ...]:
-        """Of K, and of V where that is stored."""
+        """The head size of K, and then that of V if the group stores V."""
         return (self.key_dim, self.value_dim) if self.kind is GroupKind.KV else (self.key_dim,)
 
     def on_rank(self, rank: int, num_ranks: int) -> "CacheGroup":
@@ -69,8 +80,10 @@ class CacheGroup:
         return dataclasses.replace(self, first_head=heads.start, num_heads=len(heads))
 
     def to_proto(self) -> kv_pb2.CacheGroup:
-        paged = "SLIDING_WINDOW" if self.window else "FULL"
-        kind = paged if self.kind is GroupKind.KV else self.kind.name
+        kind = self.kind.name
+        if self.kind is GroupKind.KV:
+            kind = "SLIDING_WINDOW" if self.window else "FULL"
+        dtype = self.dtype.name if self.dtype else "UNSPECIFIED"
         return kv_pb2.CacheGroup(
             kind=kv_pb2.CacheKind.Value(f"CACHE_KIND_{kind}"),
             num_layers=self.num_layers,
@@ -79,9 +92,7 @@ class CacheGroup:
             value_dim=self.value_dim,
             window=self.window,
             first_head=self.first_head,
-            dtype=kv_pb2.KvDtype.Value(
-                f"KV_DTYPE_{self.dtype.name if self.dtype else 'UNSPECIFIED'}"
-            ),
+            dtype=kv_pb2.KvDtype.Value(f"KV_DTYPE_{dtype}"),
             is_draft=self.is_draft,
         )
 
@@ -93,7 +104,10 @@ class CacheGroup:
         }
         kind = kinds.get(message.kind, GroupKind.KV)
         return cls(
-            *(message.num_layers, message.num_heads, message.key_dim, message.value_dim),
+            num_layers=message.num_layers,
+            num_heads=message.num_heads,
+            key_dim=message.key_dim,
+            value_dim=message.value_dim,
             window=message.window if kind is GroupKind.KV else 0,
             first_head=message.first_head,
             kind=kind,
@@ -103,30 +117,33 @@ class CacheGroup:
 
 
 def heads_on_rank(num_heads: int, rank: int, num_ranks: int) -> range:
-    """Where ranks outnumber heads, neighbouring ranks hold the same one."""
+    """Returns a rank's KV heads. Where ranks outnumber heads, neighbouring ranks share a head."""
     first = rank * num_heads // num_ranks
     return range(first, first + max(1, num_heads // num_ranks))
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Groups that keep the same tokens, and so share page numbers."""
+    """Cache groups that keep the same tokens, and so share a sequence's page table."""
 
     groups: tuple[int, ...]
+    """The groups' indices in the geometry."""
     window: int
     is_state: bool
 
     @property
     def name(self) -> str:
-        return "state" if self.is_state else "window" if self.window else "kv"
+        if self.is_state:
+            return "state"
+        return "window" if self.window else "kv"
 
     def first_live_token(self, num_tokens: int) -> int:
-        """The first that the token after these will attend to."""
+        """Returns the earliest position that the token at position `num_tokens` attends to."""
         return max(0, num_tokens + 1 - self.window) if self.window else 0
 
 
 @dataclass(frozen=True)
-class Geometry(Memoising):
+class Geometry(PicklesSnapshot):
     """One rank's cache. Each group has a region of pages; a page is, layer by layer, K then V.
 
     With a page's layers adjacent, consecutive pages are one range for a transport.
@@ -143,7 +160,9 @@ class Geometry(Memoising):
         sizes = [("--page-size", self.page_size)]
         for group in self.groups:
             if group.kind is not GroupKind.STATE:
-                sizes += [("the model's head size", d) for d in (group.key_dim, group.value_dim)]
+                sizes += [
+                    ("the model's head size", dim) for dim in (group.key_dim, group.value_dim)
+                ]
         for name, size in sizes:
             if size % self.vector_len:
                 raise ValueError(
@@ -153,33 +172,39 @@ class Geometry(Memoising):
 
     @cached_property
     def pools(self) -> tuple[Pool, ...]:
-        members: dict[tuple[int, bool], list[int]] = {}
+        """The pools, in the order of their first groups."""
+        groups_by_pool: dict[tuple[int, bool], list[int]] = {}
         for index, group in enumerate(self.groups):
-            members.setdefault((group.window, group.kind is GroupKind.STATE), []).append(index)
-        return tuple(Pool(tuple(groups), *key) for key, groups in members.items())
+            is_state = group.kind is GroupKind.STATE
+            groups_by_pool.setdefault((group.window, is_state), []).append(index)
+        return tuple(
+            Pool(tuple(groups), window, is_state)
+            for (window, is_state), groups in groups_by_pool.items()
+        )
 
     @cached_property
     def state_pool(self) -> int | None:
         return next((index for index, pool in enumerate(self.pools) if pool.is_state), None)
 
-    def storing(self, group: CacheGroup) -> "Geometry":
-        """The geometry of that group alone. A state is stored as a page of one token."""
+    def for_group(self, group: CacheGroup) -> "Geometry":
+        """Returns the geometry of this group alone. A state is stored as a page of one token."""
         if group.kind is GroupKind.STATE:
             return Geometry(1, Layout.NHD, group.dtype or self.dtype, (group,))
         return Geometry(self.page_size, self.layout, self.dtype, (group,))
 
     @property
     def vector_len(self) -> int:
-        """X of the `vectorized_5d` layout."""
+        """The number of elements in a vector of the `vectorized_5d` layout."""
         return VECTOR_BYTES // self.dtype.element_bytes
 
     def item_bytes(self, group: CacheGroup, head_dim: int) -> int:
-        """Bytes of one page of one layer's K or V."""
-        own = self.storing(group)
-        return own.page_size * group.num_heads * head_dim * own.dtype.element_bytes
+        """Returns the bytes of one layer's K or V in one page."""
+        stored = self.for_group(group)
+        return stored.page_size * group.num_heads * head_dim * stored.dtype.element_bytes
 
     @property
     def kv_item_len(self) -> int:
+        """The bytes of one layer's K in one page of the first group."""
         return self.item_bytes(self.groups[0], self.groups[0].key_dim)
 
     def page_bytes(self, group: CacheGroup) -> int:
@@ -190,15 +215,17 @@ class Geometry(Memoising):
 
     @property
     def token_bytes(self) -> int:
+        """The bytes that one token takes in all layers, without any recurrent state."""
         paged = (pool for pool in self.pools if not pool.is_state)
         return sum(map(self.pool_page_bytes, paged)) // self.page_size
 
     def split(self, num_ranks: int) -> tuple["Geometry", ...]:
-        """Each rank's part of a whole model's cache."""
-        return tuple(
-            dataclasses.replace(self, groups=tuple(g.on_rank(rank, num_ranks) for g in self.groups))
-            for rank in range(num_ranks)
-        )
+        """Returns each rank's part of a whole model's cache."""
+        return tuple(self._on_rank(rank, num_ranks) for rank in range(num_ranks))
+
+    def _on_rank(self, rank: int, num_ranks: int) -> "Geometry":
+        groups = tuple(group.on_rank(rank, num_ranks) for group in self.groups)
+        return dataclasses.replace(self, groups=groups)
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -216,10 +243,11 @@ class Geometry(Memoising):
     def from_proto(cls, message: kv_pb2.KvGeometry) -> Self:
         """Raises ValueError unless the message is a geometry that this version knows."""
         groups = tuple(map(CacheGroup.from_proto, message.groups))
-        layout, dtype = Layout(layout_name(message.layout)), KvDtype(dtype_name(message.dtype))
+        layout = Layout(layout_name(message.layout))
+        dtype = KvDtype(dtype_name(message.dtype))
         geometry = cls(message.page_size, layout, dtype, groups)
-        sized = groups and all(0 < geometry.page_bytes(group) < 2**48 for group in groups)
-        if not (sized and geometry.to_proto() == message):
+        sizes_are_sane = all(0 < geometry.page_bytes(group) < MAX_PAGE_BYTES for group in groups)
+        if not (groups and sizes_are_sane and geometry.to_proto() == message):
             raise ValueError("the geometry is incomplete or contradicts itself")
         return geometry
 

@@ -1,53 +1,82 @@
 """Maps each layout to one logical view, so that N layouts cost N mappings.
 
-An item's view is [token block, token in block, head, dim block, dim in block]. Merging the
-token axes and the dim axes gives [token, head, dim]; they are kept apart because a
-vectorized layout has no single stride for either.
+An item is one layer's K or V in one page. Its view is [token block, token in block, head,
+dim block, dim in block]. Merging the token axes and the dim axes gives [token, head, dim]; they
+are kept apart because a vectorized layout has no single stride for either.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pdmesh.kv.geometry import CacheGroup, Geometry, Layout
 
-Axes = tuple[int, int, int, int, int]
+
+class Axes(NamedTuple):
+    """A size or a stride for each axis of an item's view."""
+
+    token_block: int
+    token: int
+    head: int
+    dim_block: int
+    dim: int
 
 
 @dataclass(frozen=True)
 class ItemView:
-    """One page of one layer's K or V. Strides count elements."""
+    """Where one layer's K or V lies in a page. Strides and offsets count elements."""
 
     shape: Axes
     strides: Axes
 
     def token_offsets(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
-        return tokens // self.shape[1] * self.strides[0] + tokens % self.shape[1] * self.strides[1]
+        """Returns the offset of each token's first element. Tokens count from the page's start."""
+        blocks = tokens // self.shape.token
+        within_block = tokens % self.shape.token
+        return blocks * self.strides.token_block + within_block * self.strides.token
 
     def offsets(self, num_tokens: int, first_head: int, num_heads: int) -> NDArray[np.int64]:
-        """Where each [token, head, dim] of the item's first tokens lies."""
+        """Returns the offset of each element of the page's first tokens, as [token, head, dim]."""
         tokens = self.token_offsets(np.arange(num_tokens))
-        heads = (first_head + np.arange(num_heads)) * self.strides[2]
-        blocks, within = np.divmod(np.arange(self.shape[3] * self.shape[4]), self.shape[4])
-        dims = blocks * self.strides[3] + within * self.strides[4]
+        heads = (first_head + np.arange(num_heads)) * self.strides.head
+        head_dim = self.shape.dim_block * self.shape.dim
+        blocks, within_block = np.divmod(np.arange(head_dim), self.shape.dim)
+        dims = blocks * self.strides.dim_block + within_block * self.strides.dim
         return np.asarray(tokens[:, None, None] + heads[:, None] + dims)
 
 
-# Each takes S tokens, H heads, D dims, X elements in a vector, and whether the item is K.
-def _nhd(s: int, h: int, d: int, x: int, is_key: bool) -> ItemView:
-    return ItemView((1, s, h, 1, d), (s * h * d, h * d, d, d, 1))
+# Each layout's function takes the tokens in a page, the heads, the dims of a head, the elements
+# in a vector, and whether the item is K.
+def _nhd(tokens: int, heads: int, dims: int, vector: int, is_key: bool) -> ItemView:
+    """K and V are [token, head, dim]."""
+    return ItemView(
+        shape=Axes(1, tokens, heads, 1, dims),
+        strides=Axes(tokens * heads * dims, heads * dims, dims, dims, 1),
+    )
 
 
-def _hnd(s: int, h: int, d: int, x: int, is_key: bool) -> ItemView:
-    return ItemView((1, s, h, 1, d), (s * d, d, s * d, d, 1))
+def _hnd(tokens: int, heads: int, dims: int, vector: int, is_key: bool) -> ItemView:
+    """K and V are [head, token, dim]."""
+    return ItemView(
+        shape=Axes(1, tokens, heads, 1, dims),
+        strides=Axes(tokens * dims, dims, tokens * dims, dims, 1),
+    )
 
 
-def _vectorized_5d(s: int, h: int, d: int, x: int, is_key: bool) -> ItemView:
+def _vectorized_5d(tokens: int, heads: int, dims: int, vector: int, is_key: bool) -> ItemView:
+    """K is [head, dim block, token, dim], and V is [head, token block, dim, token]."""
     if is_key:
-        return ItemView((1, s, h, d // x, x), (s * x, x, s * d, s * x, 1))
-    return ItemView((s // x, x, h, 1, d), (d * x, 1, s * d, d * x, x))
+        return ItemView(
+            shape=Axes(1, tokens, heads, dims // vector, vector),
+            strides=Axes(tokens * vector, vector, tokens * dims, tokens * vector, 1),
+        )
+    return ItemView(
+        shape=Axes(tokens // vector, vector, heads, 1, dims),
+        strides=Axes(dims * vector, 1, tokens * dims, dims * vector, vector),
+    )
 
 
 _VIEWS: dict[Layout, Callable[[int, int, int, int, bool], ItemView]] = {
@@ -58,9 +87,10 @@ _VIEWS: dict[Layout, Callable[[int, int, int, int, bool], ItemView]] = {
 
 
 def item_views(geometry: Geometry, group: CacheGroup) -> list[ItemView]:
-    """Of K, and of V where that is stored."""
-    own = geometry.storing(group)
+    """Returns the view of K, and then that of V if the group stores V."""
+    stored = geometry.for_group(group)
+    view_of = _VIEWS[stored.layout]
     return [
-        _VIEWS[own.layout](own.page_size, group.num_heads, dim, own.vector_len, half == 0)
-        for half, dim in enumerate(group.stored_dims)
+        view_of(stored.page_size, group.num_heads, dims, stored.vector_len, item == 0)
+        for item, dims in enumerate(group.stored_dims)
     ]

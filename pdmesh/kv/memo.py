@@ -1,9 +1,9 @@
-"""A base for values that have cached properties and are sent to ranks."""
+"""A base class for values that have cached properties and are pickled for other ranks."""
 
 from typing import Any
 
 
-class Memoising:
+class PicklesSnapshot:
     def __getstate__(self) -> dict[str, Any]:
-        # A copy, since rank 0's thread may cache one more while this is pickled for the others.
+        # Rank 0's thread may cache another property during the pickling, so pickle gets a copy.
         return self.__dict__.copy()

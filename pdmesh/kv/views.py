@@ -20,20 +20,23 @@ TORCH_DTYPES = {
 
 
 def group_views(memory: Tensor, geometry: Geometry, group: CacheGroup) -> list[Tensor]:
-    """K and V in `memory`, which is whole pages of bytes, as [page, layer, *item view]."""
+    """Views `memory`, which is whole pages of bytes, as K and any V: [page, layer, *item view]."""
+    dtype = TORCH_DTYPES[geometry.for_group(group).dtype]
     item_bytes = [geometry.item_bytes(group, dim) for dim in group.stored_dims]
-    # These fail unless the derived lengths fit the real tensor.
-    halves = memory.view(-1, group.num_layers, sum(item_bytes)).split_with_sizes(item_bytes, 2)
+    # torch raises here unless the lengths that the geometry derived fit the real tensor.
+    layers = memory.view(-1, group.num_layers, sum(item_bytes))
+    items = layers.split_with_sizes(item_bytes, 2)
     views = []
-    for half, item in zip(halves, item_views(geometry, group), strict=True):
-        typed = half.view(TORCH_DTYPES[geometry.storing(group).dtype])
-        shape, strides = (*typed.shape[:2], *item.shape), (*typed.stride()[:2], *item.strides)
+    for item, item_view in zip(items, item_views(geometry, group), strict=True):
+        typed = item.view(dtype)  # [page, layer, element]
+        shape = (*typed.shape[:2], *item_view.shape)
+        strides = (*typed.stride()[:2], *item_view.strides)
         views.append(typed.as_strided(shape, strides))
     return views
 
 
 def convert(x: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
-    """`x` in another type. An fp8 element stands for its value times `scale`."""
+    """Returns `x` in another type. An fp8 element stands for its value times `scale`."""
     if x.dtype is dtype:
         return x
     if x.dtype is FP8:
@@ -45,12 +48,15 @@ def convert(x: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
 
 
 def _indexable(x: Tensor) -> Tensor:
+    """Views fp8 as bytes, since torch can't index fp8 tensors on every device."""
     return x.view(torch.uint8) if x.dtype is FP8 else x
 
 
 def read_tokens(view: Tensor, pages: Tensor, num_tokens: int) -> Tensor:
-    """A sequence's first tokens in one layer's view, as [token, head, dim]."""
-    return _indexable(view)[pages].flatten(0, 2).flatten(2)[:num_tokens].view(view.dtype)
+    """Returns a sequence's first tokens from one layer's view, as [token, head, dim]."""
+    gathered = _indexable(view)[pages]  # [page, *item view]
+    tokens = gathered.flatten(0, 2).flatten(2)
+    return tokens[:num_tokens].view(view.dtype)
 
 
 def write_tokens(view: Tensor, pages: Tensor, offsets: Tensor, values: Tensor) -> None:
@@ -65,30 +71,40 @@ class Slab:
     """Consecutive tokens of some heads, in every layer of a group's K or V."""
 
     view: Tensor
-    """[page, layer, *item view], with only those heads."""
+    """The group's [page, layer, *item view], narrowed to those heads."""
     pages: Sequence[int]
     first_token: int
-    """Within the first page."""
+    """The position of the first token within the first page."""
     num_tokens: int
 
     def read(self) -> Tensor:
-        """As [layer, token, head, dim]."""
+        """Returns the tokens as [layer, token, head, dim]."""
         paged = _indexable(self.view)[torch.tensor(self.pages)].transpose(0, 1)
         tokens = paged.flatten(1, 3).flatten(3).narrow(1, self.first_token, self.num_tokens)
         return tokens.view(self.view.dtype)
 
     def write(self, values: Tensor) -> None:
-        """Stores [layer, token, head, dim]."""
-        view, block_tokens = _indexable(self.view), self.view.shape[3]
-        page_size = view.shape[2] * block_tokens
-        at = torch.arange(self.first_token, self.first_token + self.num_tokens)
-        pages, offsets = torch.tensor(self.pages)[at // page_size], at % page_size
+        """Stores `values`, which is [layer, token, head, dim]."""
+        view = _indexable(self.view)
+        _, _, token_blocks, block_tokens, *_ = view.shape
+        page_size = token_blocks * block_tokens
+        positions = torch.arange(self.first_token, self.first_token + self.num_tokens)
+        pages = torch.tensor(self.pages)[positions // page_size]
+        offsets = positions % page_size
         blocked = torch.unflatten(_indexable(values), 3, view.shape[5:]).transpose(0, 1)
         view[pages, :, offsets // block_tokens, offsets % block_tokens] = blocked
 
 
 class Copy(NamedTuple):
+    """A copy between two slabs of one shape, whose layouts, page sizes and types may differ."""
+
     source: Slab
     destination: Slab
     scales: Tensor
-    """By layer, those of fp8."""
+    """The fp8 scale of each layer, as [layer, 1, 1, 1]."""
+
+
+def copy_tokens(copies: Sequence[Copy]) -> None:
+    """Makes the copies in plain torch. A back end may have a faster kernel for them."""
+    for source, destination, scales in copies:
+        destination.write(convert(source.read(), destination.view.dtype, scales))

@@ -1,1 +1,1 @@
-"""Starting and supervising processes."""
+"""Starts and supervises a mesh's processes, or renders them for a cluster's scheduler."""

@@ -1,4 +1,4 @@
-"""One service process under `pdmesh up`."""
+"""Starts, awaits and stops one service process under a supervisor."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.config.sources import secret_variables, to_flags
-from pdmesh.launch.process import SUPERVISOR_FD
+from pdmesh.runtime.process import SUPERVISOR_FD
 
 MODULES = {
     "bootstrap": "pdmesh.services.bootstrap",
@@ -31,9 +31,9 @@ def command(role: str, flags: list[str]) -> list[str]:
 
 
 class Child:
-    _apart: Mapping[str, Any] = MappingProxyType({"process_group": 0})
-    """Ctrl-C reaches only `up`, which stops them in order. In sessions of their own, Linux would
-    give each an equal share of the CPU, whatever its niceness."""
+    _detach_options: Mapping[str, Any] = MappingProxyType({"process_group": 0})
+    """Each child has its own process group, so that Ctrl-C reaches only `up`, which stops them in
+    order. In sessions of their own, they would get equal CPU shares whatever their niceness."""
 
     def __init__(
         self, role: str, settings: Settings, environment: Mapping[str, str], log_file: Path | None
@@ -41,12 +41,13 @@ class Child:
         self.role = role
         self.settings = settings
         self.environment = environment
-        self.descriptors: list[int] = []
-        """Those that it inherits."""
+        self.inherited_descriptors: list[int] = []
         self._log_file = log_file
         self.name = str(settings.worker_id) if isinstance(settings, WorkerSettings) else role
         self._process: asyncio.subprocess.Process | None = None
-        self._line: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        # The process announces its addresses on this socket, and exits if the socket closes.
+        self._reader: asyncio.StreamReader | None = None
+        self._writer: asyncio.StreamWriter | None = None
 
     def open_log(self) -> contextlib.AbstractContextManager[BinaryIO | None]:
         if self._log_file is None:
@@ -54,14 +55,17 @@ class Child:
         self._log_file.parent.mkdir(parents=True, exist_ok=True)
         return self._log_file.open("ab")
 
-    def _profiler(self) -> list[str]:
-        """The worker itself says when to record."""
-        own = self.settings
-        if not (isinstance(own, WorkerSettings) and own.profile_steps and own.profiler == "nsys"):
+    def _profiler_command(self) -> list[str]:
+        """Returns the `nsys` command to run the worker under. The worker says when to record."""
+        settings = self.settings
+        if not isinstance(settings, WorkerSettings):
             return []
-        Path(own.profile_dir).mkdir(parents=True, exist_ok=True)
+        if not (settings.profile_steps and settings.profiler == "nsys"):
+            return []
+        folder = Path(settings.profile_dir)
+        folder.mkdir(parents=True, exist_ok=True)
         capture = ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
-        return ["nsys", "profile", *capture, f"--output={Path(own.profile_dir, self.name)}"]
+        return ["nsys", "profile", *capture, f"--output={folder / self.name}"]
 
     async def start(self) -> None:
         ours, theirs = socket.socketpair()
@@ -70,30 +74,30 @@ class Child:
         environ |= {**self.environment, **secret_variables(self.settings)}
         with theirs, self.open_log() as log_file:
             self._process = await asyncio.create_subprocess_exec(
-                *self._profiler(),
+                *self._profiler_command(),
                 *command(self.role, to_flags(self.settings)),
                 env=environ,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=log_file,
-                pass_fds=[theirs.fileno(), *self.descriptors],
-                **self._apart,
+                pass_fds=[theirs.fileno(), *self.inherited_descriptors],
+                **self._detach_options,
             )
-        self._line = await asyncio.open_connection(sock=ours)
+        self._reader, self._writer = await asyncio.open_connection(sock=ours)
 
     async def addresses(self) -> dict[str, str] | None:
-        """What it announces once it listens; None if it exits first."""
-        line = await self._line[0].readline() if self._line else b""
+        """Returns the addresses that the process announces, or None if it exits first."""
+        line = await self._reader.readline() if self._reader else b""
         return dict(json.loads(line)) if line else None
 
     async def wait(self) -> int:
         code = await self._process.wait() if self._process else 0
-        if self._line:
-            self._line[1].close()
+        if self._writer:
+            self._writer.close()
         return code
 
     async def stop(self, drain_s: float = 0.0) -> None:
-        """With `drain_s`, it first has that long to finish its requests."""
+        """With `drain_s`, the process first has that long to finish its requests."""
         if self._process is None:
             return
         with contextlib.suppress(ProcessLookupError):

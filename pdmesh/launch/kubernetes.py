@@ -1,4 +1,4 @@
-"""A recipe's mesh as Kubernetes manifests."""
+"""Renders a recipe's mesh as Kubernetes manifests."""
 
 import logging
 import math
@@ -9,16 +9,25 @@ from typing import Any
 
 import yaml
 
-from pdmesh.config.settings import DEFAULT_BOOTSTRAP_PORT, DEFAULT_HTTP_PORT, Settings, variable
+from pdmesh.config.settings import (
+    DEFAULT_BOOTSTRAP_PORT,
+    DEFAULT_HTTP_PORT,
+    GatewaySettings,
+    Settings,
+    variable,
+)
 from pdmesh.config.sources import secret_variables, to_flags
-from pdmesh.launch.plan import changed, for_cluster, started_groups
+from pdmesh.launch.plan import for_cluster, started_groups, with_values
 from pdmesh.recipes.recipe import Group, Recipe
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-GRPC_PORT, WORKER_PORT = 8001, 8100
+GRPC_PORT = 8001
+WORKER_PORT = 8100
+NUM_GATEWAYS = 2
+MAX_NAME_LENGTH = 30
 STARTUP_S = 3600
 ENDPOINT_LAG_S = 5
 """A Service goes on sending to a pod for a moment after it begins to stop."""
@@ -26,7 +35,13 @@ GRACE_MARGIN_S = 10
 OPTIONAL_SECRETS = {
     "gateway": ["PDMESH_API_KEY", "PDMESH_ADMIN_API_KEY", "HF_TOKEN"],
     "bootstrap": [],
+    "prefill": ["HF_TOKEN"],
+    "decode": ["HF_TOKEN"],
 }
+SETTINGS_FROM_POD = {"advertise_host": "status.podIP", "worker_id": "metadata.name"}
+STARTUP_TIMING = {"periodSeconds": 5, "failureThreshold": STARTUP_S // 5}
+READINESS_TIMING = {"periodSeconds": 2, "timeoutSeconds": 2}
+LIVENESS_TIMING = {"periodSeconds": 10}
 
 
 def _literal(text: str) -> str:
@@ -34,129 +49,143 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
+def _object_name(recipe_name: str) -> str:
+    """Returns a DNS label that starts with a letter, and is short enough to take suffixes."""
+    name = re.sub("[^a-z0-9]+", "-", recipe_name.lower()).strip("-")
+    if not name[:1].isalpha():
+        name = f"mesh-{name}"
+    return name[:MAX_NAME_LENGTH].rstrip("-")
+
+
+def _grpc_probes(settings: Settings) -> Json:
+    # The kubelet's gRPC probe can't show a certificate.
+    health = {"tcpSocket" if settings.cluster_tls_ca else "grpc": {"port": settings.port}}
+    return {
+        "startupProbe": {**health, **STARTUP_TIMING},
+        "readinessProbe": {**health, **READINESS_TIMING},
+        "livenessProbe": {"tcpSocket": {"port": settings.port}, **LIVENESS_TIMING},
+    }
+
+
+def _http_probes(settings: GatewaySettings) -> Json:
+    def probe(path: str, timing: Json) -> Json:
+        scheme = "HTTPS" if settings.tls_cert else "HTTP"
+        request = {"path": path, "port": settings.port, "scheme": scheme}
+        return {"httpGet": request, "timeoutSeconds": 5, **timing}
+
+    return {
+        "startupProbe": probe("/health", STARTUP_TIMING),
+        "readinessProbe": probe("/ready", READINESS_TIMING),
+        "livenessProbe": probe("/health", LIVENESS_TIMING),
+    }
+
+
 class _Manifests:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        stem = re.sub("[^a-z0-9]+", "-", recipe.name.lower()).strip("-")[:30].rstrip("-")
-        self._name = stem if stem[:1].isalpha() else f"mesh-{stem}"[:30].rstrip("-")
+        self._name = _object_name(recipe.name)
         self._image = recipe.container or f"pdmesh:{version('pdmesh')}"
         self._bootstrap_port = recipe.bootstrap.port or DEFAULT_BOOTSTRAP_PORT
         self._bootstrap = f"{self._name}-bootstrap:{self._bootstrap_port}"
 
-    def _labels(self, part: str) -> Json:
-        names = {"name": "pdmesh", "instance": self._name, "component": part}
+    def _labels(self, component: str) -> Json:
+        names = {"name": "pdmesh", "instance": self._name, "component": component}
         return {f"app.kubernetes.io/{key}": value for key, value in names.items()}
 
-    def _object(self, api: str, kind: str, part: str, spec: Json) -> Json:
-        metadata = {"name": f"{self._name}-{part}", "labels": self._labels(part)}
+    def _object(self, api: str, kind: str, component: str, spec: Json) -> Json:
+        metadata = {"name": f"{self._name}-{component}", "labels": self._labels(component)}
         return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
-    def _service(self, part: str, **ports: int) -> Json:
+    def _service(self, component: str, **ports: int) -> Json:
         listed = [{"name": name, "port": port} for name, port in ports.items()]
         return self._object(
-            "v1", "Service", part, {"selector": self._labels(part), "ports": listed}
+            "v1", "Service", component, {"selector": self._labels(component), "ports": listed}
         )
 
-    def _container(self, role: str, settings: Settings, variables: Mapping[str, str]) -> Json:
-        needed = {variable("cluster_token"), *secret_variables(settings)}
+    def _environment(
+        self, role: str, settings: Settings, variables: Mapping[str, str]
+    ) -> list[Json]:
         environment: list[Json] = [
             {"name": name, "value": _literal(value)}
             for name, value in {**self._recipe.environment, **variables}.items()
         ]
-        for name in sorted({*needed, *OPTIONAL_SECRETS.get(role, ["HF_TOKEN"])}):
-            source = {"name": self._name, "key": name, "optional": name not in needed}
+        required = {variable("cluster_token"), *secret_variables(settings)}
+        for name in sorted({*required, *OPTIONAL_SECRETS[role]}):
+            source = {"name": self._name, "key": name, "optional": name not in required}
             environment.append({"name": name, "valueFrom": {"secretKeyRef": source}})
+        for setting, path in SETTINGS_FROM_POD.items():
+            if setting in type(settings).model_fields:
+                source = {"fieldPath": path}
+                environment.append({"name": variable(setting), "valueFrom": {"fieldRef": source}})
+        return environment
+
+    def _container(
+        self, role: str, settings: Settings, variables: Mapping[str, str], probes: Json
+    ) -> Json:
+        settings = with_values(settings, host="0.0.0.0")
         if role != "bootstrap":
-            own = {"advertise_host": "status.podIP", "worker_id": "metadata.name"}
-            environment += [
-                {"name": variable(name), "valueFrom": {"fieldRef": {"fieldPath": path}}}
-                for name, path in own.items()
-                if name in type(settings).model_fields
-            ]
-            settings = changed(settings, bootstrap=self._bootstrap)
-        # The kubelet's gRPC probe can't show a certificate.
-        health = {"tcpSocket" if settings.cluster_tls_ca else "grpc": {"port": settings.port}}
+            settings = with_values(settings, bootstrap=self._bootstrap)
         return {
             "name": role,
             "image": self._image,
             "command": ["pdmesh", role],
-            "args": list(map(_literal, to_flags(changed(settings, host="0.0.0.0")))),
-            "env": environment,
-            "startupProbe": {**health, "periodSeconds": 5, "failureThreshold": STARTUP_S // 5},
-            "readinessProbe": {**health, "periodSeconds": 2, "timeoutSeconds": 2},
-            "livenessProbe": {"tcpSocket": {"port": settings.port}, "periodSeconds": 10},
+            "args": list(map(_literal, to_flags(settings))),
+            "env": self._environment(role, settings, variables),
+            **probes,
         }
 
     def _deployment(
-        self, part: str, count: int, container: Json, drain_s: float, **pod: object
+        self, component: str, count: int, container: Json, drain_s: float, **pod: object
     ) -> Json:
         spec = {
-            "enableServiceLinks": False,  # Their variables could be taken for settings.
+            "enableServiceLinks": False,  # The links' variables could be taken for settings.
             "terminationGracePeriodSeconds": math.ceil(drain_s) + GRACE_MARGIN_S,
             "containers": [container],
             **pod,
         }
-        rollout = {"maxSurge": 1, "maxUnavailable": 0}
-        return self._object(
-            "apps/v1",
-            "Deployment",
-            part,
-            {
-                "replicas": count,
-                "selector": {"matchLabels": self._labels(part)},
-                "strategy": {"type": "Recreate"}
-                if part == "bootstrap"
-                else {"rollingUpdate": rollout},
-                "template": {"metadata": {"labels": self._labels(part)}, "spec": spec},
-            },
-        )
+        strategy: Json = {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
+        if component == "bootstrap":
+            strategy = {"type": "Recreate"}
+        deployment = {
+            "replicas": count,
+            "selector": {"matchLabels": self._labels(component)},
+            "strategy": strategy,
+            "template": {"metadata": {"labels": self._labels(component)}, "spec": spec},
+        }
+        return self._object("apps/v1", "Deployment", component, deployment)
 
     def bootstrap(self) -> list[Json]:
-        """There is never more than one, or workers could join different ones."""
-        container = self._container(
-            "bootstrap", changed(self._recipe.bootstrap, port=self._bootstrap_port), {}
-        )
+        """There is never more than one bootstrap, or workers could join different ones."""
+        settings = with_values(self._recipe.bootstrap, port=self._bootstrap_port)
+        container = self._container("bootstrap", settings, {}, _grpc_probes(settings))
         return [
             self._service("bootstrap", grpc=self._bootstrap_port),
-            self._deployment("bootstrap", 1, container, 0),
+            self._deployment("bootstrap", count=1, container=container, drain_s=0),
         ]
 
     def gateway(self) -> list[Json]:
-        own = self._recipe.gateway
-        own = changed(own, port=own.port or DEFAULT_HTTP_PORT, grpc_port=own.grpc_port or GRPC_PORT)
-        container = self._container("gateway", own, {})
-        for probe, path in (
-            ("startup", "/health"),
-            ("readiness", "/ready"),
-            ("liveness", "/health"),
-        ):
-            timing = {
-                k: v for k, v in container[f"{probe}Probe"].items() if not isinstance(v, dict)
-            }
-            request = {
-                "path": path,
-                "port": own.port,
-                "scheme": "HTTPS" if own.tls_cert else "HTTP",
-            }
-            container[f"{probe}Probe"] = {"httpGet": request, "timeoutSeconds": 5, **timing}
+        given = self._recipe.gateway
+        settings = with_values(
+            given, port=given.port or DEFAULT_HTTP_PORT, grpc_port=given.grpc_port or GRPC_PORT
+        )
+        container = self._container("gateway", settings, {}, _http_probes(settings))
         container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(ENDPOINT_LAG_S)]}}}
+        drain_s = settings.drain_timeout_s + ENDPOINT_LAG_S
         return [
-            self._service("gateway", http=own.port, grpc=own.grpc_port),
-            self._deployment("gateway", 2, container, own.drain_timeout_s + ENDPOINT_LAG_S),
+            self._service("gateway", http=settings.port, grpc=settings.grpc_port),
+            self._deployment("gateway", NUM_GATEWAYS, container, drain_s),
         ]
 
     def workers(self, group: Group) -> list[Json]:
-        resources, own = (
-            self._recipe.resources,
-            changed(group.settings, port=group.settings.port or WORKER_PORT),
-        )
-        container = self._container(group.role, own, group.environment)
-        limits = {"nvidia.com/gpu": own.num_ranks} if own.device != "cpu" else {}
+        resources = self._recipe.resources
+        settings = with_values(group.settings, port=group.settings.port or WORKER_PORT)
+        container = self._container(group.role, settings, group.environment, _grpc_probes(settings))
+        limits = {"nvidia.com/gpu": settings.num_ranks} if settings.device != "cpu" else {}
         if resources.rdma_resource:
             limits[resources.rdma_resource] = 1
             container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
         container["resources"] = {
-            "requests": {"cpu": own.num_ranks * resources.reserved_cpus},
+            "requests": {"cpu": settings.num_ranks * resources.reserved_cpus},
             "limits": limits,
         }
         container["volumeMounts"] = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
@@ -164,13 +193,13 @@ class _Manifests:
         budget = {"maxUnavailable": 1, "selector": {"matchLabels": self._labels(group.name)}}
         return [
             self._deployment(
-                group.name, group.count, container, own.drain_timeout_s, volumes=volumes
+                group.name, group.count, container, settings.drain_timeout_s, volumes=volumes
             ),
             self._object("policy/v1", "PodDisruptionBudget", group.name, budget),
         ]
 
     @property
-    def head(self) -> str:
+    def header_comment(self) -> str:
         return (
             "# First make its secret, with any PDMESH_API_KEY, PDMESH_ADMIN_API_KEY and HF_TOKEN:\n"
             f"#   kubectl create secret generic {self._name} "
@@ -184,5 +213,6 @@ def render(recipe: Recipe) -> str:
     recipe = for_cluster(recipe)
     manifests = _Manifests(recipe)
     objects = [*manifests.bootstrap(), *manifests.gateway()]
-    objects += [each for group in started_groups(recipe) for each in manifests.workers(group)]
-    return manifests.head + yaml.safe_dump_all(objects, sort_keys=False)
+    for group in started_groups(recipe):
+        objects += manifests.workers(group)
+    return manifests.header_comment + yaml.safe_dump_all(objects, sort_keys=False)

@@ -1,4 +1,4 @@
-"""What a launcher will start: every process's settings, checked before any starts."""
+"""Turns a recipe into the settings of every process that a launcher will start."""
 
 import logging
 import secrets
@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from pydantic import SecretStr
 
+from pdmesh.config import no_effect
 from pdmesh.config.settings import (
+    ROLES,
     BootstrapSettings,
     ClusterSettings,
     DecodeSettings,
@@ -17,20 +19,22 @@ from pdmesh.config.settings import (
     Settings,
     WorkerSettings,
 )
-from pdmesh.config.sources import parse_overrides, resolve
+from pdmesh.config.sources import override_origins, parse_overrides, resolve, set_variables
 from pdmesh.errors import StartupError
-from pdmesh.launch.cores import Machine, share_out
 from pdmesh.recipes.recipe import Group, Recipe
+from pdmesh.runtime.cores import Machine, divide_cores
 
 log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Settings)
+OverridesByRole = Mapping[str, Mapping[str, str]]
 
-DRAIN_TIMEOUT_S = 5.0
+SUPERVISED_DRAIN_TIMEOUT_S = 5.0
+CLUSTER_TOKEN_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Wishes:
+class UpOptions:
     """The options of `pdmesh up`. None leaves a setting to its variable or its default."""
 
     model: str | None = None
@@ -43,186 +47,246 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     bootstrap: BootstrapSettings
     gateway: GatewaySettings
     workers: list[WorkerSettings]
     environments: Mapping[str | None, Mapping[str, str]] = field(default_factory=dict)
-    """By worker id, and under None for the other processes."""
-    lenders: Sequence[WorkerSettings] = ()
+    """Each worker's variables, by its id. Those of the bootstrap and the gateway are under None."""
+    core_sharing_workers: Sequence[WorkerSettings] = ()
     """The workers that use each other's idle cores."""
 
 
-def changed(settings: S, **values: object) -> S:
-    return settings.model_copy(update=_given(**values))
+def with_values(settings: S, **values: object) -> S:
+    """Returns a copy with these values. A value of None leaves its setting as it is."""
+    return settings.model_copy(update=_without_none(**values))
 
 
 def with_defaults(settings: S, **values: object) -> S:
-    return changed(
-        settings, **{k: v for k, v in values.items() if k not in settings.model_fields_set}
-    )
+    """Does the same as `with_values`, but only for the settings that were not given."""
+    unset = {name: value for name, value in values.items() if name not in settings.model_fields_set}
+    return with_values(settings, **unset)
 
 
-def recipe_of(wishes: Wishes, environ: Mapping[str, str]) -> Recipe:
-    """The recipe that `up` runs when it is given none."""
-    overrides = parse_overrides(wishes.overrides)
-    for role, values in overrides.items():
-        if "bootstrap" in values:
-            raise StartupError(f"--set {role}.bootstrap: `up` starts its own; see bootstrap.port")
-    cluster = {
-        name: values[name]
-        for values in overrides.values()
-        for name in ClusterSettings.model_fields.keys() & values.keys()
-    }
-    overrides = {role: cluster | values for role, values in overrides.items()}
-    names = [
-        values["served_model_name"]
-        for values in overrides.values()
-        if "served_model_name" in values
-    ]
-    # A model named for the workers is the mesh's, unless --model says otherwise.
-    model = wishes.model or overrides["gateway"].get("model") or _common(overrides, "model")
-    shared = _given(model=model, served_model_name=names[0] if names else None)
-    shared |= _given(json_model_override_args=_common(overrides, "json_model_override_args"))
-    listener = _given(host=wishes.host, port=wishes.port)
-    gateway = resolve(GatewaySettings, shared | listener | overrides["gateway"], environ)
-    if len({gateway.model_name, *names}) > 1:
-        raise StartupError(f"served_model_name differs between roles: {', '.join(names)}")
-
-    shared |= _given(transport=wishes.transport, port=0)
-    roles: list[tuple[str, type[WorkerSettings], int]] = [
-        ("prefill", PrefillSettings, wishes.prefill),
-        ("decode", DecodeSettings, wishes.decode),
-    ]
-    groups = [
-        Group(role, role, count, resolve(kind, shared | overrides[role], environ))
-        for role, kind, count in roles
-        if count
-    ]
-    is_fake = groups[-1].settings.transport == "fake"
-    if not wishes.prefill and gateway.local_prefill == "never" and not is_fake:
-        raise StartupError("--prefill 0 with gateway.local_prefill=never could serve nothing")
-    if wishes.prefill and is_fake:
-        raise StartupError("a decode worker with transport fake takes no KV; add --prefill 0")
-    return Recipe(
-        resolve(BootstrapSettings, {"port": 0} | overrides["bootstrap"], environ), gateway, groups
-    )
-
-
-def started_groups(recipe: Recipe) -> list[Group]:
-    """All have one served name, so that a worker with another model is refused, not ignored."""
-    is_fake = all(group.settings.transport == "fake" for group in recipe.of_role("decode"))
-    return [
-        replace(
-            group, settings=changed(group.settings, served_model_name=recipe.gateway.model_name)
-        )
-        for group in (recipe.of_role("decode") if is_fake else recipe.groups)
-    ]
-
-
-def expand(recipe: Recipe) -> Plan:
-    """Every process, for any launcher."""
-    workers, environments = [], dict[str | None, Mapping[str, str]]({None: recipe.environment})
-    for group in started_groups(recipe):
-        own = group.settings
-        if group.count > 1 and (clash := "port" if own.port else own.worker_id and "worker_id"):
-            raise StartupError(f"{group.name}.{clash} can't hold for more than one worker")
-        for index in range(group.count):
-            workers.append(
-                changed(own, worker_id=own.worker_id or f"{group.name}-{index}", port=own.port)
-            )
-            environments[workers[-1].worker_id] = {**recipe.environment, **group.environment}
-    num_prefills = sum(isinstance(worker, PrefillSettings) for worker in workers)
-    expected = {"expect_prefill": num_prefills, "expect_decode": len(workers) - num_prefills}
-    return Plan(recipe.bootstrap, with_defaults(recipe.gateway, **expected), workers, environments)
-
-
-def for_supervisor(plan: Plan) -> Plan:
-    """With a cluster token, made if need be, and a bootstrap on any free port."""
-    everyone = [plan.bootstrap, plan.gateway, *plan.workers]
-    if len(tokens := {s.cluster_token for s in everyone if s.cluster_token}) > 1:
-        raise StartupError("cluster_token differs between roles")
-    token = tokens.pop() if tokens else SecretStr(secrets.token_hex(32))
-    return replace(
-        plan,
-        bootstrap=changed(with_defaults(plan.bootstrap, port=0), cluster_token=token),
-        gateway=changed(
-            with_defaults(plan.gateway, drain_timeout_s=DRAIN_TIMEOUT_S), cluster_token=token
-        ),
-        workers=[changed(worker, cluster_token=token) for worker in plan.workers],
-    )
+def _without_none(**values: object) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def role_of(worker: WorkerSettings) -> str:
     return "prefill" if isinstance(worker, PrefillSettings) else "decode"
 
 
+def default_recipe(options: UpOptions, environ: Mapping[str, str]) -> Recipe:
+    """Builds the recipe that `up` runs when it is given none."""
+    overrides = _overrides_by_role(options.overrides)
+    served_names = [
+        values["served_model_name"]
+        for values in overrides.values()
+        if "served_model_name" in values
+    ]
+    # A model named for the workers is the mesh's, unless --model says otherwise.
+    model = (
+        options.model or overrides["gateway"].get("model") or _of_all_workers(overrides, "model")
+    )
+    shared = _without_none(
+        model=model,
+        served_model_name=served_names[0] if served_names else None,
+        json_model_override_args=_of_all_workers(overrides, "json_model_override_args"),
+    )
+    listener = _without_none(host=options.host, port=options.port)
+    gateway = resolve(GatewaySettings, {**shared, **listener, **overrides["gateway"]}, environ)
+    if len({gateway.model_name, *served_names}) > 1:
+        raise StartupError(f"served_model_name differs between roles: {', '.join(served_names)}")
+
+    shared |= _without_none(transport=options.transport, port=0)
+    groups = []
+    if options.prefill:
+        prefill = resolve(PrefillSettings, {**shared, **overrides["prefill"]}, environ)
+        groups.append(Group("prefill", "prefill", options.prefill, prefill))
+    decode = resolve(DecodeSettings, {**shared, **overrides["decode"]}, environ)
+    groups.append(Group("decode", "decode", options.decode, decode))
+
+    is_fake = decode.transport == "fake"
+    if not options.prefill and gateway.local_prefill == "never" and not is_fake:
+        raise StartupError("--prefill 0 with gateway.local_prefill=never could serve nothing")
+    if options.prefill and is_fake:
+        raise StartupError("a decode worker with transport fake takes no KV; add --prefill 0")
+    bootstrap = resolve(BootstrapSettings, {"port": 0, **overrides["bootstrap"]}, environ)
+    return Recipe(bootstrap, gateway, groups, origins=_origins(options.overrides, environ))
+
+
+def _overrides_by_role(texts: Sequence[str]) -> OverridesByRole:
+    """Cluster credentials that are given to one role also hold for the others."""
+    overrides = parse_overrides(texts)
+    credentials: dict[str, str] = {}
+    for role, values in overrides.items():
+        if "bootstrap" in values:
+            raise StartupError(f"--set {role}.bootstrap: `up` starts its own; see bootstrap.port")
+        for name in values.keys() & ClusterSettings.model_fields.keys():
+            credentials[name] = values[name]
+    return {role: credentials | values for role, values in overrides.items()}
+
+
+def _of_all_workers(overrides: OverridesByRole, setting: str) -> str | None:
+    """Returns the value that prefill and decode workers were both given, if there is one."""
+    value = overrides["prefill"].get(setting)
+    return value if value == overrides["decode"].get(setting) else None
+
+
+def _origins(overrides: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    origins: dict[str, str] = {}
+    for role, kind in ROLES.items():
+        of_role = set_variables(kind, environ) | override_origins(overrides, role)
+        of_role |= {setting: setting for setting in ClusterSettings.model_fields}
+        origins |= {f"{role}.{setting}": origin for setting, origin in of_role.items()}
+    return origins
+
+
+def started_groups(recipe: Recipe) -> list[Group]:
+    """Gives every group one served name, so a worker with another model is refused, not ignored."""
+    groups = recipe.of_role("decode") if recipe.is_fake else recipe.groups
+    name = recipe.gateway.model_name
+    return [
+        replace(group, settings=with_values(group.settings, served_model_name=name))
+        for group in groups
+    ]
+
+
+def expand(recipe: Recipe) -> LaunchPlan:
+    """Lists every process of the recipe, for any launcher."""
+    workers = []
+    environments: dict[str | None, Mapping[str, str]] = {None: recipe.environment}
+    for group in started_groups(recipe):
+        settings = group.settings
+        if group.count > 1 and (settings.port or settings.worker_id):
+            clash = "port" if settings.port else "worker_id"
+            raise StartupError(f"{group.name}.{clash} can't hold for more than one worker")
+        for index in range(group.count):
+            worker_id = settings.worker_id or f"{group.name}-{index}"
+            # The port becomes a flag even if it is 0, so that PDMESH_PORT doesn't reach a worker.
+            workers.append(with_values(settings, worker_id=worker_id, port=settings.port))
+            environments[worker_id] = {**recipe.environment, **group.environment}
+    roles = [role_of(worker) for worker in workers]
+    gateway = with_defaults(
+        recipe.gateway, expect_prefill=roles.count("prefill"), expect_decode=roles.count("decode")
+    )
+    return LaunchPlan(recipe.bootstrap, gateway, workers, environments)
+
+
+def for_supervisor(plan: LaunchPlan) -> LaunchPlan:
+    """Gives every process one cluster token, made if need be, and the bootstrap any free port."""
+    processes = [plan.bootstrap, plan.gateway, *plan.workers]
+    tokens = {settings.cluster_token for settings in processes if settings.cluster_token}
+    if len(tokens) > 1:
+        raise StartupError("cluster_token differs between roles")
+    token = tokens.pop() if tokens else SecretStr(secrets.token_hex(CLUSTER_TOKEN_BYTES))
+    bootstrap = with_defaults(plan.bootstrap, port=0)
+    gateway = with_defaults(plan.gateway, drain_timeout_s=SUPERVISED_DRAIN_TIMEOUT_S)
+    return replace(
+        plan,
+        bootstrap=with_values(bootstrap, cluster_token=token),
+        gateway=with_values(gateway, cluster_token=token),
+        workers=[with_values(worker, cluster_token=token) for worker in plan.workers],
+    )
+
+
 def with_profiling(recipe: Recipe, folder: str | None) -> Recipe:
-    if not (profiling := recipe.profiling):
+    """Turns the recipe's `profiling` section into settings of its workers."""
+    profiling = recipe.profiling
+    if not profiling:
         return recipe
     by_role = {"prefill": profiling.prefill, "decode": profiling.decode or profiling.aggregated}
 
     def profiled(group: Group) -> Group:
-        if not (steps := by_role[group.role]):
+        steps = by_role[group.role]
+        if not steps:
             return group
-        own = {"profile_steps": f"{steps.start_step}-{steps.stop_step}", "profiler": profiling.type}
-        return replace(group, settings=changed(group.settings, **own, profile_dir=folder))
+        settings = with_values(
+            group.settings,
+            profile_steps=f"{steps.start_step}-{steps.stop_step}",
+            profiler=profiling.type,
+            profile_dir=folder,
+        )
+        return replace(group, settings=settings)
 
-    return replace(recipe, groups=list(map(profiled, recipe.groups)))
+    return replace(recipe, groups=[profiled(group) for group in recipe.groups])
 
 
 def for_cluster(recipe: Recipe) -> Recipe:
-    """Its workers on the resources that it names, each within one node."""
-    resources, groups = recipe.resources, []
+    """Fits the workers to the recipe's `resources`, each within one node, for Slurm or Kubernetes.
+
+    There each worker starts from flags alone, and would take a value that was meant for all workers
+    as its own and warn of it. So the settings that only other roles use are left out.
+    """
+    resources = recipe.resources
+    groups = []
     for group in recipe.groups:
-        own = on_device(group.settings, resources.gpus_per_node)
-        if own.num_nodes > 1 or 0 < resources.gpus_per_node < own.num_ranks:
+        settings = no_effect.without_other_roles_settings(group.settings)
+        settings = on_device(settings, resources.gpus_per_node)
+        if settings.num_nodes > 1 or 0 < resources.gpus_per_node < settings.num_ranks:
             raise StartupError(f"a {group.name} worker spans nodes, which needs --launcher ray")
-        threads = own.num_ranks * resources.reserved_cpus
-        groups.append(replace(group, settings=with_defaults(own, num_threads=threads)))
+        threads = settings.num_ranks * resources.reserved_cpus
+        groups.append(replace(group, settings=with_defaults(settings, num_threads=threads)))
     return replace(recipe, groups=groups)
 
 
-def place(plan: Plan, machine: Machine) -> Plan:
-    """Shares one machine's cores and GPUs among the workers."""
+def place(plan: LaunchPlan, machine: Machine) -> LaunchPlan:
+    """Shares one machine's memory, cores and GPUs among the workers."""
     workers = [on_device(worker, machine.num_gpus) for worker in plan.workers]
-    shares = share_out(machine, [worker.num_ranks for worker in workers])
-    host_ranks = sum(worker.num_ranks for worker in workers if worker.device == "cpu")
-    has_own_gpus = sum(w.num_ranks for w in workers if w.device == "cuda") <= machine.num_gpus
     has_own_cores = sum(worker.num_ranks for worker in workers) <= machine.num_threads
-    is_by_hand = any(worker.cpus or worker.num_threads for worker in workers)
-    next_gpu = 0
-    for index, (worker, share) in enumerate(zip(workers, shares, strict=True)):
-        update = _given(host_ranks=worker.host_ranks or host_ranks or None)
+    is_placed_by_hand = any(worker.cpus or worker.num_threads for worker in workers)
+    workers = _with_gpus(_with_cores(_with_host_ranks(workers), machine), machine)
+    if is_placed_by_hand or not has_own_cores:
+        return replace(plan, workers=workers, core_sharing_workers=())
+    core_sharing_workers = [
+        worker for worker in workers if worker.device == "cpu" and worker.num_ranks == 1
+    ]
+    return replace(plan, workers=workers, core_sharing_workers=core_sharing_workers)
+
+
+def _with_host_ranks(workers: list[WorkerSettings]) -> list[WorkerSettings]:
+    cpu_ranks = sum(worker.num_ranks for worker in workers if worker.device == "cpu")
+    return [
+        with_values(worker, host_ranks=worker.host_ranks or cpu_ranks or None) for worker in workers
+    ]
+
+
+def _with_cores(workers: list[WorkerSettings], machine: Machine) -> list[WorkerSettings]:
+    shares = divide_cores(machine, [worker.num_ranks for worker in workers])
+    placed = []
+    for worker, share in zip(workers, shares, strict=True):
         if worker.cpus is None and worker.num_threads is None:
-            update |= _given(cpus=share.cpus, num_threads=share.num_threads)
-        if worker.device == "cuda" and has_own_gpus:
-            update["device"], next_gpu = f"cuda:{next_gpu}", next_gpu + worker.num_ranks
-        workers[index] = worker.model_copy(update=update)
-    lenders = [worker for worker in workers if worker.device == "cpu" and worker.num_ranks == 1]
-    return replace(
-        plan, workers=workers, lenders=lenders if has_own_cores and not is_by_hand else ()
-    )
+            worker = with_values(worker, cpus=share.cpus, num_threads=share.num_threads)
+        placed.append(worker)
+    return placed
+
+
+def _with_gpus(workers: list[WorkerSettings], machine: Machine) -> list[WorkerSettings]:
+    """Gives each worker its own GPUs, if the machine has enough for all of them."""
+    if sum(worker.num_ranks for worker in workers if worker.device == "cuda") > machine.num_gpus:
+        return workers
+    placed = []
+    next_gpu = 0
+    for worker in workers:
+        if worker.device == "cuda":
+            worker = with_values(worker, device=f"cuda:{next_gpu}")
+            next_gpu += worker.num_ranks
+        placed.append(worker)
+    return placed
 
 
 def on_device(worker: WorkerSettings, num_gpus: int) -> WorkerSettings:
-    if worker.device != "auto" or num_gpus:
-        return changed(worker, device="cuda") if worker.device == "auto" else worker
+    """Resolves the device `auto`, for a machine with that many GPUs."""
+    if worker.device != "auto":
+        return worker
+    if num_gpus:
+        return with_values(worker, device="cuda")
     if worker.mem_fraction_static is None:
-        return changed(worker, device="cpu")
+        return with_values(worker, device="cpu")
     log.info("%s runs on the CPU, without its mem_fraction_static for a GPU", worker.worker_id)
     values = worker.model_dump(exclude_unset=True, exclude={"mem_fraction_static"})
     return type(worker).model_validate(values | {"device": "cpu"})
 
 
-def make_plan(wishes: Wishes, machine: Machine, environ: Mapping[str, str]) -> Plan:
-    return place(for_supervisor(expand(recipe_of(wishes, environ))), machine)
-
-
-def _given(**values: object) -> dict[str, object]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _common(overrides: Mapping[str, Mapping[str, str]], key: str) -> str | None:
-    prefill, decode = overrides["prefill"].get(key), overrides["decode"].get(key)
-    return prefill if prefill == decode else None
+def make_plan(options: UpOptions, machine: Machine, environ: Mapping[str, str]) -> LaunchPlan:
+    return place(for_supervisor(expand(default_recipe(options, environ))), machine)

@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster. Each is an ordinary process, which an actor starts and watches."""
+"""Runs workers on a Ray cluster. Each is an ordinary process that an actor starts and watches."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,8 @@ import sys
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -21,26 +20,26 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import StartupError
 from pdmesh.launch.child import Child
-from pdmesh.launch.plan import Plan, on_device, with_defaults
+from pdmesh.launch.plan import LaunchPlan, on_device, with_defaults
 from pdmesh.recipes.sections import Resources
 
 log = logging.getLogger(__name__)
 
 NAMESPACE = "pdmesh"
 GROUP_VARIABLE = "PDMESH_RAY_GROUP"
-"""Names a worker's placement group, in which it starts the ranks of its other nodes."""
+"""This names the placement group in which a worker starts the ranks of its other nodes."""
 OWN_VARIABLES = "PDMESH_RAY_VARIABLES"
-"""The names of the variables that those ranks must be given too."""
+"""This lists the names of the worker's variables, which those ranks must be given too."""
 LOG_POLL_S = 0.5
-INHERITED = ("OTEL_", "HF_TOKEN")
-"""Variables of the supervisor's that its workers get, whichever node they are on."""
+INHERITED_PREFIXES = ("OTEL_", "HF_TOKEN")
+"""Workers on every node get the supervisor's variables that have these prefixes."""
 WAITING_NOTICE_S = 15.0
 
 Bundle = dict[str, float]
 
 
 def join_cluster(shows_logs: bool = False) -> str:
-    """Returns this node's address."""
+    """Connects this process to Ray, and returns this node's address."""
     try:
         address = os.environ.get("RAY_ADDRESS", "auto")
         options = {"log_to_driver": shows_logs, "logging_level": logging.ERROR}
@@ -55,7 +54,7 @@ def node_address() -> str:
 
 
 def actor_in(group: Any, index: int, kind: type) -> Any:
-    """One that takes the whole of that bundle."""
+    """Starts an actor that takes the whole of one bundle of a placement group."""
     bundle = group.bundle_specs[index]
     strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
     needs = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
@@ -68,20 +67,30 @@ def _bundles(worker: WorkerSettings, cpus_per_rank: int) -> list[Bundle]:
     return [{"CPU": float(ranks * cpus_per_rank), **gpus} for _ in range(worker.num_nodes)]
 
 
-def connect(plan: Plan, resources: Resources) -> tuple[Plan, Callable[..., Child]]:
-    """Refuses a plan that the cluster has no room for, which Ray would leave waiting for ever."""
-    here, cpus = join_cluster(), resources.reserved_cpus
+def place(plan: LaunchPlan, resources: Resources) -> LaunchPlan:
+    """Joins the cluster, and fits the workers to its nodes."""
+    this_node = join_cluster()
+    cpus_per_rank = resources.reserved_cpus
     nodes = [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    gpus = int(max(node["GPU"] for node in nodes))
+    gpus_per_node = int(max(node["GPU"] for node in nodes))
     workers = []
-    for worker in (on_device(worker, gpus) for worker in plan.workers):
-        per_node = gpus if worker.device != "cpu" and gpus else None
-        workers.append(
-            with_defaults(worker, ranks_per_node=per_node, num_threads=cpus * worker.num_ranks)
-        )
+    for worker in plan.workers:
+        worker = on_device(worker, gpus_per_node)
+        if worker.device != "cpu" and gpus_per_node:
+            worker = with_defaults(worker, ranks_per_node=gpus_per_node)
+        workers.append(with_defaults(worker, num_threads=cpus_per_rank * worker.num_ranks))
+    _check_room(workers, nodes, cpus_per_rank)
+    return replace(plan, bootstrap=with_defaults(plan.bootstrap, host=this_node), workers=workers)
+
+
+def _check_room(
+    workers: list[WorkerSettings], nodes: list[Counter[str]], cpus_per_rank: int
+) -> None:
+    """Refuses workers that the cluster has no room for, which Ray would leave waiting for ever."""
+    free = [node.copy() for node in nodes]
     for worker in sorted(workers, key=lambda worker: -worker.num_ranks):
-        bundles = _bundles(worker, cpus)
-        fitting = [node for node in nodes if node >= Counter(bundles[0])]
+        bundles = _bundles(worker, cpus_per_rank)
+        fitting = [node for node in free if node >= Counter(bundles[0])]
         if len(fitting) < len(bundles):
             raise StartupError(
                 f"{worker.worker_id} needs {len(bundles)} nodes with {bundles[0]} free, and Ray "
@@ -89,18 +98,15 @@ def connect(plan: Plan, resources: Resources) -> tuple[Plan, Callable[..., Child
             )
         for node in fitting[: len(bundles)]:
             node.subtract(bundles[0])
-    bootstrap = with_defaults(plan.bootstrap, host=here)
-    return replace(plan, bootstrap=bootstrap, workers=workers), partial(
-        RayChild, cpus_per_rank=cpus
-    )
 
 
-class _ActorsChild(Child):
-    _apart = MappingProxyType({"start_new_session": True})  # Ray's uvloop has no `process_group`.
+class _ChildOfActor(Child):
+    # Ray's uvloop has no `process_group`.
+    _detach_options = MappingProxyType({"start_new_session": True})
 
 
-class _Keeper:
-    """The actor. If it dies its worker does too, as under a local supervisor."""
+class _WorkerActor:
+    """Runs one worker. If the actor dies its worker does too, as under a local supervisor."""
 
     async def start(
         self, role: str, settings: WorkerSettings, environment: Mapping[str, str]
@@ -113,12 +119,12 @@ class _Keeper:
         }
         with tempfile.NamedTemporaryFile(prefix="pdmesh-") as file:
             self._log = open(file.name, "rb")  # noqa: SIM115 - it lasts as long as the actor
-            self._child = _ActorsChild(role, settings, environment, Path(file.name))
+            self._child = _ChildOfActor(role, settings, environment, Path(file.name))
             await self._child.start()
         self._exit = asyncio.create_task(self._child.wait())
 
     async def poll(self) -> tuple[bytes, int | None]:
-        """What it has logged since the last call, and its exit code if it has ended."""
+        """Returns the worker's log since the last call, and its exit code if it has ended."""
         await asyncio.wait([self._exit], timeout=LOG_POLL_S)
         code = self._exit.result() if self._exit.done() else None
         return self._log.read(), code
@@ -128,56 +134,59 @@ class _Keeper:
 
 
 class RayChild(Child):
-    """Each start places it afresh, so that it can come back on another node."""
+    """A worker on Ray. Each start places it afresh, so that it can come back on another node."""
 
     settings: WorkerSettings
 
     def __init__(self, *arguments: Any, cpus_per_rank: int) -> None:
         super().__init__(*arguments)
         self._bundles = _bundles(self.settings, cpus_per_rank)
-        self._life: asyncio.Task[int] | None = None
-        self._keeper: Any = None
+        self._task: asyncio.Task[int] | None = None
+        self._actor: Any = None
 
     async def start(self) -> None:
-        self._life = asyncio.create_task(self._live())
+        self._task = asyncio.create_task(self._run())
 
-    async def _live(self) -> int:
+    async def _run(self) -> int:
         name = f"{self.name}-{uuid.uuid4().hex}"
         group = ray.util.placement_group(self._bundles, "STRICT_SPREAD", name)
         try:
             placed = asyncio.ensure_future(group.ready())
             while not (await asyncio.wait([placed], timeout=WAITING_NOTICE_S))[0]:
                 log.warning("%s waits for Ray to find %s", self.name, self._bundles)
-            inherited = {k: v for k, v in os.environ.items() if k.startswith(INHERITED)}
-            self._keeper = keeper = actor_in(group, 0, _Keeper)
-            await keeper.start.remote(
+            inherited = {
+                key: text for key, text in os.environ.items() if key.startswith(INHERITED_PREFIXES)
+            }
+            self._actor = actor = actor_in(group, 0, _WorkerActor)
+            await actor.start.remote(
                 self.role, self.settings, {**inherited, **self.environment, GROUP_VARIABLE: name}
             )
             while True:
-                said, code = await keeper.poll.remote()
-                self._write_log(said)
+                logged, code = await actor.poll.remote()
+                self._write_log(logged)
                 if code is not None:
                     return int(code)
         except ray.exceptions.RayError as error:
             self._write_log(f"{self.name} lost its actor or its node: {error}\n".encode())
             return 1
         finally:
-            self._keeper = None
+            self._actor = None
             ray.util.remove_placement_group(group)
 
-    def _write_log(self, said: bytes) -> None:
+    def _write_log(self, logged: bytes) -> None:
         with self.open_log() as file:
-            (file or sys.stderr.buffer).write(said)
-            (file or sys.stderr.buffer).flush()
+            output = file or sys.stderr.buffer
+            output.write(logged)
+            output.flush()
 
     async def wait(self) -> int:
-        return await asyncio.shield(self._life) if self._life else 0
+        return await asyncio.shield(self._task) if self._task else 0
 
     async def stop(self, drain_s: float = 0.0) -> None:
-        if self._life:
+        if self._task:
             with contextlib.suppress(ray.exceptions.RayError):
-                if self._keeper:
-                    await self._keeper.stop.remote(drain_s)
-                    await asyncio.wait([self._life], timeout=2 * LOG_POLL_S)
-            self._life.cancel()
-            await asyncio.wait([self._life])
+                if self._actor:
+                    await self._actor.stop.remote(drain_s)
+                    await asyncio.wait([self._task], timeout=2 * LOG_POLL_S)
+            self._task.cancel()
+            await asyncio.wait([self._task])

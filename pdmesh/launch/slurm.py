@@ -1,15 +1,28 @@
-"""A recipe as a Slurm batch script. Every value that enters it is quoted."""
+"""Renders a recipe as a Slurm batch script. Every value that enters it is quoted."""
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from pdmesh.config.settings import DEFAULT_BOOTSTRAP_PORT, Settings, WorkerSettings, flag
 from pdmesh.config.sources import secret_variables, to_flags
 from pdmesh.errors import StartupError
-from pdmesh.launch.plan import changed, expand, for_cluster, role_of, with_defaults, with_profiling
+from pdmesh.launch.plan import (
+    LaunchPlan,
+    expand,
+    for_cluster,
+    role_of,
+    with_defaults,
+    with_profiling,
+    with_values,
+)
 from pdmesh.recipes.recipe import Recipe
-from pdmesh.recipes.sections import Section
+from pdmesh.recipes.sections import Resources, Section
+
+ANY_ADDRESS = "0.0.0.0"
+MAX_JOB_NAME = 100
 
 FUNCTIONS = """\
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -21,7 +34,7 @@ export PDMESH_CLUSTER_TOKEN=${PDMESH_CLUSTER_TOKEN:-$(od -An -N32 -tx1 /dev/uran
 on() { srun --overlap --nodes=1 --ntasks=1 --nodelist="${nodes[$1]}" "${container[@]}" "${@:2}"; }
 
 # Usage: keep NAME NODE COMMAND...
-# Starts it again if it crashes while serving. Any other end ends the job.
+# Restarts the process if it crashes while serving. Any other exit ends the job.
 keep() {
   local code
   while code=0; on "${@:2}" >>"$results/logs/$1.log" 2>&1 || code=$?; do
@@ -35,116 +48,150 @@ trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 """
 
 
-def _place(workers: list[WorkerSettings], recipe: Recipe) -> tuple[list[tuple[int, int]], int]:
-    """Each worker's node and first GPU, and the number of nodes."""
-    per_node, wanted = recipe.resources.gpus_per_node, recipe.resources.nodes
-    used, places = [0] * (wanted or (len(workers) if per_node else 1)), {}
+@dataclass(frozen=True)
+class _Placement:
+    worker: WorkerSettings
+    node: int
+    first_gpu: int
+
+
+def _place(workers: list[WorkerSettings], resources: Resources) -> list[_Placement]:
+    """With GPUs a worker takes the first node with room, and otherwise the least loaded node."""
+    gpus_per_node = resources.gpus_per_node
+    ranks_taken = [0] * (resources.nodes or (len(workers) if gpus_per_node else 1))
+    placements = {}
     for index, worker in sorted(enumerate(workers), key=lambda pair: -pair[1].num_ranks):
-        fitting = [n for n, taken in enumerate(used) if taken + worker.num_ranks <= per_node]
-        if per_node and not fitting:
-            raise StartupError(f"no node has {worker.num_ranks} GPUs left for {worker.worker_id}")
-        node = fitting[0] if per_node else used.index(min(used))
-        places[index] = node, used[node]
-        used[node] += worker.num_ranks
-    return [places[index] for index in range(len(workers))], wanted or sum(map(bool, used))
+        if gpus_per_node:
+            most_taken = gpus_per_node - worker.num_ranks
+            fitting = [node for node, taken in enumerate(ranks_taken) if taken <= most_taken]
+            if not fitting:
+                raise StartupError(
+                    f"no node has {worker.num_ranks} GPUs left for {worker.worker_id}"
+                )
+            node = fitting[0]
+        else:
+            node = ranks_taken.index(min(ranks_taken))
+        placements[index] = _Placement(worker, node, ranks_taken[node])
+        ranks_taken[node] += worker.num_ranks
+    return [placements[index] for index in range(len(workers))]
 
 
-def _job_flags(section: Section) -> list[str]:
-    values = section.model_dump(exclude_unset=True, exclude_none=True).items()
+def _directives(recipe: Recipe, ranks_by_node: Mapping[int, int]) -> list[str]:
+    resources = recipe.resources
+    values = {
+        "job-name": re.sub(r"[^\w.-]+", "-", recipe.name, flags=re.ASCII)[:MAX_JOB_NAME],
+        "nodes": resources.nodes or len(ranks_by_node),
+        "ntasks-per-node": 1,
+        "cpus-per-task": max(ranks_by_node.values()) * resources.reserved_cpus,
+        "gpus-per-node": resources.gpus_per_node,
+        "partition": resources.partition,
+        "account": resources.account,
+        "time": resources.time_limit,
+    }
+    return [f"#SBATCH --{name}={value}" for name, value in values.items() if value]
+
+
+def _secret_checks(plan: LaunchPlan) -> list[str]:
+    """Secrets stay out of the script, which fails unless they are in its environment."""
+    processes = [plan.gateway, *plan.workers]
+    names = {name for settings in processes for name in secret_variables(settings)}
+    message = "is a secret of the recipe, so export it before sbatch"
+    return [f': "${{{name}:?{message}}}"' for name in sorted(names)]
+
+
+def _container_lines(image: str | None) -> list[str]:
+    if not image:
+        return ["container=()"]
+    options = shlex.join([f"--container-image={image}", "--container-mount-home"])
     return [
-        f"{flag(k)}={','.join(map(str, v)) if isinstance(v, list) else v}"
-        for k, v in values
-        if v != []
+        f"container=({options})",
+        'container+=(--container-mounts="$PWD:$PWD" --container-workdir="$PWD")',
     ]
 
 
 def _keep(name: str, node: int, role: str, settings: Settings, variables: Mapping[str, str]) -> str:
-    environment = (
-        ["env", *(f"{key}={value}" for key, value in variables.items())] if variables else []
-    )
-    line = shlex.join(["keep", name, str(node), *environment, "pdmesh", role, *to_flags(settings)])
-    if isinstance(settings, WorkerSettings) and settings.profile_steps:
+    """Returns the call of the script's `keep` function that runs one process."""
+    command = ["pdmesh", role, *to_flags(settings)]
+    if variables:
+        command = ["env", *(f"{key}={value}" for key, value in variables.items()), *command]
+    return shlex.join(["keep", name, str(node), *command])
+
+
+def _bootstrap_and_gateway_lines(plan: LaunchPlan) -> list[str]:
+    gateway = with_defaults(plan.gateway, host=ANY_ADDRESS)
+    bootstrap = with_defaults(plan.bootstrap, host=ANY_ADDRESS)
+    bootstrap = with_values(bootstrap, port=bootstrap.port or DEFAULT_BOOTSTRAP_PORT)
+    scheme = "https" if gateway.tls_cert else "http"
+    variables = plan.environments[None]
+    return [
+        f'export PDMESH_BOOTSTRAP="${{nodes[0]}}:{bootstrap.port}"',
+        f'export PDMESH_URL="{scheme}://${{nodes[0]}}:{gateway.port}"',
+        _keep("bootstrap", 0, "bootstrap", bootstrap, variables) + " &",
+        _keep("gateway", 0, "gateway", gateway, variables) + " &",
+    ]
+
+
+def _worker_line(plan: LaunchPlan, placement: _Placement, host_ranks: int) -> str:
+    worker = with_defaults(placement.worker, host=ANY_ADDRESS)
+    if worker.device == "cuda":
+        worker = with_values(worker, device=f"cuda:{placement.first_gpu}")
+    elif not worker.device.startswith("cuda"):
+        worker = with_defaults(worker, host_ranks=host_ranks)
+    variables = plan.environments[worker.worker_id]
+    line = _keep(str(worker.worker_id), placement.node, role_of(worker), worker, variables)
+    if worker.profile_steps:
         line += ' --profile-dir="$results/profiles"'
-    if isinstance(settings, WorkerSettings) and not (node or settings.advertise_host):
-        line += (
-            ' --advertise-host="${nodes[0]}"'  # There, loopback may be what faces the bootstrap.
-        )
+    if placement.node == 0 and not worker.advertise_host:
+        # On the bootstrap's own node, the address that faces it may be loopback.
+        line += ' --advertise-host="${nodes[0]}"'
     return f"{line} &"
 
 
-def _jobs(recipe: Recipe) -> Iterator[str]:
+def _job_flags(section: Section) -> Iterator[str]:
+    for name, value in section.model_dump(exclude_unset=True, exclude_none=True).items():
+        if not isinstance(value, list):
+            yield f"{flag(name)}={value}"
+        elif value:
+            yield f"{flag(name)}={','.join(map(str, value))}"
+
+
+def _job_lines(recipe: Recipe) -> Iterator[str]:
     jobs = {
         "benchmark": (["bench", "sweep"], recipe.benchmark),
         "evaluation": (["eval"], recipe.evaluation),
     }
     for name, (command, section) in jobs.items():
         if section:
-            line = shlex.join(
-                ["on", "0", "pdmesh", *command, f"--name={recipe.name}", *_job_flags(section)]
-            )
+            flags = [f"--name={recipe.name}", *_job_flags(section)]
+            line = shlex.join(["on", "0", "pdmesh", *command, *flags])
             yield f'{line} --output="$results/{name}"'
 
 
 def render(recipe: Recipe) -> str:
     if recipe.profiling and recipe.profiling.type == "nsys":
         raise StartupError("nsys works with `pdmesh run`; for Slurm, --set profiling.type=torch")
-    resources, plan = recipe.resources, expand(with_profiling(for_cluster(recipe), None))
-    places, num_nodes = _place(plan.workers, recipe)
-    ranks = [
-        sum(w.num_ranks for w, (at, _) in zip(plan.workers, places, strict=True) if at == n)
-        for n in range(num_nodes)
-    ]
-    directives = {
-        "job-name": re.sub(r"[^\w.-]+", "-", recipe.name, flags=re.ASCII)[:100],
-        "nodes": num_nodes,
-        "ntasks-per-node": 1,
-        "cpus-per-task": max(ranks) * resources.reserved_cpus,
-        "gpus-per-node": resources.gpus_per_node,
-        "partition": resources.partition,
-        "account": resources.account,
-        "time": resources.time_limit,
-    }
-    gateway = with_defaults(plan.gateway, host="0.0.0.0")
-    bootstrap = changed(plan.bootstrap, port=plan.bootstrap.port or DEFAULT_BOOTSTRAP_PORT)
-    secrets = {name for own in (gateway, *plan.workers) for name in secret_variables(own)}
-    container = (
-        [f"--container-image={recipe.container}", "--container-mount-home"]
-        if recipe.container
-        else []
-    )
-    jobs, shared = list(_jobs(recipe)), plan.environments[None]
+    plan = expand(with_profiling(for_cluster(recipe), None))
+    placements = _place(plan.workers, recipe.resources)
+    ranks_by_node: Counter[int] = Counter()
+    for placement in placements:
+        ranks_by_node[placement.node] += placement.worker.num_ranks
+    jobs = list(_job_lines(recipe))
+    steps = ["on 0 pdmesh status --wait", 'touch "$results/ready"', *(jobs or ["sleep infinity"])]
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH --{name}={value}" for name, value in directives.items() if value),
+        *_directives(recipe, ranks_by_node),
         "set -euo pipefail",
-        *(
-            f': "${{{name}:?is a secret of the recipe, so export it before sbatch}}"'
-            for name in sorted(secrets)
-        ),
-        f"container=({shlex.join(container)})",
-        *(
-            ['container+=(--container-mounts="$PWD:$PWD" --container-workdir="$PWD")']
-            if container
-            else []
-        ),
+        *_secret_checks(plan),
+        *_container_lines(recipe.container),
         f"restarts={'no' if jobs else 'yes'}",
         FUNCTIONS,
-        f'export PDMESH_BOOTSTRAP="${{nodes[0]}}:{bootstrap.port}"',
-        f'export PDMESH_URL="{"https" if gateway.tls_cert else "http"}://${{nodes[0]}}:{gateway.port}"',
-        _keep("bootstrap", 0, "bootstrap", with_defaults(bootstrap, host="0.0.0.0"), shared),
-        _keep("gateway", 0, "gateway", gateway, shared),
+        *_bootstrap_and_gateway_lines(plan),
+        *(_worker_line(plan, each, ranks_by_node[each.node]) for each in placements),
+        "",
+        "main() {",
+        *(f"  {step}" for step in steps),
+        "}",
+        "main &",
+        "wait -n  # This returns when the jobs end, or when a process can't go on.",
     ]
-    for worker, (node, gpu) in zip(plan.workers, places, strict=True):
-        own = with_defaults(worker, host="0.0.0.0")
-        own = (
-            changed(own, device=f"cuda:{gpu}")
-            if own.device == "cuda"
-            else with_defaults(own, host_ranks=ranks[node])
-        )
-        lines.append(
-            _keep(str(own.worker_id), node, role_of(own), own, plan.environments[own.worker_id])
-        )
-    steps = ["on 0 pdmesh status --wait", 'touch "$results/ready"', *(jobs or ["sleep infinity"])]
-    lines += ["", "main() {", *(f"  {step}" for step in steps), "}"]
-    lines += ["main &", "wait -n  # For the job, or for the first process that can't go on."]
     return "\n".join(lines) + "\n"

@@ -1,1 +1,1 @@
-"""Model families over shared layers."""
+"""The model families, each a description of how it combines the shared layers."""

@@ -1,38 +1,28 @@
 """The keys of config.json that the families share, under their published names."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-
-class RopeSpec(BaseModel, frozen=True):
-    # Dynamic scaling begins past max_position_embeddings, which no request may reach.
-    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
-    factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    truncate: bool = True
+from pdmesh.layers.specs import AttentionSpec, MoeSpec, RopeSpec
 
 
-def gather_rope(config: dict[str, Any], own: object) -> dict[str, Any]:
-    """Older checkpoints spread RoPE over `rope_scaling` and keys beside it."""
-    if not isinstance(own, dict):
+def stated_rope(config: dict[str, Any]) -> object:
+    """Returns the config's RoPE object, under its older key or its newer one."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
+def gather_rope(config: dict[str, Any], stated: object) -> dict[str, Any]:
+    """Returns a RopeSpec's keys. Older checkpoints have some beside `rope_scaling`, not in it."""
+    if not isinstance(stated, dict):
         raise ValueError("rope_scaling must be an object")
     older = {
-        "rope_type": own.get("type"),
+        "rope_type": stated.get("type"),
         "rope_theta": config.get("rope_theta"),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
-    return {key: value for key, value in [*older.items(), *own.items()] if value is not None}
+    return {key: value for key, value in [*older.items(), *stated.items()] if value is not None}
 
 
 class DecoderConfig(BaseModel, frozen=True):
@@ -60,8 +50,7 @@ class DecoderConfig(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _gather_rope(cls, config: dict[str, Any]) -> dict[str, Any]:
-        own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        return config | {"rope_parameters": gather_rope(config, own)}
+        return config | {"rope_parameters": gather_rope(config, stated_rope(config))}
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
@@ -74,14 +63,29 @@ class DecoderConfig(BaseModel, frozen=True):
         return self
 
     def layers_of_type(self, kind: str) -> list[bool] | None:
-        """Which layers `layer_types` gives this type. The others must be full attention."""
+        """Says for each layer whether `layer_types` gives it this type, if that key is set.
+
+        The other layers must be full attention.
+        """
         if unknown := set(self.layer_types or []) - {kind, "full_attention"}:
             raise ValueError(f"layer_types has {min(unknown)}, which this family doesn't")
         return [name == kind for name in self.layer_types] if self.layer_types else None
 
+    def attention_spec(self, **features: Any) -> AttentionSpec:
+        """Returns attention with this config's heads and RoPE, and these further fields."""
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return AttentionSpec(
+            num_heads=self.num_attention_heads,
+            num_kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            key_dim=head_dim,
+            value_dim=head_dim,
+            rope=self.rope_parameters,
+            **features,
+        )
+
 
 class RoutedConfig(DecoderConfig, frozen=True):
-    """Experts that are scored by a sigmoid and chosen from the best groups."""
+    """The keys for experts that are scored by a sigmoid and chosen from the best groups."""
 
     moe_intermediate_size: PositiveInt
     n_routed_experts: PositiveInt
@@ -93,3 +97,16 @@ class RoutedConfig(DecoderConfig, frozen=True):
     routed_scaling_factor: PositiveFloat | None = None
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    def moe_spec(self) -> MoeSpec:
+        return MoeSpec(
+            num_experts=self.n_routed_experts,
+            top_k=self.num_experts_per_tok,
+            intermediate_size=self.moe_intermediate_size,
+            normalise=self.norm_topk_prob,
+            sigmoid=True,
+            num_groups=self.n_group or 1,
+            top_groups=self.topk_group or 1,
+            scale=self.routed_scaling_factor or 1.0,
+            shared_size=self.moe_intermediate_size * (self.n_shared_experts or 0),
+        )

@@ -1,4 +1,4 @@
-"""One rank's part of a whole model, over any kernels."""
+"""One rank's shard of a model in any of pdmesh's own families, over any kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -6,136 +6,152 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdmesh.kernels.base import Stack
+from pdmesh.kernels.base import LayerStack
 from pdmesh.kv.geometry import GroupKind
-from pdmesh.kv.pool import KvPool, Scales
-from pdmesh.kv.spans import Span
-from pdmesh.models.layer import Layer
-from pdmesh.models.parts import Outputs, Parts
-from pdmesh.models.passes import MakeAttention, Pass
-from pdmesh.models.spec import HeadSpec
+from pdmesh.kv.memory import KvMemory, Scales
+from pdmesh.kv.spans import TokenSpan
+from pdmesh.layers.checkpoint_tensors import CheckpointTensors
+from pdmesh.layers.decoder_layer import DecoderLayer
+from pdmesh.layers.embedding import VocabParallelEmbedding
+from pdmesh.layers.forward_batch import ForwardBatch, MakeAttention
+from pdmesh.layers.specs import CacheSlot
+from pdmesh.layers.weight_loader import WeightLoader
+from pdmesh.models.spec import ModelSpec, MtpHeadSpec
 
 
-class Head:
-    """From the hidden state at one token and the token after it, predicts the token after that."""
-
-    def __init__(self, parts: Parts, spec: HeadSpec, drafts: bool) -> None:
-        hidden = parts.hidden
-        self._norms = [parts.norm(name, hidden) for name in (spec.embedding_norm, spec.hidden_norm)]
-        self._projection = parts.outputs(
-            [Outputs(spec.projection, hidden, range(hidden))], 2 * hidden
-        )
-        self._final_norm = parts.norm(spec.final_norm, hidden)
-        self._layer = Layer(parts, spec.layer, fills_only=not drafts)
-
-    def fill(self, embedded: Tensor, hidden: Tensor, step: Pass) -> list[Tensor]:
-        both = torch.cat([self._norms[0](embedded), self._norms[1](hidden)], 1)
-        return self._layer.fill(self._projection(both), step)
-
-    def finish(self, carried: list[Tensor], step: Pass) -> Tensor:
-        return self._final_norm(self._layer.finish(carried, step))
-
-
-class Decoder:
-    """The vocabulary is split among the ranks too."""
+class MtpHead:
+    """A checkpoint's multi-token-prediction head. It implements `DraftHead`."""
 
     def __init__(
         self,
-        parts: Parts,
-        attention: MakeAttention | None = None,
-        drafts: bool = False,
-        progress: Callable[[range], Iterable[int]] = iter,
+        loader: WeightLoader,
+        spec: MtpHeadSpec,
+        slots: Sequence[CacheSlot],
+        embedding: VocabParallelEmbedding,
+        drafts: bool,
     ) -> None:
-        """Unless it `drafts`, it loads only as much of any head as fills that head's cache."""
-        spec, weights, kernels = parts.spec, parts.weights, parts.kernels
-        self.parallel = parts.parallel
-        self._kernels = kernels
-        self._attention = attention or kernels.attention
+        hidden_size = loader.hidden_size
+        self._embedding = embedding
+        self._embedding_norm = loader.norm(spec.embedding_norm, hidden_size)
+        self._hidden_norm = loader.norm(spec.hidden_norm, hidden_size)
+        self._projection = loader.replicated(spec.projection, hidden_size, 2 * hidden_size)
+        self._final_norm = loader.norm(spec.final_norm, hidden_size)
+        self._layer = DecoderLayer(loader, spec.layer, slots, cache_only=not drafts)
+
+    def update_cache(self, token_ids: Tensor, hidden: Tensor, batch: ForwardBatch) -> list[Tensor]:
+        embedded = self._embedding_norm(self._embedding(token_ids))
+        joined = torch.cat([embedded, self._hidden_norm(hidden)], 1)
+        return self._layer.update_cache(self._projection(joined), batch)
+
+    def finish(self, activations: list[Tensor], batch: ForwardBatch) -> Tensor:
+        return self._final_norm(self._layer.finish(activations, batch))
+
+
+class Decoder:
+    """It implements `Model`. The vocabulary is split among the ranks, like the layers."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        loader: WeightLoader,
+        attention: MakeAttention,
+        drafts: bool,
+        progress: Callable[[range], Iterable[int]],
+    ) -> None:
+        self.parallel = loader.parallel
+        self._kernels = loader.kernels
+        self._attention = attention
         self._vocab_size = spec.config.vocab_size
-        self._tokens = own = self.parallel.part(self._vocab_size)
-        shape = self._vocab_size, parts.hidden
-        table = weights.get("model.embed_tokens.weight", *shape)
-        self._embedding = self._lm_head = parts.linear(table[own.start : own.stop])
-        del table
-        weights.unmap()
+        self._embedding = VocabParallelEmbedding(loader, "model.embed_tokens", self._vocab_size)
+        loader.tensors.unmap()
+        self._lm_head = self._embedding.table
         if not spec.config.tie_word_embeddings:
-            self._lm_head = parts.linear(weights.matrix("lm_head", *shape, own))
-        self._norm = parts.norm("model.norm", parts.hidden)
-        self._layers = [Layer(parts, spec.layers[i]) for i in progress(range(len(spec.layers)))]
-        self.head = Head(parts, spec.head, drafts) if spec.head else None
-        self._stacks: dict[KvPool, Stack | None] = {}
-        self.kv_scales = _kv_scales(parts)
-        weights.unmap()
+            rows = self._embedding.token_range
+            self._lm_head = loader.linear(
+                loader.tensors.matrix("lm_head", self._vocab_size, loader.hidden_size, rows)
+            )
+        self._norm = loader.norm("model.norm", loader.hidden_size)
+        self._layers = []
+        for index in progress(range(len(spec.layers))):
+            layer = spec.layers[index]
+            self._layers.append(DecoderLayer(loader, layer, spec.cache_slots(layer)))
+        self.mtp_head: MtpHead | None = None
+        if spec.mtp_head:
+            slots = spec.cache_slots(spec.mtp_head.layer)
+            self.mtp_head = MtpHead(loader, spec.mtp_head, slots, self._embedding, drafts)
+        self._stacks: dict[KvMemory, LayerStack | None] = {}
+        self.kv_scales = _read_kv_scales(spec, loader.tensors)
+        loader.tensors.unmap()
 
-    def begin(self, pool: KvPool, spans: Sequence[Span]) -> Pass:
-        return Pass(self._kernels, self._attention, self.parallel, pool, spans)
+    def prepare_batch(self, kv_memory: KvMemory, spans: Sequence[TokenSpan]) -> ForwardBatch:
+        return ForwardBatch(self._kernels, self._attention, self.parallel, kv_memory, spans)
 
-    def _stack(self, pool: KvPool) -> Stack | None:
-        """The layers as one operation, if they are all dense and the kernels have one."""
-        if pool not in self._stacks:
-            dense = [found for layer in self._layers if (found := layer.as_dense())]
-            is_whole = len(dense) == len(self._layers)
-            self._stacks[pool] = self._kernels.stack(dense, pool) if is_whole else None
-        return self._stacks[pool]
-
-    def embed(self, ids: Tensor) -> Tensor:
-        if self.parallel.size == 1:
-            return self._embedding.rows(ids)
-        places = ids - self._tokens.start
-        own = places.clamp(0, len(self._tokens) - 1)
-        return self.parallel.sum(self._embedding.rows(own) * (own == places)[:, None])
+    def hidden_states(self, batch: ForwardBatch, token_ids: Tensor) -> Tensor:
+        return self._norm(self._run_layers(self._embedding(token_ids), batch, len(self._layers)))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
-        """Only the first rank gets them, and only if there are any."""
         if not len(hidden):
             return None
         return self.parallel.gather_columns(self._lm_head(hidden), self._vocab_size)
 
-    def _through(self, x: Tensor, step: Pass, count: int) -> Tensor:
-        """The first `count` layers."""
-        if not (
-            step.spans and (stack := self._stack(step.pool)) and stack(x, step.attention, count)
-        ):
-            for layer in self._layers[:count]:
-                x = layer.finish(layer.fill(x, step), step)
-        return x
-
-    def hidden_states(self, step: Pass, ids: Tensor) -> Tensor:
-        """Caches every token, and gives every row's last hidden state."""
-        return self._norm(self._through(self.embed(ids), step, len(self._layers)))
-
     def forward(
-        self, step: Pass, token_ids: Sequence[int], wanted: Sequence[int], every_row: bool = False
+        self,
+        batch: ForwardBatch,
+        token_ids: Sequence[int],
+        sampled: Sequence[int],
+        every_row: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Caches every token, and gives the logits at the ends (see Pass) of the `wanted` spans.
-
-        Before them come the last hidden states, which are every row's if asked, or with a head.
-        """
-        ids, last = step.indices(token_ids), self._layers[-1]
-        if len(wanted) == len(token_ids) and self.parallel.num_replicas == 1:
-            hidden = self.hidden_states(step, ids)
+        ids = batch.int_tensor(token_ids)
+        shares_experts = self.parallel.num_replicas > 1
+        if len(sampled) == len(token_ids) and not shares_experts:
+            hidden = self.hidden_states(batch, ids)
             return hidden, self.logits(hidden)
-        x = self._through(self.embed(ids), step, len(self._layers) - 1)
-        carried, (ends, rows) = last.fill(x, step), step.ends(wanted)
-        if self.head or every_row:
-            # Replicas that share experts must all count their rows again, as `ends` makes them.
-            hidden = self._norm(last.finish(carried, step if self.head else replace(step)))
-            return hidden, self.logits(hidden[rows])
-        # With its cache filled, the last layer matters only to the logits.
-        if len(rows) < len(x) or self.parallel.num_replicas > 1:
-            carried, step = [part[rows] for part in carried], ends
-        hidden = self._norm(last.finish(carried, step))
+
+        x = self._run_layers(self._embedding(ids), batch, len(self._layers) - 1)
+        last_layer = self._layers[-1]
+        activations = last_layer.update_cache(x, batch)
+        logit_batch, logit_rows = batch.logit_rows(sampled)
+        if self.mtp_head or every_row:
+            if not self.mtp_head:
+                # Another replica may finish on its logit batch, and exchange row counts again.
+                # A copy of this batch has forgotten the counts, and so joins that exchange.
+                batch = replace(batch)
+            hidden = self._norm(last_layer.finish(activations, batch))
+            return hidden, self.logits(hidden[logit_rows])
+
+        # With its cache filled, the last layer matters only to the rows that need logits.
+        if len(logit_rows) < len(x) or shares_experts:
+            activations = [tensor[logit_rows] for tensor in activations]
+            batch = logit_batch
+        hidden = self._norm(last_layer.finish(activations, batch))
         return hidden, self.logits(hidden)
 
+    def _run_layers(self, x: Tensor, batch: ForwardBatch, num_layers: int) -> Tensor:
+        """Takes x through the first `num_layers` layers, in one call where the kernels can."""
+        stack = self._stack(batch.kv_memory) if batch.spans else None
+        if stack and stack(x, batch.attention, num_layers):
+            return x
+        for layer in self._layers[:num_layers]:
+            x = layer.finish(layer.update_cache(x, batch), batch)
+        return x
 
-def _kv_scales(parts: Parts) -> Scales:
-    groups = parts.spec.cache_groups
+    def _stack(self, kv_memory: KvMemory) -> LayerStack | None:
+        """Returns the layers as one operation, if they are all dense and the kernels have one."""
+        if kv_memory not in self._stacks:
+            dense = [found for layer in self._layers if (found := layer.as_dense())]
+            all_dense = len(dense) == len(self._layers)
+            self._stacks[kv_memory] = self._kernels.stack(dense, kv_memory) if all_dense else None
+        return self._stacks[kv_memory]
+
+
+def _read_kv_scales(spec: ModelSpec, tensors: CheckpointTensors) -> Scales:
+    groups = spec.cache_groups
     scales = [[(1.0, 1.0)] * group.num_layers for group in groups]
-    for layer in parts.spec.all_layers:
+    for layer in spec.all_layers:
         name = f"{layer.prefix}.self_attn"
-        key, value = (
-            parts.weights.scale(f"{name}.{x}_scale", f"{name}.{x}_proj.{x}_scale") for x in "kv"
-        )
-        for group, place in parts.spec.cache_slots(layer):
-            scales[group][place] = key, (key if groups[group].kind is GroupKind.LATENT else value)
+        key_scale = tensors.optional_scale(f"{name}.k_scale", f"{name}.k_proj.k_scale")
+        value_scale = tensors.optional_scale(f"{name}.v_scale", f"{name}.v_proj.v_scale")
+        for slot in spec.cache_slots(layer):
+            is_latent = groups[slot.group].kind is GroupKind.LATENT  # Its values are its keys.
+            scales[slot.group][slot.layer] = key_scale, (key_scale if is_latent else value_scale)
     return scales

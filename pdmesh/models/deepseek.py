@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from pdmesh.layers.specs import LatentSpec, LayerSpec, MlpSpec, MoeSpec
 from pdmesh.models.config import RoutedConfig
-from pdmesh.models.spec import HeadSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from pdmesh.models.spec import ModelSpec, MtpHeadSpec
 
 
 class Config(RoutedConfig, frozen=True):
@@ -20,35 +21,43 @@ class Config(RoutedConfig, frozen=True):
     moe_layer_freq: Literal[1] = 1
 
 
+def _attention(config: Config) -> LatentSpec:
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope.rope_type != "default" and rope.mscale_all_dim:
+        yarn_mscale = 1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1.0))
+        scale *= yarn_mscale**2
+    return LatentSpec(
+        num_heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        latent_rank=config.kv_lora_rank,
+        nope_dim=config.qk_nope_head_dim,
+        rotary_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        rope=rope,
+        interleaved=config.rope_interleave,
+        bias=config.attention_bias,
+        scale=scale,
+    )
+
+
+def _mlp(config: Config, layer_index: int) -> MlpSpec | MoeSpec:
+    if layer_index < config.first_k_dense_replace:
+        return MlpSpec(config.intermediate_size)
+    return config.moe_spec()
+
+
 def describe(keys: dict[str, Any]) -> ModelSpec:
     config = Config.model_validate(keys)
-    rope, scale = (
-        config.rope_parameters,
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
+    attention = _attention(config)
+    num_layers = config.num_hidden_layers
+    prefix = f"model.layers.{num_layers}"  # The MTP head is stored as one more layer.
+    mtp_head = MtpHeadSpec(
+        LayerSpec(prefix, attention, _mlp(config, num_layers)),
+        embedding_norm=f"{prefix}.enorm",
+        hidden_norm=f"{prefix}.hnorm",
+        projection=f"{prefix}.eh_proj",
+        final_norm=f"{prefix}.shared_head.norm",
     )
-    if rope.rope_type != "default" and rope.mscale_all_dim:
-        scale *= (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1.0))) ** 2
-    attention = LatentSpec(
-        config.num_attention_heads,
-        config.q_lora_rank,
-        config.kv_lora_rank,
-        config.qk_nope_head_dim,
-        config.qk_rope_head_dim,
-        config.v_head_dim,
-        rope,
-        config.rope_interleave,
-        config.attention_bias,
-        scale,
-    )
-
-    def mlp(index: int) -> MlpSpec | MoeSpec:
-        is_dense = index < config.first_k_dense_replace
-        return MlpSpec(config.intermediate_size) if is_dense else MoeSpec.routed(config)
-
-    count = config.num_hidden_layers
-    prefix = f"model.layers.{count}"
-    head = HeadSpec(
-        LayerSpec(prefix, attention, mlp(count)),
-        *(f"{prefix}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")),
-    )
-    return ModelSpec.of(config, [(attention, mlp(index)) for index in range(count)], head=head)
+    layers = [(attention, _mlp(config, index)) for index in range(num_layers)]
+    return ModelSpec.of(config, layers, mtp_head)

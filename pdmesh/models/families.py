@@ -1,4 +1,4 @@
-"""The supported architectures."""
+"""Lists the supported architectures, and reads a checkpoint's config into a ModelSpec."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -26,7 +26,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], ModelSpec]] = {
     "MiMoV2FlashForCausalLM": mimo.describe,
     "DeepseekV3ForCausalLM": deepseek.describe,
 }
-# Each method, with those of its formats whose tensors mean what weights.py takes them to.
+# Each supported `quant_method`, with those of its formats that CheckpointTensors reads correctly.
 QUANTISATIONS: dict[str, set[str | None]] = {
     "fp8": {None},
     "modelopt": {None, "FP8", "NVFP4", "MIXED_PRECISION"},
@@ -35,11 +35,13 @@ QUANTISATIONS: dict[str, set[str | None]] = {
 
 
 class Quantisation(BaseModel):
+    """The `quantization_config` of config.json."""
+
     quant_method: str = "modelopt"
     quant_algo: str | None = None
     format: str | None = None
     transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
-    """Rotations that would have to be applied to activations."""
+    """It must be empty, since pdmesh doesn't apply these rotations to activations."""
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 
@@ -52,6 +54,13 @@ def _with_quantisation(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
     return replace(spec, scale_block=stated.weight_block_size or spec.scale_block)
 
 
+def _explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    found = f" is {problem['input']!r}" if key and problem["type"] != "missing" else ""
+    return f"config.json {key}{found}: {problem['msg']}"
+
+
 def read_spec(folder: Path, model: str, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     config = read_config(folder, overrides)
     architecture = str((config.get("architectures") or ["not named"])[0])
@@ -62,19 +71,16 @@ def read_spec(folder: Path, model: str, overrides: Mapping[str, Any] | None = No
             )
         return _with_quantisation(FAMILIES[architecture](config), config)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        found = f" is {problem['input']!r}" if key and problem["type"] != "missing" else ""
-        reason = f"config.json {key}{found}: {problem['msg']}"
+        reason = _explain(error)
     except ValueError as error:
         reason = str(error)
     raise StartupError(f"can't serve model {model}: {reason}")
 
 
 def fetch(model: str, overrides: Mapping[str, Any] | None = None) -> tuple[Path, ModelSpec]:
-    """The model's folder and spec. An unsupported model is refused before its weights download."""
+    """Returns the folder and the spec. An unsupported model is refused before weights download."""
     spec = read_spec(locate(model, weights=False), model, overrides)
     folder = locate(model, weights=True)
-    if spec.head and f"{spec.head.projection}.weight" not in tensor_sizes(folder):
-        spec = replace(spec, head=None)  # A checkpoint that transformers saved has lost it.
+    if spec.mtp_head and f"{spec.mtp_head.projection}.weight" not in tensor_sizes(folder):
+        spec = replace(spec, mtp_head=None)  # transformers drops the MTP head when it saves.
     return folder, spec

@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from pdmesh.models.config import RopeSpec, RoutedConfig, gather_rope
-from pdmesh.models.spec import AttentionSpec, HeadSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from pdmesh.layers.specs import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
+from pdmesh.models.config import RoutedConfig, gather_rope, stated_rope
+from pdmesh.models.spec import ModelSpec, MtpHeadSpec
 
-THETAS = {"full_attention": ("rope_theta", 5e6), "sliding_attention": ("swa_rope_theta", 1e4)}
+FULL_ATTENTION_INTERVAL = 6
+"""Unless the config lists its layer types, the first layer and every sixth are full attention."""
 
 
 class Config(RoutedConfig, frozen=True):
@@ -23,7 +25,7 @@ class Config(RoutedConfig, frozen=True):
     layernorm_epsilon: PositiveFloat | None = None
     sliding_window: PositiveInt = 129
     sliding_window_size: PositiveInt | None = None
-    """Earlier tokens, which leaves out the query's own."""
+    """Unlike `sliding_window`, this doesn't count the query's own token."""
     attention_value_scale: float | None = 0.707
     hybrid_layer_pattern: list[bool] | None = None
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
@@ -37,56 +39,85 @@ class Config(RoutedConfig, frozen=True):
     add_full_attention_sink_bias: bool = False
 
 
-def _read(keys: dict[str, Any]) -> Config:
-    stated, ropes = keys.get("rope_scaling") or keys.get("rope_parameters") or {}, []
-    for kind, (key, theta) in THETAS.items():
-        beside = {"partial_rotary_factor": 0.334} | keys | {"rope_theta": keys.get(key, theta)}
-        ropes.append(
-            gather_rope(beside, stated.get(kind, stated) if isinstance(stated, dict) else stated)
-        )
-    config = Config.model_validate(keys | {"rope_scaling": ropes[0], "swa_rope": ropes[1]})
-    return config.model_copy(
-        update={"rms_norm_eps": config.layernorm_epsilon or config.rms_norm_eps}
-    )
+def _rope(
+    keys: dict[str, Any], layer_type: str, theta_key: str, default_theta: float
+) -> dict[str, Any]:
+    """The RoPE object is either the same for all layers, or has an entry for each layer type."""
+    stated = stated_rope(keys)
+    if isinstance(stated, dict):
+        stated = stated.get(layer_type, stated)
+    theta = keys.get(theta_key, default_theta)
+    return gather_rope({"partial_rotary_factor": 0.334} | keys | {"rope_theta": theta}, stated)
 
 
-def describe(keys: dict[str, Any]) -> ModelSpec:
-    config = _read(keys)
-    full = replace(
-        AttentionSpec.of(config, qkv_bias=config.attention_bias),
-        value_dim=config.v_head_dim,
+def _read_config(keys: dict[str, Any]) -> Config:
+    ropes = {
+        "rope_scaling": _rope(keys, "full_attention", "rope_theta", 5e6),
+        "swa_rope": _rope(keys, "sliding_attention", "swa_rope_theta", 1e4),
+    }
+    config = Config.model_validate(keys | ropes)
+    epsilon = config.layernorm_epsilon or config.rms_norm_eps
+    return config.model_copy(update={"rms_norm_eps": epsilon})
+
+
+def _full_attention(config: Config) -> AttentionSpec:
+    attention = config.attention_spec(
+        qkv_bias=config.attention_bias,
         value_scale=config.attention_value_scale or 1.0,
         sinks=config.add_full_attention_sink_bias,
     )
-    earlier = config.sliding_window_size
-    window = replace(
+    return replace(attention, value_dim=config.v_head_dim)
+
+
+def _sliding_attention(config: Config, full: AttentionSpec) -> AttentionSpec:
+    window = config.sliding_window_size + 1 if config.sliding_window_size else config.sliding_window
+    return replace(
         full,
-        heads=config.swa_num_attention_heads or full.heads,
-        kv_heads=config.swa_num_key_value_heads or 2 * full.kv_heads,
+        num_heads=config.swa_num_attention_heads or full.num_heads,
+        num_kv_heads=config.swa_num_key_value_heads or 2 * full.num_kv_heads,
         key_dim=config.swa_head_dim or full.key_dim,
         value_dim=config.swa_v_head_dim or full.value_dim,
         rope=config.swa_rope,
-        window=earlier + 1 if earlier else config.sliding_window,
+        window=window,
         sinks=config.add_swa_attention_sink_bias,
     )
-    indices = range(config.num_hidden_layers)
-    slides = config.layers_of_type("sliding_attention") or config.hybrid_layer_pattern
-    slides = slides or [bool(i and (i + 1) % 6) for i in indices]
-    sparse = [kind == "sparse" for kind in config.mlp_layer_types or []] or config.moe_layer_freq
-    sparse = sparse or [i > 0 for i in indices]
-    if not len(slides) == len(sparse) == len(indices):
+
+
+def _which_layers_slide(config: Config) -> list[bool]:
+    if stated := config.layers_of_type("sliding_attention") or config.hybrid_layer_pattern:
+        return stated
+    return [
+        index > 0 and (index + 1) % FULL_ATTENTION_INTERVAL != 0
+        for index in range(config.num_hidden_layers)
+    ]
+
+
+def _which_layers_have_experts(config: Config) -> list[bool]:
+    if config.mlp_layer_types:
+        return [kind == "sparse" for kind in config.mlp_layer_types]
+    return config.moe_layer_freq or [index > 0 for index in range(config.num_hidden_layers)]
+
+
+def describe(keys: dict[str, Any]) -> ModelSpec:
+    config = _read_config(keys)
+    full = _full_attention(config)
+    sliding = _sliding_attention(config, full)
+    is_sliding = _which_layers_slide(config)
+    has_experts = _which_layers_have_experts(config)
+    if not len(is_sliding) == len(has_experts) == config.num_hidden_layers:
         raise ValueError("its lists of layer types must have num_hidden_layers entries")
-    dense, experts, prefix = (
-        MlpSpec(config.intermediate_size),
-        MoeSpec.routed(config),
-        "model.mtp.layers.0",
+    dense = MlpSpec(config.intermediate_size)
+    experts = config.moe_spec()
+    prefix = "model.mtp.layers.0"
+    mtp_head = MtpHeadSpec(
+        LayerSpec(prefix, sliding, dense, mlp_norm="pre_mlp_layernorm"),
+        embedding_norm=f"{prefix}.enorm",
+        hidden_norm=f"{prefix}.hnorm",
+        projection=f"{prefix}.eh_proj",
+        final_norm=f"{prefix}.final_layernorm",
     )
-    head = HeadSpec(
-        LayerSpec(prefix, window, dense, mlp_norm="pre_mlp_layernorm"),
-        *(f"{prefix}.{name}" for name in ("enorm", "hnorm", "eh_proj", "final_layernorm")),
-    )
-    return ModelSpec.of(
-        config,
-        [(window if slides[i] else full, experts if sparse[i] else dense) for i in indices],
-        head=head,
-    )
+    layers = [
+        (sliding if slides else full, experts if is_sparse else dense)
+        for slides, is_sparse in zip(is_sliding, has_experts, strict=True)
+    ]
+    return ModelSpec.of(config, layers, mtp_head)

@@ -4,8 +4,9 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, PositiveInt
 
+from pdmesh.layers.specs import MlpSpec, MoeSpec
 from pdmesh.models.config import DecoderConfig
-from pdmesh.models.spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec
+from pdmesh.models.spec import ModelSpec
 
 
 class MoeConfig(DecoderConfig, frozen=True):
@@ -23,15 +24,17 @@ def _window(config: DecoderConfig) -> int:
     return (config.sliding_window or 0) if config.use_sliding_window else 0
 
 
-def _dense(config: DecoderConfig, **attention: bool) -> ModelSpec:
-    slides = config.layers_of_type("sliding_attention") or [
+def _describe_dense(config: DecoderConfig, **attention_features: bool) -> ModelSpec:
+    is_sliding = config.layers_of_type("sliding_attention") or [
         index >= config.max_window_layers for index in range(config.num_hidden_layers)
     ]
-    mixers = (AttentionSpec.of(config, window=_window(config) * s, **attention) for s in slides)
-    return ModelSpec.of(config, [(mixer, MlpSpec(config.intermediate_size)) for mixer in mixers])
+    full = config.attention_spec(**attention_features)
+    sliding = config.attention_spec(window=_window(config), **attention_features)
+    mlp = MlpSpec(config.intermediate_size)
+    return ModelSpec.of(config, [(sliding if slides else full, mlp) for slides in is_sliding])
 
 
-def qwen3_attention(config: DecoderConfig) -> dict[str, bool]:
+def qwen3_attention_features(config: DecoderConfig) -> dict[str, bool]:
     return {
         "qkv_bias": config.attention_bias,
         "output_bias": config.attention_bias,
@@ -40,22 +43,28 @@ def qwen3_attention(config: DecoderConfig) -> dict[str, bool]:
 
 
 def describe_qwen2(keys: dict[str, Any]) -> ModelSpec:
-    return _dense(DecoderConfig.model_validate(keys), qkv_bias=True)
+    return _describe_dense(DecoderConfig.model_validate(keys), qkv_bias=True)
 
 
 def describe_qwen3(keys: dict[str, Any]) -> ModelSpec:
     config = DecoderConfig.model_validate({"head_dim": 128} | keys)
-    return _dense(config, **qwen3_attention(config))
+    return _describe_dense(config, **qwen3_attention_features(config))
+
+
+def _mlp(config: MoeConfig, layer_index: int) -> MlpSpec | MoeSpec:
+    is_sparse_step = (layer_index + 1) % config.decoder_sparse_step == 0
+    if layer_index in (config.mlp_only_layers or []) or not is_sparse_step:
+        return MlpSpec(config.intermediate_size)
+    return MoeSpec(
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.moe_intermediate_size,
+        normalise=config.norm_topk_prob,
+    )
 
 
 def describe_qwen3_moe(keys: dict[str, Any]) -> ModelSpec:
     config = MoeConfig.model_validate(keys)
-    attention = AttentionSpec.of(config, window=_window(config), **qwen3_attention(config))
-    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-
-    def mlp(index: int) -> MlpSpec | MoeSpec:
-        if index in (config.mlp_only_layers or []) or (index + 1) % config.decoder_sparse_step:
-            return MlpSpec(config.intermediate_size)
-        return MoeSpec(*sizes, config.norm_topk_prob)
-
-    return ModelSpec.of(config, [(attention, mlp(i)) for i in range(config.num_hidden_layers)])
+    attention = config.attention_spec(window=_window(config), **qwen3_attention_features(config))
+    layers = [(attention, _mlp(config, index)) for index in range(config.num_hidden_layers)]
+    return ModelSpec.of(config, layers)

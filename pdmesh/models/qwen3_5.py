@@ -5,17 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from pdmesh.kv.geometry import KvDtype
+from pdmesh.layers.specs import DeltaSpec, LayerSpec, MlpSpec, MoeSpec
 from pdmesh.models.config import DecoderConfig
-from pdmesh.models.qwen import qwen3_attention
-from pdmesh.models.spec import (
-    AttentionSpec,
-    DeltaSpec,
-    HeadSpec,
-    LayerSpec,
-    MlpSpec,
-    ModelSpec,
-    MoeSpec,
-)
+from pdmesh.models.qwen import qwen3_attention_features
+from pdmesh.models.spec import ModelSpec, MtpHeadSpec
 
 
 class Config(DecoderConfig, frozen=True):
@@ -39,36 +32,41 @@ class MoeConfig(Config, frozen=True):
 
 
 def _text_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal checkpoint keeps its language model's keys apart."""
+    """Returns the language model's keys, which a multimodal checkpoint has in `text_config`."""
     text = keys.get("text_config", keys)
     if not isinstance(text, dict):
         raise ValueError("text_config must be an object")
-    tied = {key: keys[key] for key in keys.keys() & {"tie_word_embeddings"}}
-    return {"head_dim": 256, "partial_rotary_factor": 0.25} | text | tied
+    merged = {"head_dim": 256, "partial_rotary_factor": 0.25} | text
+    if "tie_word_embeddings" in keys:
+        merged["tie_word_embeddings"] = keys["tie_word_embeddings"]
+    return merged
 
 
 def _describe(config: Config, mlp: MlpSpec | MoeSpec) -> ModelSpec:
     if config.linear_num_value_heads % config.linear_num_key_heads:
         raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
-    attention = AttentionSpec.of(config, output_gate=True, **qwen3_attention(config))
-    delta = DeltaSpec(
-        config.linear_num_key_heads,
-        config.linear_num_value_heads,
-        config.linear_key_head_dim,
-        config.linear_value_head_dim,
-        config.linear_conv_kernel_dim,
-        KvDtype(config.mamba_ssm_dtype),
+    attention = config.attention_spec(output_gate=True, **qwen3_attention_features(config))
+    delta_net = DeltaSpec(
+        num_key_heads=config.linear_num_key_heads,
+        num_value_heads=config.linear_num_value_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+        conv_kernel_size=config.linear_conv_kernel_dim,
+        state_dtype=KvDtype(config.mamba_ssm_dtype),
     )
-    recurs = config.layers_of_type("linear_attention") or [
-        bool((i + 1) % config.full_attention_interval) for i in range(config.num_hidden_layers)
+    is_recurrent = config.layers_of_type("linear_attention") or [
+        (index + 1) % config.full_attention_interval != 0
+        for index in range(config.num_hidden_layers)
     ]
-    head = HeadSpec(
+    mtp_head = MtpHeadSpec(
         LayerSpec("mtp.layers.0", attention, mlp),
-        *(f"mtp.{x}" for x in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")),
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+        final_norm="mtp.norm",
     )
-    return ModelSpec.of(
-        config, [(delta if r else attention, mlp) for r in recurs], head=head, norm_offset=1.0
-    )
+    layers = [(delta_net if recurs else attention, mlp) for recurs in is_recurrent]
+    return ModelSpec.of(config, layers, mtp_head, norm_offset=1.0)
 
 
 def describe(keys: dict[str, Any]) -> ModelSpec:
@@ -77,11 +75,12 @@ def describe(keys: dict[str, Any]) -> ModelSpec:
 
 
 def describe_moe(keys: dict[str, Any]) -> ModelSpec:
-    config = MoeConfig.model_validate(_text_keys(keys) | {"intermediate_size": 1})  # It has none.
+    # The model has no dense MLP, but DecoderConfig requires a size for one.
+    config = MoeConfig.model_validate(_text_keys(keys) | {"intermediate_size": 1})
     experts = MoeSpec(
-        config.num_experts,
-        config.num_experts_per_tok,
-        config.moe_intermediate_size,
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.moe_intermediate_size,
         shared_size=config.shared_expert_intermediate_size,
         shared_name="shared_expert",
         shared_gate=True,

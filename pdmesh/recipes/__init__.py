@@ -1,1 +1,1 @@
-"""Recipes: reading them, and finding their mistakes. Nothing here loads torch or a model."""
+"""Reads recipes and finds their mistakes. Nothing here loads torch or a model."""

@@ -1,11 +1,13 @@
-"""Types a tree in pdmesh's own schema, and finds every key and value that doesn't fit."""
+"""Builds a typed recipe from a tree, and finds every key and value that doesn't fit the schema."""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from pdmesh.config.settings import (
     SECRETS,
@@ -16,7 +18,7 @@ from pdmesh.config.settings import (
     PrefillSettings,
     WorkerSettings,
 )
-from pdmesh.config.sources import from_environment
+from pdmesh.config.sources import from_environment, set_variables
 from pdmesh.recipes.findings import Findings
 from pdmesh.recipes.recipe import Group, Recipe
 from pdmesh.recipes.sections import (
@@ -31,36 +33,57 @@ from pdmesh.recipes.sections import (
 from pdmesh.recipes.tree import Node
 
 M = TypeVar("M", bound=BaseModel)
+Keys = dict[str, Node]
 
-ROLES: dict[str, type[WorkerSettings]] = {
+GROUP_ROLES: dict[str, type[WorkerSettings]] = {
     "prefill": PrefillSettings,
     "decode": DecodeSettings,
     "aggregated": DecodeSettings,
 }
-TEXTS = ("version", "name", "description", "model", "container")
-MAPPINGS = ("environment", "workers", "gateway", "bootstrap", *SECTIONS)
-TOP_LEVEL = (*TEXTS, *MAPPINGS, *ROLES, "overrides", "sweep")
-LACKED = {"pipeline_parallel_size": "pipeline parallelism", "enable_hisparse": "HiSparse"}
-LAUNCHERS_OWN = ("bootstrap", "worker_id", "profiler", "profile_steps", "profile_dir")
-MESH_WIDE = ("served_model_name", "json_model_override_args", *ClusterSettings.model_fields)
-"""What one process is told of these holds for those that are told nothing."""
+TEXT_KEYS = ("version", "name", "description", "model", "container")
+MAPPING_KEYS = ("environment", "workers", "gateway", "bootstrap", *SECTIONS)
+TOP_LEVEL_KEYS = (*TEXT_KEYS, *MAPPING_KEYS, *GROUP_ROLES, "overrides", "sweep")
+MISSING_FEATURES = {"pipeline_parallel_size": "pipeline parallelism", "enable_hisparse": "HiSparse"}
+SET_BY_LAUNCHER = ("bootstrap", "worker_id", "profiler", "profile_steps", "profile_dir")
+MESH_WIDE = (
+    "model",
+    "served_model_name",
+    "json_model_override_args",
+    *ClusterSettings.model_fields,
+)
+"""If one process is given one of these, it also holds for the processes that are not."""
 
 
-def is_on(node: Node) -> bool:
-    return str(node.value).lower() not in ("0", "false", "no", "off", "none", "")
+def needs_missing_feature(name: str, node: Node) -> bool:
+    """`name` is a key of MISSING_FEATURES, and `node` is its value."""
+    is_single_stage = name == "pipeline_parallel_size" and node.value == "1"
+    return node.is_on and not is_single_stage
 
 
-def lacks(findings: Findings, name: str, node: Node) -> None:
-    if is_on(node) and (name, node.value) != ("pipeline_parallel_size", "1"):
-        message = f"{node.key} needs {LACKED[name]}, which pdmesh lacks"
-        findings.error(
-            "missing-feature", node.line, message, "remove it, and size the workers anew"
-        )
+def check_missing_feature(findings: Findings, name: str, node: Node) -> None:
+    if needs_missing_feature(name, node):
+        message = f"{node.key} needs {MISSING_FEATURES[name]}, which pdmesh lacks"
+        remedy = "remove it, and size the workers anew"
+        findings.error("missing-feature", node.line, message, remedy)
 
 
 def build(tree: Node, name: str, environ: Mapping[str, str], findings: Findings) -> Recipe | None:
-    """None if any part can't be typed."""
+    """Returns None if any part of the tree can't be typed. `findings` then says why."""
     return _Builder(tree, environ, findings).build(name)
+
+
+def _recipe_settings(kind: type[BaseModel]) -> list[str]:
+    return [name for name in kind.model_fields if name not in SET_BY_LAUNCHER]
+
+
+def _of_kind(keys: Keys, kind: type[BaseModel]) -> Keys:
+    return {name: node for name, node in keys.items() if name in kind.model_fields}
+
+
+@dataclass(frozen=True)
+class _GroupNode:
+    role: str
+    node: Node
 
 
 class _Builder:
@@ -69,154 +92,38 @@ class _Builder:
         self._environ = environ
         self._findings = findings
         self._lines = {name: node.line for name, node in tree.entries.items()} | {"": tree.line}
-        self._is_whole = True
-
-    def _refuse(self, rule: str, node: Node, message: str, remedy: str) -> None:
-        self._findings.error(rule, node.line, message, remedy)
-        self._is_whole = False
-
-    def _known(
-        self, given: Mapping[str, Node], known: Iterable[str], owner: str
-    ) -> dict[str, Node]:
-        names = set(known)
-        for name, node in given.items():
-            if name in LACKED:
-                lacks(self._findings, name, node)
-            elif name not in names and not name.startswith("x_"):
-                nearest = difflib.get_close_matches(name, names, 1, cutoff=0)[0]
-                message = f"{owner} has no key {node.key}"
-                self._findings.error("unknown-key", node.line, message, f"did you mean {nearest}?")
-        return {name: node for name, node in given.items() if name in names}
-
-    def _typed(self, kind: type[M], given: Mapping[str, Node], path: str, at: Node) -> M | None:
-        self._lines |= {f"{path}.{name}": node.line for name, node in given.items()}
-        values = {name: node.plain() for name, node in given.items()}
-        if issubclass(kind, ClusterSettings):
-            values = from_environment(kind, self._environ) | values
-        try:
-            return kind.model_validate(values)
-        except ValidationError as error:
-            for problem in error.errors():
-                steps = [step for step in problem["loc"] if isinstance(step, str)]
-                node = Node(dict(given), at.line).get(*steps)
-                reason = problem["msg"].removeprefix("Value error, ")
-                reason = re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), reason)
-                is_shown = steps and isinstance(node.value, str) and steps[0] not in SECRETS
-                what = f"is {node.value!r}" if is_shown else "is not valid"
-                rule = "parallel-sizes" if "must" in reason and "divide" in reason else "bad-value"
-                message = f"{'.'.join([path, *steps])} {what}"
-                self._refuse(rule, node, message, reason[0].lower() + reason[1:])
-            return None
-
-    def _settings(self, kind: type[BaseModel]) -> list[str]:
-        return [name for name in kind.model_fields if name not in LAUNCHERS_OWN]
-
-    def _section(self, name: str, kind: type[M]) -> M | None:
-        if (node := self._tree.entries.get(name)) is None:
-            return None
-        given = self._known(node.entries, kind.model_fields, name)
-        for role in given.keys() & ROLES.keys():
-            steps = self._known(given[role].entries, Steps.model_fields, f"{name}.{role}")
-            given[role] = Node(steps, given[role].line)
-        return self._typed(kind, given, name, node)
-
-    def _environment(self, node: Node, path: str) -> dict[str, str]:
-        if not isinstance(node.value, dict | None):
-            self._refuse("bad-value", node, f"{path} is no mapping", "write NAME: VALUE lines")
-        for each in node.entries.values():
-            if not (isinstance(each.value, str) and re.fullmatch(r"[A-Za-z_]\w*", each.key, re.A)):
-                message = f"{path}.{each.key} is not a variable with a text"
-                self._refuse("bad-value", each, message, "write NAME: VALUE")
-            self._lines[f"{path}.{each.key}"] = each.line
-        return {each.key: str(each.value) for each in node.entries.values()}
-
-    def _group_nodes(self) -> list[tuple[str, Node]]:
-        tree, groups = self._tree, []
-        for role in (role for role in ROLES if role in tree.entries):
-            node = tree.get(role)
-            for member in node.value if isinstance(node.value, list) else [node]:
-                if isinstance(member.value, dict):
-                    groups.append((role, member))
-                else:
-                    self._refuse("bad-value", member, f"{role} is no group", "write {count: 1}")
-        if {role for role, _ in groups} not in ({"prefill", "decode"}, {"decode"}, {"aggregated"}):
-            message = "a recipe has prefill and decode workers, or else aggregated ones"
-            self._refuse("bad-value", tree, message, "give such groups, as in decode: {count: 1}")
-        return groups
-
-    def _group(
-        self, role: str, node: Node, shared: Mapping[str, Node], taken: list[str]
-    ) -> Group | None:
-        kind, own_keys = ROLES[role], [*GroupKeys.model_fields, "environment"]
-        own = self._known(node.entries, [*self._settings(kind), *own_keys], role)
-        keys = self._typed(GroupKeys, {k: own.pop(k) for k in own_keys[:2] if k in own}, role, node)
-        default = role if role not in taken else f"{role}{len(taken)}"
-        name = (keys and keys.name) or default
-        if name in (*taken, "gateway", "bootstrap"):
-            self._refuse(
-                "bad-value", node.get("name"), f"the name {name} is taken", "choose another"
-            )
-        taken.append(name)
-        self._lines[name] = node.line
-        environment = self._environment(own.pop("environment", Node(None)), f"{name}.environment")
-        given = {key: value for key, value in shared.items() if key in kind.model_fields} | own
-        if (
-            role == "prefill"
-            and (transport := given.get("transport"))
-            and transport.value == "fake"
-        ):
-            remedy = "set it on decode alone"
-            self._refuse("fake-prefill", transport, "a prefill worker can't be fake", remedy)
-            return None
-        settings = self._typed(kind, given, name, node)
-        if keys is None or settings is None:
-            return None
-        return Group(
-            "prefill" if role == "prefill" else "decode", name, keys.count, settings, environment
-        )
+        self._origins: dict[str, str] = {}
+        self._group_names: list[str] = []
+        self._is_valid = True
 
     def build(self, name: str) -> Recipe | None:
         tree = self._tree
-        top = self._known(tree.entries, TOP_LEVEL, "a recipe")
-        for key, node in top.items():
-            if key in TEXTS and not isinstance(node.value, str):
-                self._refuse("bad-value", node, f"{key} is no text", "give one value")
-            if key in MAPPINGS and not isinstance(node.value, dict):
-                self._refuse("bad-value", node, f"{key} is no mapping", "indent its keys below it")
-        nodes = self._group_nodes()
-        if not self._is_whole:
+        self._check_top_level()
+        group_nodes = self._group_nodes()
+        if not self._is_valid:
             return None
-        for_workers = {*self._settings(PrefillSettings), *self._settings(DecodeSettings)}
-        workers = self._known(tree.get("workers").entries, for_workers, "workers")
-        gateway = self._known(
-            tree.get("gateway").entries, self._settings(GatewaySettings), "gateway"
-        )
-        bootstrap = self._known(
-            tree.get("bootstrap").entries, self._settings(BootstrapSettings), "bootstrap"
-        )
+
+        worker_keys = self._known_settings("workers", PrefillSettings, DecodeSettings)
+        gateway_keys = self._known_settings("gateway", GatewaySettings)
+        bootstrap_keys = self._known_settings("bootstrap", BootstrapSettings)
         if tree.get("resources", "gpus_per_node").value not in (None, "0"):
-            workers.setdefault("device", Node("auto"))
-        everyone: dict[str, Node] = {}
-        for given in (*(node.entries for _, node in nodes), workers, bootstrap, gateway):
-            everyone |= {key: given[key] for key in (*MESH_WIDE, "model") if key in given}
-        everyone |= {"model": top["model"]} if "model" in top else {}
-        taken: list[str] = []
-        groups = [self._group(role, node, everyone | workers, taken) for role, node in nodes]
-        inner = {
-            key: node for key, node in everyone.items() if key in BootstrapSettings.model_fields
-        }
-        typed_bootstrap = self._typed(BootstrapSettings, inner | bootstrap, "bootstrap", tree)
-        typed_gateway = self._typed(GatewaySettings, everyone | gateway, "gateway", tree)
+            worker_keys.setdefault("device", Node("auto"))
+        group_keys = [group.node.entries for group in group_nodes]
+        mesh_wide = self._mesh_wide([*group_keys, worker_keys, bootstrap_keys, gateway_keys])
+
+        groups = [self._group(group, mesh_wide | worker_keys) for group in group_nodes]
+        bootstrap = self._process(BootstrapSettings, "bootstrap", tree, mesh_wide, bootstrap_keys)
+        gateway = self._process(GatewaySettings, "gateway", tree, mesh_wide, gateway_keys)
         environment = self._environment(tree.get("environment"), "environment")
         resources = self._section("resources", Resources) or Resources()
         benchmark = self._section("benchmark", Benchmark)
         evaluation = self._section("evaluation", Evaluation)
         profiling = self._section("profiling", Profiling)
-        if not (self._is_whole and typed_bootstrap and typed_gateway):
+        if not (self._is_valid and bootstrap and gateway):
             return None
         return Recipe(
-            typed_bootstrap,
-            typed_gateway,
+            bootstrap,
+            gateway,
             [group for group in groups if group],
             name,
             tree.get("container").plain(),
@@ -226,4 +133,142 @@ class _Builder:
             evaluation,
             profiling,
             self._lines,
+            self._origins,
         )
+
+    def _refuse(self, rule: str, node: Node, message: str, remedy: str) -> None:
+        self._findings.error(rule, node.line, message, remedy)
+        self._is_valid = False
+
+    def _check_top_level(self) -> None:
+        for key, node in self._known(self._tree.entries, TOP_LEVEL_KEYS, "a recipe").items():
+            if key in TEXT_KEYS and not isinstance(node.value, str):
+                self._refuse("bad-value", node, f"{key} is no text", "give one value")
+            if key in MAPPING_KEYS and not isinstance(node.value, dict):
+                self._refuse("bad-value", node, f"{key} is no mapping", "indent its keys below it")
+
+    def _known(self, given: Keys, known: Iterable[str], owner: str) -> Keys:
+        """Returns the given keys that are known, and reports the others."""
+        names = set(known)
+        for name, node in given.items():
+            if name in MISSING_FEATURES:
+                check_missing_feature(self._findings, name, node)
+            elif name not in names and not name.startswith("x_"):
+                nearest = difflib.get_close_matches(name, names, 1, cutoff=0)[0]
+                message = f"{owner} has no key {node.key}"
+                self._findings.error("unknown-key", node.line, message, f"did you mean {nearest}?")
+        return {name: node for name, node in given.items() if name in names}
+
+    def _known_settings(self, section: str, *kinds: type[BaseModel]) -> Keys:
+        known = [name for kind in kinds for name in _recipe_settings(kind)]
+        return self._known(self._tree.get(section).entries, known, section)
+
+    def _mesh_wide(self, sections: Iterable[Keys]) -> Keys:
+        """A later section wins over an earlier one, and the recipe's own `model` over them all."""
+        found: Keys = {}
+        for section in sections:
+            found |= {name: node for name, node in section.items() if name in MESH_WIDE}
+        if model := self._tree.entries.get("model"):
+            found["model"] = model
+        return found
+
+    def _process(self, kind: type[M], name: str, at: Node, shared: Keys, own: Keys) -> M | None:
+        """Types one process's settings. Its own keys win, then shared ones, then variables."""
+        shared = _of_kind(shared, kind)
+        origins = set_variables(kind, self._environ)
+        origins |= {setting: f"workers.{setting}" for setting in shared}
+        origins |= {setting: f"{name}.{setting}" for setting in own}
+        origins |= {setting: setting for setting in shared | own if setting in MESH_WIDE}
+        self._origins |= {f"{name}.{setting}": origin for setting, origin in origins.items()}
+        return self._typed(kind, shared | own, name, at)
+
+    def _typed(self, kind: type[M], given: Keys, path: str, at: Node) -> M | None:
+        self._lines |= {f"{path}.{name}": node.line for name, node in given.items()}
+        values = {name: node.plain() for name, node in given.items()}
+        if issubclass(kind, ClusterSettings):
+            values = from_environment(kind, self._environ) | values
+        try:
+            return kind.model_validate(values)
+        except ValidationError as error:
+            for problem in error.errors():
+                self._refuse_value(problem, Node(given, at.line), path)
+            return None
+
+    def _refuse_value(self, problem: ErrorDetails, section: Node, path: str) -> None:
+        keys = [key for key in problem["loc"] if isinstance(key, str)]
+        node = section.get(*keys)
+        reason = problem["msg"].removeprefix("Value error, ")
+        # The validators name flags, and a recipe has keys.
+        reason = re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), reason)
+        is_shown = keys and isinstance(node.value, str) and keys[0] not in SECRETS
+        verdict = f"is {node.value!r}" if is_shown else "is not valid"
+        rule = "parallel-sizes" if "must" in reason and "divide" in reason else "bad-value"
+        message = f"{'.'.join([path, *keys])} {verdict}"
+        self._refuse(rule, node, message, reason[0].lower() + reason[1:])
+
+    def _section(self, name: str, kind: type[M]) -> M | None:
+        node = self._tree.entries.get(name)
+        if node is None:
+            return None
+        given = self._known(node.entries, kind.model_fields, name)
+        for role in given.keys() & GROUP_ROLES.keys():  # Only `profiling` has such keys.
+            steps = self._known(given[role].entries, Steps.model_fields, f"{name}.{role}")
+            given[role] = Node(steps, given[role].line)
+        return self._typed(kind, given, name, node)
+
+    def _environment(self, node: Node, path: str) -> dict[str, str]:
+        if not isinstance(node.value, dict | None):
+            self._refuse("bad-value", node, f"{path} is no mapping", "write NAME: VALUE lines")
+        for entry in node.entries.values():
+            is_name = re.fullmatch(r"[A-Za-z_]\w*", entry.key, re.ASCII)
+            if not (is_name and isinstance(entry.value, str)):
+                message = f"{path}.{entry.key} is not a variable with a text"
+                self._refuse("bad-value", entry, message, "write NAME: VALUE")
+            self._lines[f"{path}.{entry.key}"] = entry.line
+        return {entry.key: str(entry.value) for entry in node.entries.values()}
+
+    def _group_nodes(self) -> list[_GroupNode]:
+        groups = []
+        for role in GROUP_ROLES:
+            if role not in self._tree.entries:
+                continue
+            for node in self._tree.get(role).items:
+                if isinstance(node.value, dict):
+                    groups.append(_GroupNode(role, node))
+                else:
+                    self._refuse("bad-value", node, f"{role} is no group", "write {count: 1}")
+        roles = {group.role for group in groups}
+        if roles not in ({"prefill", "decode"}, {"decode"}, {"aggregated"}):
+            message = "a recipe has prefill and decode workers, or else aggregated ones"
+            remedy = "give such groups, as in decode: {count: 1}"
+            self._refuse("bad-value", self._tree, message, remedy)
+        return groups
+
+    def _group_name(self, group: _GroupNode, given: str | None) -> str:
+        taken = self._group_names
+        name = given or (f"{group.role}{len(taken)}" if group.role in taken else group.role)
+        if name in (*taken, "gateway", "bootstrap"):
+            message = f"the name {name} is taken"
+            self._refuse("bad-value", group.node.get("name"), message, "choose another")
+        taken.append(name)
+        self._lines[name] = group.node.line
+        return name
+
+    def _group(self, group: _GroupNode, shared: Keys) -> Group | None:
+        kind = GROUP_ROLES[group.role]
+        known = [*_recipe_settings(kind), *GroupKeys.model_fields, "environment"]
+        given = self._known(group.node.entries, known, group.role)
+        keys = self._typed(GroupKeys, _of_kind(given, GroupKeys), group.role, group.node)
+        name = self._group_name(group, keys.name if keys else None)
+        environment = self._environment(given.get("environment", Node(None)), f"{name}.environment")
+        own = _of_kind(given, kind)
+        transport = (shared | own).get("transport")
+        if group.role == "prefill" and transport and transport.value == "fake":
+            remedy = "set it on decode alone"
+            self._refuse("fake-prefill", transport, "a prefill worker can't be fake", remedy)
+            return None
+        settings = self._process(kind, name, group.node, shared, own)
+        if keys is None or settings is None:
+            return None
+        role = "prefill" if group.role == "prefill" else "decode"
+        return Group(role, name, keys.count, settings, environment)

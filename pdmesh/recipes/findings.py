@@ -1,12 +1,15 @@
-"""What is wrong with a recipe, and what became of each key of a foreign one."""
+"""The errors and warnings about a recipe, and what became of each key of an srt-slurm recipe."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from pdmesh.errors import StartupError
 
 log = logging.getLogger(__name__)
+
+KeyStatus = Literal["mapped", "irrelevant", "unsupported"]
 
 
 @dataclass(frozen=True)
@@ -14,58 +17,77 @@ class Finding:
     severity: Literal["error", "warning"]
     rule: str
     line: int
-    """Zero for what came from the command line."""
+    """The line is 0 for a value that came from the command line."""
     message: str
     remedy: str
 
+    @classmethod
+    def error(cls, rule: str, line: int, message: str, remedy: str) -> Self:
+        return cls("error", rule, line, message, remedy)
+
+    @classmethod
+    def warning(cls, rule: str, line: int, message: str, remedy: str) -> Self:
+        return cls("warning", rule, line, message, remedy)
+
     def describe(self, file: str) -> str:
-        place = f"{file}:{self.line}: " if self.line else f"{file}: " if file else ""
-        return f"{place}{self.severity}: {self.message}; {self.remedy} [{self.rule}]"
+        text = f"{self.severity}: {self.message}; {self.remedy} [{self.rule}]"
+        if self.line:
+            return f"{file}:{self.line}: {text}"
+        return f"{file}: {text}" if file else text
 
 
 @dataclass(frozen=True)
 class KeyReport:
     key: str
     line: int
-    status: Literal["mapped", "irrelevant", "unsupported"]
+    status: KeyStatus
     detail: str
-    """Where it went, or why it went nowhere."""
+    """The path that the key was mapped to, or the reason why it was not."""
 
 
 class UnreadableError(Exception):
-    """Nothing more can be said about the file until this is mended."""
+    """The rest of the file can't be checked until this error is mended."""
 
     def __init__(self, rule: str, line: int, message: str, remedy: str) -> None:
         super().__init__(message)
-        self.finding = Finding("error", rule, line, message, remedy)
+        self.finding = Finding.error(rule, line, message, remedy)
 
 
 @dataclass
 class Findings:
-    """In order, and each once, however many variants share it."""
+    """Both fields are ordered sets, so a finding that many variants share is kept once."""
 
     found: dict[Finding, None] = field(default_factory=dict)
     keys: dict[KeyReport, None] = field(default_factory=dict)
 
+    def add(self, findings: Iterable[Finding]) -> None:
+        self.found |= dict.fromkeys(findings)
+
     def error(self, rule: str, line: int, message: str, remedy: str) -> None:
-        self.found[Finding("error", rule, line, message, remedy)] = None
+        self.add([Finding.error(rule, line, message, remedy)])
 
     def warn(self, rule: str, line: int, message: str, remedy: str) -> None:
-        self.found[Finding("warning", rule, line, message, remedy)] = None
+        self.add([Finding.warning(rule, line, message, remedy)])
+
+    def add_key(self, key_report: KeyReport) -> None:
+        self.keys[key_report] = None
+
+    @property
+    def by_line(self) -> list[Finding]:
+        return sorted(self.found, key=lambda finding: finding.line)
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.by_line if finding.severity == "error"]
 
     @property
-    def by_line(self) -> list[Finding]:
-        return sorted(self.found, key=lambda finding: finding.line)
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.by_line if finding.severity == "warning"]
 
 
 def report(findings: Findings, file: str = "") -> None:
-    """At a start: logs the warnings, and raises with every error."""
-    for finding in findings.by_line:
-        if finding.severity == "warning":
-            log.warning("%s", finding.describe(file).replace("warning: ", "", 1))
+    """Logs the warnings, and then refuses to start if there are errors, naming all of them."""
+    for finding in findings.warnings:
+        log.warning("%s", finding.describe(file).replace("warning: ", "", 1))
     if findings.errors:
         raise StartupError("\n".join(error.describe(file) for error in findings.errors))

@@ -1,120 +1,148 @@
-"""From a file, and the options beside it, to checked recipes."""
+"""Turns a recipe file, and the command line's options, into checked recipes."""
 
 import logging
+import typing
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pdmesh.config.names import canonical
+from pdmesh.config.sources import workers_first
 from pdmesh.errors import StartupError
 from pdmesh.recipes import rules, srt_slurm, variants
-from pdmesh.recipes.build import ROLES, build
-from pdmesh.recipes.findings import Findings, UnreadableError, report
+from pdmesh.recipes.build import GROUP_ROLES, build
+from pdmesh.recipes.findings import Findings, KeyStatus, UnreadableError, report
 from pdmesh.recipes.recipe import VERSION, Recipe
-from pdmesh.recipes.tree import Node, canonical, parse
+from pdmesh.recipes.tree import Node, parse
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Changes:
-    """What the command line says, which wins over the file."""
+class RecipeOptions:
+    """The command line's options, which win over the file."""
 
     model: str | None = None
     overrides: Sequence[str] = ()
-    """Each is PATH=VALUE. An empty value removes the key."""
+    """Each override is PATH=VALUE. An empty value removes the key."""
     variant: str | None = None
 
 
 @dataclass
-class Loaded:
+class LoadedFile:
     file: str
     recipes: dict[str, Recipe] = field(default_factory=dict)
-    """By variant."""
+    """The recipes, by the label of their variant."""
     findings: Findings = field(default_factory=Findings)
 
     @property
     def key_counts(self) -> str:
-        counts = Counter(report.status for report in self.findings.keys)
-        return ", ".join(f"{counts[s]} {s}" for s in ("mapped", "irrelevant", "unsupported"))
+        counts = Counter(key.status for key in self.findings.keys)
+        return ", ".join(f"{counts[status]} {status}" for status in typing.get_args(KeyStatus))
 
 
-def load(file: str, changes: Changes, environ: Mapping[str, str]) -> Loaded:
-    loaded = Loaded(file)
+def load(file: str, options: RecipeOptions, environ: Mapping[str, str]) -> LoadedFile:
+    """Never raises for a mistake in the file: every mistake is among the findings."""
+    loaded = LoadedFile(file)
     try:
-        _load(loaded, changes, environ)
+        _load(loaded, options, environ)
     except UnreadableError as error:
-        loaded.findings.found[error.finding] = None
+        loaded.findings.add([error.finding])
     return loaded
 
 
-def _load(loaded: Loaded, changes: Changes, environ: Mapping[str, str]) -> None:
-    path, findings = Path(loaded.file), loaded.findings
-    try:
-        root = parse(path.read_bytes())
-    except OSError as error:
-        raise UnreadableError(
-            "file", 0, f"it can't be read: {error.strerror}", "check the path"
-        ) from None
-    is_foreign = srt_slurm.is_srt_slurm(root)
-    if not is_foreign and (version := root.get("version")).value != str(VERSION):
-        message = f"its version is {version.plain() or 'missing'}, and this pdmesh reads {VERSION}"
-        raise UnreadableError(
-            "version", version.line, message, f"write `version: {VERSION}`, or upgrade pdmesh"
-        )
-    fixed = {canonical(override.partition("=")[0]) for override in changes.overrides}
-    trees = dict(variants.srt_slurm(root) if is_foreign else variants.own(root, fixed))
-    chosen = {k: v for k, v in trees.items() if changes.variant in (None, k, k.partition(",")[0])}
-    if not chosen:
-        remedy = f"it has {', '.join(filter(None, trees)) or 'only the one'}"
-        raise UnreadableError("variant", 0, f"it has no variant {changes.variant}", remedy)
-    for label, tree in chosen.items():
-        tree = srt_slurm.translate(tree, findings) if is_foreign else tree
-        tree = variants.with_variables(_changed(tree, changes), environ, findings)
-        name = " ".join(filter(None, [str(tree.get("name").value or path.stem), label]))
-        if recipe := build(tree, name, environ, findings):
-            loaded.recipes[label] = recipe
-            findings.found |= dict.fromkeys(rules.check(recipe))
+def load_checked(file: str, options: RecipeOptions, environ: Mapping[str, str]) -> list[Recipe]:
+    """Returns every variant, after logging the warnings and raising on any error."""
+    return _checked(load(file, options, environ))
 
 
-def _changed(tree: Node, changes: Changes) -> Node:
-    settings = (
-        [
-            f"workers.model={changes.model}",
-            f"gateway.model={changes.model}",
-            f"model={changes.model}",
-        ]
-        if changes.model
-        else []
-    )
-    for override in sorted(
-        [*settings, *changes.overrides], key=lambda x: not x.startswith("workers.")
-    ):
-        path, equals, value = override.partition("=")
-        if not equals:
-            raise UnreadableError("bad-value", 0, f"--set {path} has no value", "write PATH=VALUE")
-        section, _, key = path.partition(".")
-        if section in ("sweep", "overrides") and (key or value):
-            message = f"--set can only remove {section}"
-            raise UnreadableError("bad-value", 0, message, "change the file, or see --variant")
-        if section == "workers":  # It wins over what the file gives a group.
-            for role in ROLES.keys() & tree.entries.keys():
-                tree = tree.with_value([role, canonical(key)], Node(None))
-        tree = variants.with_setting(tree, path, Node(value.replace("${", "$${") or None))
-    return tree
+def load_single(file: str, options: RecipeOptions, environ: Mapping[str, str]) -> Recipe:
+    """Does the same as `load_checked`, for a command that can use only one variant."""
+    loaded = load(file, options, environ)
+    if len(loaded.recipes) > 1:
+        labels = "; ".join(loaded.recipes)
+        raise StartupError(f"{file} has several variants; choose with --variant: {labels}")
+    return _checked(loaded)[0]
 
 
-def checked(file: str, changes: Changes, environ: Mapping[str, str]) -> list[Recipe]:
-    loaded = load(file, changes, environ)
+def _checked(loaded: LoadedFile) -> list[Recipe]:
     if loaded.findings.keys:
-        log.info("%s: keys %s; `pdmesh validate --keys` lists them", file, loaded.key_counts)
-    report(loaded.findings, file)
+        log.info("%s: keys %s; `pdmesh validate --keys` lists them", loaded.file, loaded.key_counts)
+    report(loaded.findings, loaded.file)
     return list(loaded.recipes.values())
 
 
-def only(file: str, changes: Changes, environ: Mapping[str, str]) -> Recipe:
-    if len(labels := load(file, changes, environ).recipes) > 1:
-        raise StartupError(
-            f"{file} has several variants; choose with --variant: {'; '.join(labels)}"
-        )
-    return checked(file, changes, environ)[0]
+def _load(loaded: LoadedFile, options: RecipeOptions, environ: Mapping[str, str]) -> None:
+    path = Path(loaded.file)
+    findings = loaded.findings
+    root = _read(path)
+    is_srt_slurm = srt_slurm.is_srt_slurm(root)
+    if is_srt_slurm:
+        trees = dict(variants.of_srt_slurm(root))
+    else:
+        _check_version(root)
+        fixed = {canonical(override.partition("=")[0]) for override in options.overrides}
+        trees = dict(variants.of_pdmesh(root, fixed))
+    for label, tree in _chosen(trees, options.variant).items():
+        if is_srt_slurm:
+            tree = srt_slurm.translate(tree, findings)
+        tree = variants.with_variables(_with_options(tree, options), environ, findings)
+        name = str(tree.get("name").value or path.stem)
+        if recipe := build(tree, f"{name} {label}" if label else name, environ, findings):
+            loaded.recipes[label] = recipe
+            findings.add(rules.check(recipe))
+
+
+def _read(path: Path) -> Node:
+    try:
+        return parse(path.read_bytes())
+    except OSError as error:
+        message = f"it can't be read: {error.strerror}"
+        raise UnreadableError("file", 0, message, "check the path") from None
+
+
+def _check_version(root: Node) -> None:
+    version = root.get("version")
+    if version.value != str(VERSION):
+        message = f"its version is {version.plain() or 'missing'}, and this pdmesh reads {VERSION}"
+        remedy = f"write `version: {VERSION}`, or upgrade pdmesh"
+        raise UnreadableError("version", version.line, message, remedy)
+
+
+def _chosen(trees: Mapping[str, Node], variant: str | None) -> dict[str, Node]:
+    """`variant` is a whole label, or the part before its first comma: an override's name."""
+    chosen = {
+        label: tree
+        for label, tree in trees.items()
+        if variant in (None, label, label.partition(",")[0])
+    }
+    if not chosen:
+        remedy = f"it has {', '.join(filter(None, trees)) or 'only the one'}"
+        raise UnreadableError("variant", 0, f"it has no variant {variant}", remedy)
+    return chosen
+
+
+def _with_options(tree: Node, options: RecipeOptions) -> Node:
+    overrides = list(options.overrides)
+    if options.model:
+        paths = ("workers.model", "gateway.model", "model")
+        overrides = [f"{path}={options.model}" for path in paths] + overrides
+    for override in workers_first(overrides):
+        tree = _with_override(tree, override)
+    return tree
+
+
+def _with_override(tree: Node, override: str) -> Node:
+    path, equals, value = override.partition("=")
+    if not equals:
+        raise UnreadableError("bad-value", 0, f"--set {path} has no value", "write PATH=VALUE")
+    section, _, key = path.partition(".")
+    if section in ("sweep", "overrides") and (key or value):
+        message = f"--set can only remove {section}"
+        raise UnreadableError("bad-value", 0, message, "change the file, or see --variant")
+    if section == "workers":  # The override also wins over the value that the file gives a group.
+        for role in GROUP_ROLES.keys() & tree.entries.keys():
+            tree = tree.with_value([role, canonical(key)], Node(None))
+    literal = value.replace("${", "$${")  # Only the file's own values take variables.
+    return variants.with_setting(tree, path, Node(literal or None))

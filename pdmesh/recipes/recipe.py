@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdmesh.config.settings import BootstrapSettings, GatewaySettings, WorkerSettings
+from pdmesh.config.settings import BootstrapSettings, GatewaySettings, Settings, WorkerSettings
 from pdmesh.recipes.sections import Benchmark, Evaluation, Profiling, Resources
 
 VERSION = 1
@@ -11,7 +11,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Group:
-    """Workers that are alike. Aggregated ones have the role decode."""
+    """Workers with the same settings. Aggregated workers have the role decode."""
 
     role: str
     name: str
@@ -33,13 +33,30 @@ class Recipe:
     evaluation: Evaluation | None = None
     profiling: Profiling | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
-    """By dotted path, which for a worker's setting starts with its group's name."""
+    """The line of each key, by its dotted path. A worker's setting starts with its group's name."""
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """Where each process got a setting from, by the same paths. For example, `prefill.page_size`
+    may have come from `workers.page_size` or from `PDMESH_PAGE_SIZE`."""
 
     def line(self, path: str) -> int:
-        """Of that key, or of the nearest one above it."""
+        """Returns the line of that key, or else of the nearest key that contains it."""
         while path and path not in self.lines:
             path = path.rpartition(".")[0]
         return self.lines.get(path, 0)
+
+    def line_of(self, group: Group, setting: str) -> int:
+        return self.line(f"{group.name}.{setting}")
+
+    @property
+    def processes(self) -> dict[str, Settings]:
+        """The settings of the bootstrap, the gateway and each group, by name."""
+        workers = {group.name: group.settings for group in self.groups}
+        return {"bootstrap": self.bootstrap, "gateway": self.gateway, **workers}
+
+    @property
+    def is_fake(self) -> bool:
+        """Whether every decode worker has the fake transport, and so needs no prefill worker."""
+        return all(group.settings.transport == "fake" for group in self.of_role("decode"))
 
     def of_role(self, role: str) -> list[Group]:
         return [group for group in self.groups if group.role == role]

@@ -1,15 +1,14 @@
-"""Mistakes that show only when settings are seen together. Every start checks these too."""
+"""Finds the mistakes that show only when settings are seen together. Every start checks these."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import combinations
+from collections.abc import Iterator, Mapping
+from itertools import combinations, product
 
-from pydantic import BaseModel
-
+from pdmesh.config.no_effect import find as find_no_effect
+from pdmesh.config.settings import Settings, WorkerSettings
+from pdmesh.recipes import no_effect
 from pdmesh.recipes.findings import Finding
 from pdmesh.recipes.recipe import Group, Recipe
-
-Found = Iterator[Finding]
 
 LONGEST_USEFUL_S = {
     "watchdog_timeout_s": 3600,
@@ -22,237 +21,255 @@ LONGEST_USEFUL_S = {
     "lease_s": 600,
 }
 TRANSPORT_FAMILIES = {"mooncake_tcp": "mooncake"}
+CONCURRENCY_IN_NAME = re.compile(r"(?<![a-z])(?:conc|cc)[-_]?(\d+(?:x\d+)*)")
 
 
-def check(recipe: Recipe) -> Found:
+def check(recipe: Recipe) -> Iterator[Finding]:
+    """Checks a whole mesh."""
     for group in recipe.groups:
-        yield from check_worker(recipe, group)
-    for name in ("gateway", "bootstrap"):
-        yield from _timeouts(recipe, name, getattr(recipe, name))
-    for rule in (_models, _pairs, _gpus, _context, _container, _name, _jobs):
+        yield from _group(recipe, group)
+    yield from _timeouts(recipe, "gateway", recipe.gateway)
+    yield from _timeouts(recipe, "bootstrap", recipe.bootstrap)
+    for rule in (_models, _pairs, _gpus, _context, _container, _name, _profiling):
         yield from rule(recipe)
+    yield from no_effect.in_mesh(recipe)
 
 
-def check_worker(recipe: Recipe, group: Group) -> Found:
-    own, name = group.settings, group.name
+def check_lone_worker(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    """Checks a worker that was started by hand. Its group has the process's environment."""
+    yield from _group(recipe, group)
+    yield from no_effect.in_worker_started_by_hand(group.settings, group.environment)
 
-    def line(setting: str) -> int:
-        return recipe.line(f"{name}.{setting}")
 
-    if own.transport == "fake" and own.prefix_cache and "prefix_cache" in own.model_fields_set:
-        message = f"{name} is fake, and would cache pages that it never filled"
-        yield Finding(
-            "error", "fake-with-cache", line("prefix_cache"), message, "turn its prefix cache off"
-        )
-    if own.transport == "fake" and own.kv_staging == "always":
-        message = f"{name} must stage, and the fake transport moves nothing"
-        yield Finding(
-            "error", "staging-transport", line("kv_staging"), message, "leave staging to auto"
-        )
-    if (interval := own.mamba_track_interval) and interval % own.page_size:
-        message = f"{name}'s mamba_track_interval of {interval} is no whole number of pages"
-        yield Finding(
-            "error",
-            "bad-value",
-            line("mamba_track_interval"),
-            message,
-            f"make it a multiple of {own.page_size}",
-        )
-    if (
-        slots := own.max_mamba_cache_size
-    ) and slots < own.slots_per_request * own.max_running_requests:
+def _group(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    for rule in (_fake_transport, _recurrent_states, _whole_nodes, _transport_variables):
+        yield from rule(recipe, group)
+    yield from _timeouts(recipe, group.name, group.settings)
+
+
+def _fake_transport(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    settings = group.settings
+    if settings.transport != "fake":
+        return
+    if settings.prefix_cache and "prefix_cache" in settings.model_fields_set:
+        message = f"{group.name} is fake, and would cache pages that it never filled"
+        line = recipe.line_of(group, "prefix_cache")
+        yield Finding.error("fake-with-cache", line, message, "turn its prefix cache off")
+    if settings.kv_staging == "always":
+        message = f"{group.name} must stage, and the fake transport moves nothing"
+        line = recipe.line_of(group, "kv_staging")
+        yield Finding.error("staging-transport", line, message, "leave staging to auto")
+
+
+def _recurrent_states(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    settings = group.settings
+    interval = settings.mamba_track_interval
+    interval_line = recipe.line_of(group, "mamba_track_interval")
+    if interval and interval % settings.page_size:
+        message = f"{group.name}'s mamba_track_interval of {interval} is no whole number of pages"
+        remedy = f"make it a multiple of {settings.page_size}"
+        yield Finding.error("bad-value", interval_line, message, remedy)
+
+    slots = settings.max_mamba_cache_size
+    needed_slots = settings.slots_per_request * settings.max_running_requests
+    if slots and slots < needed_slots:
         message = (
-            f"{name}'s {slots} state slots run {slots // own.slots_per_request} requests, "
-            f"and max_running_requests is {own.max_running_requests}"
+            f"{group.name}'s {slots} state slots run {slots // settings.slots_per_request} "
+            f"requests, and max_running_requests is {settings.max_running_requests}"
         )
-        remedy = f"raise max_mamba_cache_size to {own.slots_per_request * own.max_running_requests}"
-        yield Finding("warning", "state-pool", line("max_mamba_cache_size"), message, remedy)
-    if (load := recipe.benchmark) and not load.trace and interval:
-        length = load.input_len + load.answer_tokens
+        remedy = f"raise max_mamba_cache_size to {needed_slots}"
+        line = recipe.line_of(group, "max_mamba_cache_size")
+        yield Finding.warning("state-pool", line, message, remedy)
+
+    benchmark = recipe.benchmark
+    if interval and benchmark and not benchmark.trace:
+        length = benchmark.input_len + benchmark.answer_tokens
         if interval < length:
-            message = f"{name} would checkpoint every {interval} tokens of prompts that never recur"
-            remedy = f"raise mamba_track_interval to at least {length}"
-            yield Finding(
-                "warning", "track-interval", line("mamba_track_interval"), message, remedy
+            message = (
+                f"{group.name} would checkpoint every {interval} tokens of prompts that never recur"
             )
-    if own.num_ranks % own.ranks_on_a_node:
-        message = f"{name}'s {own.num_ranks} ranks fill no whole number of nodes"
-        yield Finding(
-            "error", "parallel-sizes", line("ranks_per_node"), message, "change ranks_per_node"
-        )
-    if own.transport == "nixl":
-        variables = {key: recipe.line(f"environment.{key}") for key in recipe.environment}
-        variables |= {key: line(f"environment.{key}") for key in group.environment}
-        yield from mooncake_variables(variables.items())
-    yield from _timeouts(recipe, name, own)
+            remedy = f"raise mamba_track_interval to at least {length}"
+            yield Finding.warning("track-interval", interval_line, message, remedy)
 
 
-def mooncake_variables(variables: Iterable[tuple[str, int]]) -> Found:
-    for name, line in variables:
+def _whole_nodes(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    settings = group.settings
+    if settings.num_ranks % settings.ranks_on_a_node:
+        message = f"{group.name}'s {settings.num_ranks} ranks fill no whole number of nodes"
+        line = recipe.line_of(group, "ranks_per_node")
+        yield Finding.error("parallel-sizes", line, message, "change ranks_per_node")
+
+
+def _transport_variables(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    if group.settings.transport == "nixl":
+        lines = {name: recipe.line(f"environment.{name}") for name in recipe.environment}
+        lines |= {name: recipe.line_of(group, f"environment.{name}") for name in group.environment}
+        yield from mooncake_variables(lines)
+
+
+def mooncake_variables(lines: Mapping[str, int]) -> Iterator[Finding]:
+    """Checks the variables of a worker that uses NIXL. `lines` has each variable's line."""
+    for name, line in lines.items():
         if name.startswith("MC_") or "MOONCAKE" in name:
             message = f"{name} is Mooncake's, and the transport is NIXL"
-            yield Finding("warning", "mooncake-variable", line, message, "remove it")
+            yield Finding.warning("mooncake-variable", line, message, "remove it")
 
 
-def _timeouts(recipe: Recipe, name: str, settings: BaseModel) -> Found:
-    for setting, most_s in LONGEST_USEFUL_S.items():
-        if (seconds := getattr(settings, setting, 0)) > most_s:
-            message = f"{name}'s {setting} of {seconds:.0f} s leaves a failure unseen for that long"
-            remedy = f"leave it at its default, or keep it within {most_s} s"
-            yield Finding(
-                "warning", "long-timeout", recipe.line(f"{name}.{setting}"), message, remedy
+def _timeouts(recipe: Recipe, process: str, settings: Settings) -> Iterator[Finding]:
+    unused = {each.setting for each in find_no_effect(settings)}
+    for setting, seconds in settings.model_dump(include=LONGEST_USEFUL_S.keys() - unused).items():
+        if seconds > LONGEST_USEFUL_S[setting]:
+            message = (
+                f"{process}'s {setting} of {seconds:.0f} s leaves a failure unseen for that long"
             )
+            remedy = f"leave it at its default, or keep it within {LONGEST_USEFUL_S[setting]} s"
+            line = recipe.line(f"{process}.{setting}")
+            yield Finding.warning("long-timeout", line, message, remedy)
 
 
-def _models(recipe: Recipe) -> Found:
-    first, served = recipe.groups[0], recipe.gateway.model_name
-    if (own := first.settings.served_model_name) not in (None, served):
-        message = f"served_model_name is {own} on {first.name} and {served} on the gateway"
-        line = recipe.line(f"{first.name}.served_model_name")
-        yield Finding("error", "different-models", line, message, "make them alike")
-    for a, b in combinations(recipe.groups, 2):
-        for setting in ("model", "served_model_name", "model_overrides"):
-            ours, theirs = getattr(a.settings, setting), getattr(b.settings, setting)
-            is_unnamed = setting == "served_model_name" and not (ours and theirs)
-            if ours != theirs and not is_unnamed:
-                key = "json_model_override_args" if setting == "model_overrides" else setting
-                message = f"{key} is {ours} on {a.name} and {theirs} on {b.name}"
-                yield Finding(
-                    "error",
-                    "different-models",
-                    recipe.line(f"{b.name}.{key}"),
-                    message,
-                    "make them alike",
-                )
-
-
-def _pairs(recipe: Recipe) -> Found:
-    for prefill in recipe.of_role("prefill"):
-        for decode in recipe.of_role("decode"):
-            ours, theirs, both = (
-                prefill.settings,
-                decode.settings,
-                f"{prefill.name} and {decode.name}",
-            )
-            line = recipe.line(f"{decode.name}.transport")
-            transports = {TRANSPORT_FAMILIES.get(s.transport, s.transport) for s in (ours, theirs)}
-            if theirs.transport == "fake":
-                message = f"{decode.name} is fake, so {prefill.name} won't be started"
-                yield Finding("warning", "fake-decode", line, message, "remove the prefill workers")
-                continue
-            if len(transports - {"auto"}) > 1:
-                message = f"{both} have the transports {ours.transport} and {theirs.transport}"
-                yield Finding("error", "transports", line, message, "make them alike")
-            stagings = ours.kv_staging, theirs.kv_staging
-            forcing = prefill if ours.kv_staging == "always" else decode
-            line = recipe.line(f"{forcing.name}.kv_staging")
-            if {*stagings} == {"always", "never"}:
-                message = f"of {both}, one must stage and the other must not"
-                yield Finding("error", "staging-one-side", line, message, "make them alike")
-            elif stagings.count("always") == 1:
-                message = (
-                    f"of {both}, only {forcing.name} asks for staging, which then holds for both"
-                )
-                yield Finding(
-                    "warning", "staging-one-side", line, message, "set it on both or neither"
-                )
-    is_fake = all(group.settings.transport == "fake" for group in recipe.of_role("decode"))
-    if recipe.gateway.local_prefill == "never" and not (recipe.of_role("prefill") or is_fake):
-        message = "with no prefill workers and local_prefill never, nothing can be served"
-        yield Finding(
-            "error",
-            "bad-value",
-            recipe.line("gateway.local_prefill"),
-            message,
-            "remove local_prefill",
+def _models(recipe: Recipe) -> Iterator[Finding]:
+    first = recipe.groups[0]
+    worker_name = first.settings.served_model_name
+    gateway_name = recipe.gateway.model_name
+    if worker_name not in (None, gateway_name):
+        message = (
+            f"served_model_name is {worker_name} on {first.name} and {gateway_name} on the gateway"
         )
+        line = recipe.line_of(first, "served_model_name")
+        yield Finding.error("different-models", line, message, "make them alike")
+    for one, other in combinations(recipe.groups, 2):
+        ours = _model_identity(one.settings)
+        theirs = _model_identity(other.settings)
+        for setting, value in ours.items():
+            if setting in theirs and value != theirs[setting]:
+                message = (
+                    f"{setting} is {value} on {one.name} and {theirs[setting]} on {other.name}"
+                )
+                line = recipe.line_of(other, setting)
+                yield Finding.error("different-models", line, message, "make them alike")
 
 
-def _gpus(recipe: Recipe) -> Found:
-    nodes, per_node = recipe.resources.nodes, recipe.resources.gpus_per_node
+def _model_identity(settings: WorkerSettings) -> dict[str, object]:
+    """Returns the settings that must be equal on all workers. A served name may be left out."""
+    identity: dict[str, object] = {"model": settings.model}
+    if settings.served_model_name:
+        identity["served_model_name"] = settings.served_model_name
+    identity["json_model_override_args"] = settings.model_overrides
+    return identity
+
+
+def _pairs(recipe: Recipe) -> Iterator[Finding]:
+    for prefill, decode in product(recipe.of_role("prefill"), recipe.of_role("decode")):
+        if decode.settings.transport == "fake":
+            message = f"{decode.name} is fake, so {prefill.name} won't be started"
+            line = recipe.line_of(decode, "transport")
+            yield Finding.warning("fake-decode", line, message, "remove the prefill workers")
+        else:
+            yield from _pair_transports(recipe, prefill, decode)
+            yield from _pair_staging(recipe, prefill, decode)
+    needs_prefill = recipe.gateway.local_prefill == "never" and not recipe.is_fake
+    if needs_prefill and not recipe.of_role("prefill"):
+        message = "with no prefill workers and local_prefill never, nothing can be served"
+        line = recipe.line("gateway.local_prefill")
+        yield Finding.error("bad-value", line, message, "remove local_prefill")
+
+
+def _pair_transports(recipe: Recipe, prefill: Group, decode: Group) -> Iterator[Finding]:
+    transports = [prefill.settings.transport, decode.settings.transport]
+    families = {TRANSPORT_FAMILIES.get(transport, transport) for transport in transports}
+    if len(families - {"auto"}) > 1:
+        message = f"{prefill.name} and {decode.name} have the transports {' and '.join(transports)}"
+        line = recipe.line_of(decode, "transport")
+        yield Finding.error("transports", line, message, "make them alike")
+
+
+def _pair_staging(recipe: Recipe, prefill: Group, decode: Group) -> Iterator[Finding]:
+    modes = [prefill.settings.kv_staging, decode.settings.kv_staging]
+    pair = f"{prefill.name} and {decode.name}"
+    forcing = prefill if prefill.settings.kv_staging == "always" else decode
+    line = recipe.line_of(forcing, "kv_staging")
+    if set(modes) == {"always", "never"}:
+        message = f"of {pair}, one must stage and the other must not"
+        yield Finding.error("staging-one-side", line, message, "make them alike")
+    elif modes.count("always") == 1:
+        message = f"of {pair}, only {forcing.name} asks for staging, which then holds for both"
+        yield Finding.warning("staging-one-side", line, message, "set it on both or neither")
+
+
+def _gpus(recipe: Recipe) -> Iterator[Finding]:
+    nodes = recipe.resources.nodes
+    per_node = recipe.resources.gpus_per_node
     if not per_node:
         return
     if nodes and recipe.num_ranks > nodes * per_node:
         message = f"its {recipe.num_ranks} ranks don't fit on {nodes} nodes of {per_node} GPUs"
         remedy = "add nodes, or lower a count or a parallel size"
-        yield Finding("error", "parallel-sizes", recipe.line("resources.nodes"), message, remedy)
+        yield Finding.error("parallel-sizes", recipe.line("resources.nodes"), message, remedy)
     for group in recipe.groups:
-        if (ranks := group.settings.num_ranks) > per_node and ranks % per_node:
+        ranks = group.settings.num_ranks
+        if ranks > per_node and ranks % per_node:
             message = f"{group.name}'s {ranks} ranks fill no whole number of {per_node}-GPU nodes"
-            line = recipe.line(f"{group.name}.tensor_parallel_size")
-            yield Finding(
-                "error", "parallel-sizes", line, message, f"make them a multiple of {per_node}"
-            )
+            remedy = f"make them a multiple of {per_node}"
+            line = recipe.line_of(group, "tensor_parallel_size")
+            yield Finding.error("parallel-sizes", line, message, remedy)
 
 
-def _context(recipe: Recipe) -> Found:
-    load, evaluation = recipe.benchmark, recipe.evaluation
+def _context(recipe: Recipe) -> Iterator[Finding]:
     for group in recipe.groups:
-        own = group.settings
-        pool_tokens = own.max_total_tokens and own.per_replica(own.max_total_tokens)
-        limits = {"context_length": own.context_length, "max_total_tokens": pool_tokens}
-        for setting, limit in limits.items():
-            if limit and load and not load.trace:
-                needed = load.input_len + load.answer_tokens * (group.role == "decode")
-                if needed > limit:
-                    message = f"{needed} tokens exceed the {limit} of {group.name}'s {setting}"
-                    line = recipe.line(f"{group.name}.{setting}")
-                    yield Finding(
-                        "error", "context", line, message, "raise it, or shorten the benchmark"
-                    )
-            if limit and evaluation and group.role == "decode" and evaluation.max_tokens > limit:
-                message = f"max_tokens is above the {limit} that {group.name}'s {setting} allows"
-                yield Finding(
-                    "warning",
-                    "max-tokens",
-                    recipe.line("evaluation.max_tokens"),
-                    message,
-                    f"raise {setting}",
-                )
+        settings = group.settings
+        if settings.context_length:
+            yield from _jobs_fit(recipe, group, "context_length", settings.context_length)
+        if settings.max_total_tokens:
+            pool_tokens = settings.per_replica(settings.max_total_tokens)
+            yield from _jobs_fit(recipe, group, "max_total_tokens", pool_tokens)
 
 
-def _container(recipe: Recipe) -> Found:
+def _jobs_fit(recipe: Recipe, group: Group, setting: str, limit: int) -> Iterator[Finding]:
+    """Checks that the benchmark's and the evaluation's requests fit in `limit` tokens."""
+    is_decode = group.role == "decode"
+    benchmark = recipe.benchmark
+    if benchmark and not benchmark.trace:
+        needed = benchmark.input_len + (benchmark.answer_tokens if is_decode else 0)
+        if needed > limit:
+            message = f"{needed} tokens exceed the {limit} of {group.name}'s {setting}"
+            line = recipe.line_of(group, setting)
+            yield Finding.error("context", line, message, "raise it, or shorten the benchmark")
+    if is_decode and recipe.evaluation and recipe.evaluation.max_tokens > limit:
+        message = f"max_tokens is above the {limit} that {group.name}'s {setting} allows"
+        line = recipe.line("evaluation.max_tokens")
+        yield Finding.warning("max-tokens", line, message, f"raise {setting}")
+
+
+def _container(recipe: Recipe) -> Iterator[Finding]:
     image = recipe.container or ""
     if not image or "@sha256:" in image or image.endswith((".sqsh", ".sif")):
         return
     tag = image.rpartition("/")[2].rpartition(":")[2]
     if not re.search(r"\d", tag) or tag.startswith("latest"):
         message = f"the container {image} can change from one run to the next"
-        yield Finding(
-            "warning",
-            "mutable-tag",
-            recipe.line("container"),
-            message,
-            "name a version or a digest",
-        )
+        line = recipe.line("container")
+        yield Finding.warning("mutable-tag", line, message, "name a version or a digest")
 
 
-def _name(recipe: Recipe) -> Found:
-    used = [*(recipe.benchmark.concurrency if recipe.benchmark else [])]
-    used += [recipe.evaluation.concurrency] if recipe.evaluation else []
-    for said in re.findall(r"(?<![a-z])(?:conc|cc)[-_]?(\d+(?:x\d+)*)", recipe.name.lower()):
-        if used and not set(map(int, said.split("x"))) <= set(used):
+def _name(recipe: Recipe) -> Iterator[Finding]:
+    used = list(recipe.benchmark.concurrency) if recipe.benchmark else []
+    if recipe.evaluation:
+        used.append(recipe.evaluation.concurrency)
+    for named in CONCURRENCY_IN_NAME.findall(recipe.name.lower()):
+        if used and not set(map(int, named.split("x"))) <= set(used):
             message = (
-                f"its name says a concurrency of {said}, and it runs {', '.join(map(str, used))}"
+                f"its name says a concurrency of {named}, and it runs {', '.join(map(str, used))}"
             )
-            yield Finding(
-                "warning", "name-concurrency", recipe.line("name"), message, "correct one of them"
-            )
+            line = recipe.line("name")
+            yield Finding.warning("name-concurrency", line, message, "correct one of them")
 
 
-def _jobs(recipe: Recipe) -> Found:
+def _profiling(recipe: Recipe) -> Iterator[Finding]:
     if not recipe.profiling:
         return
     roles = {"prefill", "decode"} if recipe.of_role("prefill") else {"decode", "aggregated"}
-    named = {
-        role for role in ("prefill", "decode", "aggregated") if getattr(recipe.profiling, role)
-    }
-    if not named or named - roles:
+    profiled = recipe.profiling.roles
+    if not profiled or profiled - roles:
         message = "profiling must give steps, and only for roles that the recipe has"
-        yield Finding(
-            "error",
-            "bad-value",
-            recipe.line("profiling"),
-            message,
-            f"give them for {' or '.join(sorted(roles))}",
-        )
+        remedy = f"give them for {' or '.join(sorted(roles))}"
+        yield Finding.error("bad-value", recipe.line("profiling"), message, remedy)

@@ -5,20 +5,21 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from pdmesh.config.fields import description
+from pdmesh.config.names import spellings
 from pdmesh.config.settings import (
     BootstrapSettings,
     DecodeSettings,
     GatewaySettings,
     PrefillSettings,
 )
-from pdmesh.config.sources import description, spellings
-from pdmesh.recipes.build import LAUNCHERS_OWN, TEXTS
+from pdmesh.recipes.build import SET_BY_LAUNCHER, TEXT_KEYS
 from pdmesh.recipes.recipe import VERSION
 from pdmesh.recipes.sections import SECTIONS, GroupKeys, Steps
 
 Json = dict[str, Any]
 SCALAR = {"type": ["string", "number", "boolean", "null"]}
-# A quoted number or switch, several numbers in one text, or a variable.
+# This matches a quoted number or boolean, several numbers in one text, or a variable.
 SPELLED = {"type": "string", "pattern": r"^([-+.,\dxe ]+|true|false|inf)$|\$\{"}
 ENVIRONMENT = {"type": "object", "additionalProperties": SCALAR}
 
@@ -32,19 +33,30 @@ def _object(properties: Json) -> Json:
     return {"type": "object", "properties": properties, **anchors}
 
 
+def _groups(name: str) -> Json:
+    return {"anyOf": [_ref(name), {"type": "array", "items": _ref(name)}, {"type": "null"}]}
+
+
+def _alternatives(field_schema: Json) -> list[Json]:
+    """Returns the forms that a value may have in YAML, from pydantic's schema of its field."""
+    annotations = ("title", "description", "default")
+    bare = {key: value for key, value in field_schema.items() if key not in annotations}
+    alternatives = list(bare.get("anyOf", [bare]))
+    if "items" in bare:
+        alternatives.append({"type": "number"})
+    is_free_text = any(each.get("type") == "string" and "enum" not in each for each in alternatives)
+    return [SCALAR] if is_free_text else alternatives
+
+
 def _properties(kind: type[BaseModel], definitions: Json) -> Json:
-    """Each value is defined once, and named under every spelling of its key."""
+    """Adds each value to `definitions` once, and refers to it under every spelling of its key."""
     properties: Json = {}
-    for name, own in kind.model_json_schema()["properties"].items():
-        if name in LAUNCHERS_OWN:
+    for name, field_schema in kind.model_json_schema()["properties"].items():
+        if name in SET_BY_LAUNCHER:
             continue
-        own = {k: v for k, v in own.items() if k not in ("title", "description", "default")}
-        options = [*own.get("anyOf", [own]), *([{"type": "number"}] if "items" in own else [])]
-        if any(o.get("type") == "string" and "enum" not in o for o in options):
-            options = [SCALAR]
         value = {
             "description": description(kind.model_fields[name]),
-            "anyOf": [*options, _ref("spelled")],
+            "anyOf": [*_alternatives(field_schema), _ref("spelled")],
         }
         key = name if definitions.get(name, value) == value else f"{kind.__name__}.{name}"
         definitions[key] = value
@@ -53,29 +65,26 @@ def _properties(kind: type[BaseModel], definitions: Json) -> Json:
     return properties
 
 
-def render() -> str:
+def _definitions() -> Json:
     definitions: Json = {"spelled": {"anyOf": [SPELLED, {"type": "null"}]}}
     definitions["Steps"] = _object(_properties(Steps, definitions))
-    prefill, decode = (_properties(kind, definitions) for kind in (PrefillSettings, DecodeSettings))
-    own = _properties(GroupKeys, definitions) | {"environment": ENVIRONMENT}
-    definitions |= {"Prefill": _object(own | prefill), "Decode": _object(own | decode)}
-
-    def groups(name: str) -> Json:
-        return {"anyOf": [_ref(name), {"type": "array", "items": _ref(name)}, {"type": "null"}]}
-
+    prefill = _properties(PrefillSettings, definitions)
+    decode = _properties(DecodeSettings, definitions)
+    group = _properties(GroupKeys, definitions) | {"environment": ENVIRONMENT}
+    definitions |= {"Prefill": _object(group | prefill), "Decode": _object(group | decode)}
     sections: dict[str, type[BaseModel]] = {
         **SECTIONS,
         "gateway": GatewaySettings,
         "bootstrap": BootstrapSettings,
     }
     properties: Json = {
-        **dict.fromkeys(TEXTS, SCALAR),
+        **dict.fromkeys(TEXT_KEYS, SCALAR),
         "version": {"enum": [VERSION, str(VERSION)]},
         "environment": ENVIRONMENT,
         "workers": _object(prefill | decode),
-        "prefill": groups("Prefill"),
-        "decode": groups("Decode"),
-        "aggregated": groups("Decode"),
+        "prefill": _groups("Prefill"),
+        "decode": _groups("Decode"),
+        "aggregated": _groups("Decode"),
         **{name: _object(_properties(kind, definitions)) for name, kind in sections.items()},
         "sweep": {"type": "object"},
         "overrides": {
@@ -86,10 +95,16 @@ def render() -> str:
     for name in (*sections, "workers"):
         properties[name]["type"] = ["object", "null"]
     definitions["Recipe"] = _object(properties)
+    return definitions
+
+
+def render() -> str:
+    """Writes one definition on each line, so that a change to a setting makes a small diff."""
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A pdmesh recipe"}
     head |= _ref("Recipe")
-    lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in definitions.items())
-    return f'{json.dumps(head)[:-1]}, "required": ["version"], "$defs": {{\n{lines}\n}}}}\n'
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in _definitions().items()]
+    body = ",\n".join(lines)
+    return f'{json.dumps(head)[:-1]}, "required": ["version"], "$defs": {{\n{body}\n}}}}\n'
 
 
 if __name__ == "__main__":

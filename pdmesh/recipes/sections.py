@@ -5,19 +5,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from pdmesh.config.settings import Count, Seconds, Text
+from pdmesh.config.values import Count, Seconds, Text, Whole
+
+DEFAULT_CPUS_PER_GPU = 4
 
 
-def _several(value: object) -> object:
-    """One number, a list, or the numbers with x or commas between them."""
+def _as_list(value: object) -> object:
+    """Accepts one number, a list, or numbers with x or commas between them."""
     if isinstance(value, str):
         return re.split(r"\s*[x,]\s*", value.strip())
     return value if isinstance(value, list) else [value]
 
 
-Counts = Annotated[list[Count], BeforeValidator(_several)]
-Rates = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_several)]
-Whole = Annotated[int, Field(ge=0, lt=2**31)]
+Counts = Annotated[list[Count], BeforeValidator(_as_list)]
+Rates = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_as_list)]
 Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,30}[a-z0-9])?$")]
 Word = Annotated[str, Field(pattern=r"^[\w.:/,+=@-]+$")]
 
@@ -27,58 +28,63 @@ class Section(BaseModel):
 
 
 class Resources(Section):
-    """The cluster that it is written for."""
+    """The cluster that the recipe is written for."""
 
     nodes: Count | None = None
-    """By default, as many as its ranks need."""
+    """The cluster has this many nodes. By default it has as many as the ranks need."""
     gpus_per_node: Whole = 0
-    """With none, workers run on CPUs."""
+    """Each node has this many GPUs. With none, workers run on CPUs."""
     cpus_per_rank: Count | None = None
-    """What Slurm, Kubernetes and Ray reserve for each rank. By default 1, or with GPUs 4."""
+    """Slurm, Kubernetes and Ray reserve this many CPUs for each rank. The default is 1, or 4 with
+    GPUs."""
     partition: Word | None = None
-    """Slurm's."""
+    """The Slurm job runs in this partition."""
     account: Word | None = None
-    """Slurm's."""
+    """The Slurm job is charged to this account."""
     time_limit: Word | None = None
-    """Slurm's, such as 4:00:00."""
+    """The Slurm job has this time limit, such as 4:00:00."""
     rdma_resource: Word | None = None
-    """The name under which Kubernetes offers RDMA devices, such as rdma/hca."""
+    """Kubernetes offers RDMA devices under this name, such as rdma/hca."""
 
     @property
     def reserved_cpus(self) -> int:
-        return self.cpus_per_rank or (4 if self.gpus_per_node else 1)
+        return self.cpus_per_rank or (DEFAULT_CPUS_PER_GPU if self.gpus_per_node else 1)
 
 
 class Benchmark(Section):
     """A load of random prompts at each concurrency and rate, or a recorded trace."""
 
     input_len: Count = 256
-    """Tokens in each prompt."""
+    """Each prompt has this many tokens."""
     output_len: Count = 64
-    """Tokens in each answer."""
+    """Each answer has this many tokens."""
     length_ratio: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Lengths are drawn from this share of those two, up to all of them."""
+    """Each length is drawn between this fraction of `input_len` or `output_len` and all of it."""
     concurrency: Counts = []
-    """Most requests at a time. By default 8, and with a rate or a trace no limit."""
+    """At most this many requests run at once. The default is 8, or no limit with a rate or a
+    trace."""
     rate: Rates = []
-    """Requests a second, at random times. By default each is sent as soon as it may be."""
+    """This many requests arrive each second, at random times. By default each is sent as soon as
+    the concurrency allows."""
     requests: Count | None = None
-    """At each point. By default `requests_per_client` times the concurrency, or else 100."""
+    """Each point sends this many requests. The default is `requests_per_client` times the
+    concurrency, or 100 if the concurrency has no limit."""
     requests_per_client: Count = 3
-    """See `requests`."""
+    """Without `requests`, each point sends this many times its concurrency."""
     trace: Text | None = None
-    """A file to replay, with `timestamp` in ms, `input_length`, `output_length` and optionally
-    `hash_ids` of 512-token blocks in a JSON object on each line."""
+    """This file is replayed. Each line is a JSON object with `timestamp` in ms, `input_length`,
+    `output_length` and, optionally, the `hash_ids` of 512-token blocks."""
     phase: Literal["both", "prefill", "decode"] = "both"
     """`prefill` asks for one token. `decode` repeats one prompt that the caches then hold."""
     ttft_limit_ms: Seconds = 3000.0
-    """A request counts towards goodput if its first token comes within this time."""
+    """A request counts towards goodput only if its TTFT is within this time."""
     gap_limit_ms: Seconds = 150.0
-    """And if no gap between its events is longer than this."""
+    """A request counts towards goodput only if its longest ITL is within this time."""
     vocab_size: Annotated[int, Field(ge=2)] | None = None
-    """Prompts use ids below this. By default the model's, or for a URL 32,000."""
+    """Prompts use token ids below this. The default is the model's vocabulary size, or 32,000 for
+    a server given by URL."""
     seed: int | None = None
-    """Repeats the same prompts. By default they are new each time, so that no cache has them."""
+    """A seed repeats the same prompts. By default they are new each time, so no cache has them."""
 
     @model_validator(mode="after")
     def _trace_stands_alone(self) -> Self:
@@ -98,39 +104,41 @@ class Evaluation(Section):
     """Questions with known answers."""
 
     task: Literal["gsm8k", "gpqa", "longbench_v2"]
-    """GSM8K, GPQA Diamond or LongBench v2."""
+    """The questions come from GSM8K, GPQA Diamond or LongBench v2."""
     data: Text | None = None
-    """A .jsonl, .json, .csv or .parquet file with the data set's own columns. By default the
-    Hugging Face hub's."""
+    """The questions are read from this .jsonl, .json, .csv or .parquet file, which has the data
+    set's own columns. By default they come from the Hugging Face hub."""
     examples: Count | None = None
-    """Only the first so many."""
+    """Only this many of the first questions are asked."""
     shots: Whole | None = None
-    """Worked examples before each GSM8K question. By default 5."""
+    """This many worked examples come before each GSM8K question. The default is 5."""
     shots_data: Text | None = None
-    """Where those come from. By default the hub's training set, or the end of `data`."""
+    """The worked examples are read from this file. By default they come from the end of `data`,
+    or without it from the hub's training set."""
     chat: bool = False
-    """Ask GSM8K through the chat template, with the shots as earlier turns."""
+    """GSM8K is asked through the chat template, with the shots as earlier turns."""
     max_tokens: Count = 512
-    """In each answer, as far as the context allows."""
+    """Each answer has at most this many tokens, as far as the context allows."""
     max_context_characters: Count | None = None
-    """A longer LongBench text loses its middle."""
+    """A LongBench text with more characters than this loses its middle."""
     concurrency: Count = 16
-    """Requests at a time."""
+    """At most this many requests run at once."""
     repeat: Count = 1
-    """Times that each is asked, with another seed."""
+    """Each question is asked this many times, each time with another seed."""
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
-    """As in a request."""
+    """Each request has this `temperature`."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """As in a request."""
+    """Each request has this `top_p`."""
     top_k: Whole = 0
-    """As in a request."""
+    """Each request has this `top_k`."""
 
     @model_validator(mode="after")
     def _options_fit_the_task(self) -> Self:
         owners = dict.fromkeys(["shots", "shots_data", "chat"], "gsm8k")
         owners["max_context_characters"] = "longbench_v2"
+        values = self.model_dump()
         for name, task in owners.items():
-            if getattr(self, name) and self.task != task:
+            if values[name] and self.task != task:
                 raise ValueError(f"{name} is for {task} only")
         return self
 
@@ -139,9 +147,9 @@ class Steps(Section):
     """A range of a worker's model steps, which count from zero."""
 
     start_step: Whole
-    """The first that is recorded."""
+    """Recording starts with this step."""
     stop_step: Count
-    """The first after it that is not."""
+    """Recording stops before this step."""
 
     @model_validator(mode="after")
     def _rises(self) -> Self:
@@ -154,22 +162,27 @@ class Profiling(Section):
     """What `pdmesh run` records while its job runs."""
 
     type: Literal["torch", "nsys"] = "torch"
-    """The profiler."""
+    """This profiler records the steps."""
     prefill: Steps | None = None
-    """Each prefill worker's `start_step` and `stop_step`."""
+    """Each prefill worker records from `start_step` to `stop_step`."""
     decode: Steps | None = None
-    """The same for decode workers."""
+    """Each decode worker records from `start_step` to `stop_step`."""
     aggregated: Steps | None = None
-    """The same for aggregated workers."""
+    """Each aggregated worker records from `start_step` to `stop_step`."""
+
+    @property
+    def roles(self) -> set[str]:
+        """The roles that have steps to record."""
+        return set(self.model_dump(exclude={"type"}, exclude_none=True))
 
 
 class GroupKeys(Section):
-    """What a group of workers has beside its settings."""
+    """The keys that a group of workers has beside its settings."""
 
     name: Name | None = None
-    """Its workers are NAME-0, NAME-1 and so on. By default the role."""
+    """The group's workers are called NAME-0, NAME-1 and so on. The default is the role."""
     count: Annotated[int, Field(gt=0, le=4096)] = 1
-    """Workers in the group."""
+    """The group has this many workers."""
 
 
 SECTIONS: dict[str, type[Section]] = {

@@ -1,7 +1,7 @@
-"""What the keys of an srt-slurm recipe mean here. Patterns are matched whole."""
+"""What the keys of an srt-slurm recipe mean in pdmesh. A pattern must match a whole key."""
 
-# SGLang options that are pdmesh's settings under the same name, or under an alias.
-SAME = {
+# These SGLang options are pdmesh's settings under the same name, or under an alias.
+SAME_OPTIONS = {
     "served_model_name",
     "tensor_parallel_size",
     "data_parallel_size",
@@ -53,8 +53,8 @@ IRRELEVANT_VARIABLES = {
     r".*MNNVL.*": "a worker's GPUs on several nodes don't use NVLink here",
     r"(SGLANG|SGL|FLASHINFER|DYN)_.*|TORCH_DISTRIBUTED_DEFAULT_TIMEOUT": "another program reads it",
 }
-# The setting that each is, by role.
-VARIABLES: dict[str, dict[str, str]] = {
+# Each of these variables becomes a setting, which may depend on the role.
+VARIABLE_SETTINGS: dict[str, dict[str, str]] = {
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": {
         "prefill": "hold_timeout_s",
         "decode": "handshake_timeout_s",
@@ -68,8 +68,8 @@ VARIABLES: dict[str, dict[str, str]] = {
 }
 SGLANG_HEARTBEAT_S = 5.0
 
-# The keys outside the back end, by dotted path.
-MOVED = {
+# These keys outside `backend` only move to another dotted path.
+MOVED_KEYS = {
     "name": "name",
     "description": "description",
     "model.container": "container",

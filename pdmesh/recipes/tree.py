@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from pdmesh.config.settings import ALIASES
+from pdmesh.config.names import canonical
 from pdmesh.recipes.findings import UnreadableError
 
 MAX_NODES = 200_000
@@ -26,15 +26,25 @@ class Node:
     value: Value
     line: int = 0
     key: str = ""
-    """As it was written, where a mapping holds it."""
+    """The key as it was written, if the node is a value in a mapping."""
 
     @property
     def entries(self) -> dict[str, "Node"]:
-        """None for anything but a mapping. A key whose value is null counts as absent."""
+        """A mapping's entries, without those that are null. Any other node has no entries."""
         found = self.value if isinstance(self.value, dict) else {}
         return {name: node for name, node in found.items() if node.value is not None}
 
+    @property
+    def items(self) -> list["Node"]:
+        """A list's items. Any other node stands for a list of itself alone."""
+        return self.value if isinstance(self.value, list) else [self]
+
+    @property
+    def is_on(self) -> bool:
+        return str(self.value).lower() not in ("0", "false", "no", "off", "none", "")
+
     def get(self, *path: str) -> "Node":
+        """Returns the node at that path, or else a null node with the nearest known line."""
         if not path:
             return self
         return self.entries.get(path[0], Node(None, self.line)).get(*path[1:])
@@ -42,7 +52,9 @@ class Node:
     def plain(self) -> Any:
         if isinstance(self.value, dict):
             return {name: node.plain() for name, node in self.entries.items()}
-        return [x.plain() for x in self.value] if isinstance(self.value, list) else self.value
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        return self.value
 
     def leaves(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Node"]]:
         if not isinstance(self.value, dict):
@@ -51,7 +63,7 @@ class Node:
             yield from node.leaves((*path, name))
 
     def merged(self, other: "Node") -> "Node":
-        """Mappings merge key by key, and anything else in `other` replaces. So null removes."""
+        """Merges mappings key by key. Any other value in `other` wins, so null removes a key."""
         if not (isinstance(self.value, dict) and isinstance(other.value, dict)):
             return other
         changed = {
@@ -61,22 +73,18 @@ class Node:
         return replace(self, value=self.value | changed)
 
     def with_value(self, path: list[str], node: "Node") -> "Node":
-        """A list on the way stands for each of its members."""
+        """Returns a copy with `node` at that path. A list on the path has every item changed."""
         if not path:
             return node
         if isinstance(self.value, list):
-            return replace(self, value=[member.with_value(path, node) for member in self.value])
+            return replace(self, value=[item.with_value(path, node) for item in self.value])
         name = canonical(path[0])
         inner = self.entries.get(name, Node({}, node.line)).with_value(path[1:], node)
         return replace(self, value=self.entries | {name: replace(inner, key=inner.key or path[0])})
 
     def without(self, *names: str) -> "Node":
-        return replace(self, value={k: v for k, v in self.entries.items() if k not in names})
-
-
-def canonical(key: str) -> str:
-    name = key.replace("-", "_")
-    return ALIASES.get(name, name)
+        kept = {name: node for name, node in self.entries.items() if name not in names}
+        return replace(self, value=kept)
 
 
 def parse(data: bytes) -> Node:
@@ -99,21 +107,24 @@ def _convert(source: yaml.Node, counter: Iterator[int], depth: int) -> Node:
     if isinstance(source, yaml.ScalarNode):
         return Node(None if source.tag.endswith(":null") else source.value, line)
     if isinstance(source, yaml.SequenceNode):
-        return Node([_convert(member, counter, depth + 1) for member in source.value], line)
+        return Node([_convert(item, counter, depth + 1) for item in source.value], line)
     inherited: dict[str, Node] = {}
     own: dict[str, Node] = {}
     for key, value in source.value:
-        at, node = key.start_mark.line + 1, _convert(value, counter, depth + 1)
+        key_line = key.start_mark.line + 1
+        node = _convert(value, counter, depth + 1)
         if not isinstance(key.value, str):
-            raise UnreadableError("syntax", at, "a key is not text", "quote it")
+            raise UnreadableError("syntax", key_line, "a key is not text", "quote it")
         if key.tag.endswith(":merge"):
-            for base in node.value if isinstance(node.value, list) else [node]:
+            for base in node.items:
                 if not isinstance(base.value, dict):
-                    raise UnreadableError("syntax", at, "<< has no mapping", "check its anchor")
+                    raise UnreadableError(
+                        "syntax", key_line, "<< has no mapping", "check its anchor"
+                    )
                 inherited = base.value | inherited
         elif first := own.get(canonical(key.value)):
             message = f"{key.value} was already given on line {first.line}"
-            raise UnreadableError("duplicate-key", at, message, "remove one")
+            raise UnreadableError("duplicate-key", key_line, message, "remove one")
         else:
-            own[canonical(key.value)] = replace(node, line=at, key=key.value)
+            own[canonical(key.value)] = replace(node, line=key_line, key=key.value)
     return Node(inherited | own, line)

@@ -1,4 +1,4 @@
-"""One file's recipes: its overrides and sweeps spelled out, and its variables filled in."""
+"""Expands a file's overrides and sweeps into its variants, and fills in its variables."""
 
 import itertools
 import math
@@ -13,57 +13,67 @@ MAX_VARIANTS = 1024
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
 Variant = tuple[str, Node]
-"""Its label, which is empty if the file has only the one."""
+"""A variant's label and its tree. The label is empty if the file has only one variant."""
 
 
-def own(root: Node, fixed: Set[str]) -> Iterator[Variant]:
-    """Each override, or else the file itself, at each combination of its sweep's values.
+def of_pdmesh(root: Node, fixed: Set[str]) -> Iterator[Variant]:
+    """Yields each override, or else the file itself, at each combination of its sweep's values.
 
     `fixed` has the paths that the command line sets, which are then not varied.
     """
-    overrides = [] if "overrides" in fixed else list(_mapping(root.get("overrides")).values())
+    overrides = {} if "overrides" in fixed else _mapping(root.get("overrides"))
     base = root.without("overrides")
-    for label, tree in [(o.key, base.merged(o)) for o in overrides] or [("", base)]:
-        if not isinstance(tree.value, dict):
-            raise UnreadableError(
-                "bad-value", tree.line, f"{label} is no mapping", "indent its keys"
-            )
-        axes = [x for path, x in _mapping(tree.get("sweep")).items() if not {path, "sweep"} & fixed]
-        choices = [_values(axis) for axis in axes]
-        if math.prod(map(len, choices)) > MAX_VARIANTS:
-            message = f"the sweep has over {MAX_VARIANTS} combinations"
-            raise UnreadableError("bad-value", tree.get("sweep").line, message, "split it")
-        for values in itertools.product(*choices):
-            swept, labels = tree.without("sweep"), [label] if label else []
-            for axis, value in zip(axes, values, strict=True):
-                swept = with_setting(swept, axis.key, replace(value, line=axis.line))
-                labels.append(f"{axis.key}={value.plain()}")
-            yield ",".join(labels), swept
+    if not overrides:
+        yield from _swept("", base, fixed)
+    for override in overrides.values():
+        yield from _swept(override.key, base.merged(override), fixed)
+
+
+def _swept(label: str, tree: Node, fixed: Set[str]) -> Iterator[Variant]:
+    if not isinstance(tree.value, dict):
+        raise UnreadableError("bad-value", tree.line, f"{label} is no mapping", "indent its keys")
+    sweep = tree.get("sweep")
+    axes = [axis for path, axis in _mapping(sweep).items() if not {path, "sweep"} & fixed]
+    choices = [_axis_values(axis) for axis in axes]
+    if math.prod(map(len, choices)) > MAX_VARIANTS:
+        message = f"the sweep has over {MAX_VARIANTS} combinations"
+        raise UnreadableError("bad-value", sweep.line, message, "split it")
+    for values in itertools.product(*choices):
+        variant = tree.without("sweep")
+        labels = [label] if label else []
+        for axis, value in zip(axes, values, strict=True):
+            variant = with_setting(variant, axis.key, replace(value, line=axis.line))
+            labels.append(f"{axis.key}={value.plain()}")
+        yield ",".join(labels), variant
 
 
 def with_setting(tree: Node, path: str, node: Node) -> Node:
-    """Sets a dotted path. `decode` stands for `aggregated` too, and a group's name for it alone."""
+    """Sets a dotted path, which may start with a group's name. `decode` also means `aggregated`."""
     first, *rest = path.split(".")
     if first == "decode" and "aggregated" in tree.entries:
         first = "aggregated"
     for role in ("prefill", "decode", "aggregated"):
-        if isinstance(groups := tree.get(role).value, list) and first != role:
-            is_meant = [group.get("name").value == first for group in groups]
-            if any(is_meant):
-                pairs = zip(groups, is_meant, strict=True)
-                changed = [g.with_value(rest, node) if meant else g for g, meant in pairs]
-                return tree.with_value([role], replace(tree.get(role), value=changed))
+        groups = tree.get(role).value
+        if first == role or not isinstance(groups, list):
+            continue
+        if any(group.get("name").value == first for group in groups):
+            changed = [
+                group.with_value(rest, node) if group.get("name").value == first else group
+                for group in groups
+            ]
+            return tree.with_value([role], replace(tree.get(role), value=changed))
     return tree.with_value([first, *rest], node)
 
 
 def _mapping(node: Node) -> dict[str, Node]:
+    """Returns the node's entries, in which a null counts as an empty mapping."""
     if not isinstance(node.value, dict | None):
         raise UnreadableError("bad-value", node.line, f"{node.key} is no mapping", "give it keys")
-    empty = {name: replace(x, value={}) for name, x in (node.value or {}).items()}
+    empty = {name: replace(child, value={}) for name, child in (node.value or {}).items()}
     return empty | node.entries
 
 
-def _values(axis: Node) -> list[Node]:
+def _axis_values(axis: Node) -> list[Node]:
     if isinstance(axis.value, str) and re.fullmatch(r"[\d.]+(x[\d.]+)+", axis.value):
         return [Node(part) for part in axis.value.split("x")]
     if not (isinstance(axis.value, list) and axis.value):
@@ -74,19 +84,21 @@ def _values(axis: Node) -> list[Node]:
     return axis.value
 
 
-def srt_slurm(root: Node) -> Iterator[Variant]:
-    """In a `zip_override`, the lists' first values make one variant, their second another."""
+def of_srt_slurm(root: Node) -> Iterator[Variant]:
+    """In a `zip_override`, the lists' first values make one variant, and so on for each index."""
     if "base" not in root.entries:
         yield "", root
         return
-    base, overrides = root.get("base"), root.without("base").entries
+    base = root.get("base")
+    overrides = root.without("base").entries
     if not overrides:
         yield "", base
     for name, node in overrides.items():
         if name.startswith("override"):
             yield name, base.merged(node)
         elif name.startswith("zip_override"):
-            lengths = {len(x.value) for _, x in node.leaves() if isinstance(x.value, list)}
+            leaves = [leaf.value for _, leaf in node.leaves()]
+            lengths = {len(leaf) for leaf in leaves if isinstance(leaf, list)}
             if len(lengths - {1}) > 1 or 0 in lengths:
                 message = f"the lists in {name} have lengths {sorted(lengths)}"
                 raise UnreadableError("bad-value", node.line, message, "make them alike")
@@ -99,7 +111,8 @@ def srt_slurm(root: Node) -> Iterator[Variant]:
 
 def _slice(node: Node, index: int) -> Node:
     if isinstance(node.value, dict):
-        return replace(node, value={name: _slice(x, index) for name, x in node.value.items()})
+        sliced = {name: _slice(child, index) for name, child in node.value.items()}
+        return replace(node, value=sliced)
     if isinstance(node.value, list):
         return replace(node, value=node.value[index % len(node.value)].value)
     return node
@@ -119,8 +132,14 @@ def with_variables(node: Node, environ: Mapping[str, str], findings: Findings) -
         return environ.get(name) or default or ""
 
     if isinstance(node.value, dict):
-        filled = {name: with_variables(x, environ, findings) for name, x in node.value.items()}
+        filled = {
+            name: with_variables(child, environ, findings) for name, child in node.value.items()
+        }
         return replace(node, value=filled)
     if isinstance(node.value, list):
-        return replace(node, value=[with_variables(x, environ, findings) for x in node.value])
-    return replace(node, value=node.value and (VARIABLE.sub(fill, node.value) or None))
+        return replace(
+            node, value=[with_variables(child, environ, findings) for child in node.value]
+        )
+    if not node.value:
+        return node
+    return replace(node, value=VARIABLE.sub(fill, node.value) or None)

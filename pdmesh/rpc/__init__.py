@@ -1,1 +1,1 @@
-"""gRPC servers, channels, errors and membership."""
+"""gRPC servers and channels, with their auth and errors."""

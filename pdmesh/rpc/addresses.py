@@ -1,11 +1,11 @@
-"""Which address a process gives out for itself."""
+"""Chooses and checks the address that a process advertises to the rest of the mesh."""
 
 import ipaddress
 import socket
 
 import psutil
 
-from pdmesh.config.settings import MemberSettings
+from pdmesh.config.settings import ServingSettings
 from pdmesh.config.values import split_address
 from pdmesh.errors import StartupError
 
@@ -16,7 +16,7 @@ def _resolve(host: str) -> IpAddress | None:
     try:
         return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
     except (OSError, UnicodeError):
-        return None  # It may resolve later, or only on other hosts.
+        return None  # The name may resolve later, or only on other hosts.
 
 
 def _datagram_socket(address: IpAddress) -> socket.socket:
@@ -44,23 +44,28 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_of(host: str) -> str | None:
-    """The one interface that `host` names; None for a wildcard."""
+    """Returns the network interface that has this address, or None for a wildcard."""
     address = str(socket.getaddrinfo(host, None)[0][4][0])
     if ipaddress.ip_address(address).is_loopback:
         return "lo"
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if address in (a.address for a in own)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
 
 
-def advertised_host(settings: MemberSettings) -> str:
-    if settings.advertise_host or not is_wildcard(settings.host):
-        return settings.advertise_host or settings.host
+def advertised_host(settings: ServingSettings) -> str:
+    """A process that listens on a wildcard advertises the address that faces the bootstrap."""
+    if settings.advertise_host:
+        return settings.advertise_host
+    if not is_wildcard(settings.host):
+        return settings.host
     host, port = split_address(settings.bootstrap)
     try:
         if (bootstrap := _resolve(host)) is None:
             raise OSError("the name doesn't resolve")
         with _datagram_socket(bootstrap) as probe:
-            probe.connect((str(bootstrap), port))  # Picks a route, and sends nothing.
+            probe.connect((str(bootstrap), port))  # This picks a route, and sends nothing.
             return str(probe.getsockname()[0])
     except OSError as error:
         raise StartupError(
@@ -69,7 +74,7 @@ def advertised_host(settings: MemberSettings) -> str:
         ) from None
 
 
-def check_reachable(advertised: str, settings: MemberSettings) -> None:
+def check_reachable(advertised: str, settings: ServingSettings) -> None:
     """Refuses a worker address that the rest of a mesh on other hosts couldn't dial."""
     if is_this_machine(split_address(settings.bootstrap)[0]):
         return

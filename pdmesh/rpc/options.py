@@ -1,4 +1,4 @@
-"""What all of pdmesh's gRPC servers and channels have in common."""
+"""The options that pdmesh's gRPC servers and channels share, and how a server binds its port."""
 
 import errno
 import socket
@@ -11,6 +11,8 @@ from pdmesh.config.values import join_address
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_PENDING_CALLS = 1 << 15
+MAX_OPTION_VALUE = 2**31 - 1
+LISTEN_BACKLOG = 2048
 
 Options = list[tuple[str, int | str]]
 
@@ -24,7 +26,7 @@ class Heartbeat:
 
     @property
     def options(self) -> Options:
-        """A call to a peer that froze or vanished fails within the sum of the two."""
+        """A call to a peer that froze or vanished fails within `interval_s` plus `timeout_s`."""
         return [
             # gRPC pings after a whole period of silence, which can start a period late.
             ("grpc.keepalive_time_ms", _milliseconds(self.interval_s / 2)),
@@ -34,38 +36,41 @@ class Heartbeat:
 
 
 def _milliseconds(seconds: float) -> int:
-    return min(2**31 - 1, max(1, round(1000 * seconds)))
+    return min(MAX_OPTION_VALUE, max(1, round(1000 * seconds)))
 
 
-PATIENT = Heartbeat()
+DEFAULT_HEARTBEAT = Heartbeat()
+"""The default heartbeat, for connections whose loss need not be noticed quickly."""
 
 SERVER_OPTIONS: Options = [
-    ("grpc.so_reuseport", 0),  # Or two servers would silently share a port.
+    ("grpc.so_reuseport", 0),  # Otherwise two servers would silently share a port.
     ("grpc.http2.max_ping_strikes", 0),  # Callers choose their own heartbeat.
-    # gRPC cancels calls of a burst that Python hasn't yet taken up. Admission refuses better.
+    # By default gRPC cancels those calls of a burst that Python hasn't yet taken up. They should
+    # reach admission, which refuses with a typed error.
     ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
-    *PATIENT.options,
+    *DEFAULT_HEARTBEAT.options,
 ]
 
 SMALL_REQUESTS: Options = [("grpc.http2.bdp_probe", 0)]
-"""For a server that needs no wide windows. To size them, gRPC pings whoever has just written."""
+"""Options for a server whose requests need no wide flow-control windows. To size those windows,
+gRPC would ping every client that has just written."""
 
 CHANNEL_OPTIONS: Options = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.min_reconnect_backoff_ms", 3_000),  # Despite its name, the time allowed to connect.
+    ("grpc.min_reconnect_backoff_ms", 3_000),  # Despite its name, this is the connect timeout.
     ("grpc.use_local_subchannel_pool", 1),  # A new incarnation inherits no back-off.
 ]
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. Its OSError, unlike gRPC's, says what is wrong."""
+    """Returns a listening socket, or raises an OSError that, unlike gRPC's, says what is wrong."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=LISTEN_BACKLOG)
     except OSError as error:
         reason = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
         reason = str(reason).partition(" (while")[0]
@@ -90,6 +95,6 @@ def bind(
             return server.add_insecure_port(join_address(host, port))
         except OSError as error:
             failure = error
-        except RuntimeError:  # Another process took it in between.
+        except RuntimeError:  # Another process took the port in between.
             failure = OSError(errno.EADDRINUSE, f"can't listen on {join_address(host, port)}")
     raise failure

@@ -9,9 +9,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pdmesh.errors import StartupError
-from pdmesh.rpc.access import Access
 from pdmesh.rpc.addresses import is_loopback
-from pdmesh.rpc.guard import Guard, Lock
+from pdmesh.rpc.auth import ApiKeys, AuthInterceptor
+from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options, bind
 from pdmesh.rpc.tls import Tls
 
@@ -25,7 +25,7 @@ class RpcServer:
         self,
         host: str,
         port: int,
-        lock: Lock,
+        api_keys: ApiKeys,
         tls: Tls | None,
         port_flag: str = "--port",
         max_message_bytes: int = MAX_MESSAGE_BYTES,
@@ -33,21 +33,23 @@ class RpcServer:
     ) -> None:
         limit = ("grpc.max_receive_message_length", max_message_bytes)
         self.server = grpc.aio.server(
-            interceptors=[Guard(lock)] if lock.keys else [],
+            interceptors=[AuthInterceptor(api_keys)] if api_keys.keys else [],
             options=[*SERVER_OPTIONS, limit, *(options or [])],
         )
         self._health = health.aio.HealthServicer()
-        self._names: list[str] = []
+        self._service_names: list[str] = []
         try:
             self.port = bind(self.server, host, [port], tls.for_server() if tls else None)
         except OSError as error:
             raise StartupError(f"{error.strerror}; see --host and {port_flag}") from None
 
     @classmethod
-    def inside(cls, host: str, port: int, access: Access, options: Options | None = None) -> Self:
-        """One that only the mesh's own processes call."""
-        server = cls(host, port, access.lock, access.tls, options=options)
-        if access.is_open and not is_loopback(host):
+    def for_cluster(
+        cls, host: str, port: int, credentials: ClusterCredentials, options: Options | None = None
+    ) -> Self:
+        """Returns a server that only the mesh's own processes may call."""
+        server = cls(host, port, credentials.api_keys, credentials.tls, options=options)
+        if credentials.is_open and not is_loopback(host):
             log.warning(
                 "whoever reaches %s can join and use this mesh; set PDMESH_CLUSTER_TOKEN", host
             )
@@ -55,17 +57,19 @@ class RpcServer:
 
     async def start(self, *files: FileDescriptor, serving: bool = True) -> None:
         """`files` define the services that have been added to `server`."""
-        self._names = [s.full_name for file in files for s in file.services_by_name.values()]
+        for file in files:
+            self._service_names += [service.full_name for service in file.services_by_name.values()]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
-        names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [*self._service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.server)
         await self.set_serving(serving)
         await self.server.start()
 
     async def set_serving(self, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for name in ["", *self._names]:
-            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        status = statuses.SERVING if serving else statuses.NOT_SERVING
+        for name in [health.OVERALL_HEALTH, *self._service_names]:
+            await self._health.set(name, status)
 
     async def stop(self, grace_s: float | None = None) -> None:
         await self.server.stop(grace_s)

@@ -14,12 +14,13 @@ from pdmesh.errors import Code, RequestError
 Context = grpc.aio.ServicerContext[Any, Any]
 RETRY_AFTER_S = 1
 DETAILS_KEY = "grpc-status-details-bin"
+MAX_MESSAGE_CHARACTERS = 600
+"""Trailers are limited to a few KiB, and an error's message is in them twice."""
 
 
 async def abort(context: Context, error: RequestError) -> NoReturn:
-    # Trailers are limited to a few KiB, and the message is in them twice.
-    status = status_pb2.Status(code=grpc.StatusCode[error.code.value].value[0])
-    status.message = str(error)[:600]
+    code_number, _ = grpc.StatusCode[error.code.value].value
+    status = status_pb2.Status(code=code_number, message=str(error)[:MAX_MESSAGE_CHARACTERS])
     if error.field:
         details = error_details_pb2.BadRequest()
         details.field_violations.add(field=error.field)
@@ -32,8 +33,8 @@ async def abort(context: Context, error: RequestError) -> NoReturn:
     await context.abort(rich.code, rich.details, tuple(rich.trailing_metadata))
 
 
-def refusal(error: grpc.aio.AioRpcError) -> RequestError | None:
-    """The error that the peer's `abort` sent; None if the call failed in some other way."""
+def request_error_of(error: grpc.aio.AioRpcError) -> RequestError | None:
+    """Returns the error that the peer's `abort` sent, or None if the call failed in another way."""
     encoded = (error.trailing_metadata() or grpc.aio.Metadata()).get(DETAILS_KEY)
     if not isinstance(encoded, bytes) or error.code().name not in {code.value for code in Code}:
         return None

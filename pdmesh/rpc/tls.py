@@ -1,4 +1,4 @@
-"""Certificates, read and checked at start-up."""
+"""Reads and checks TLS certificates at start-up."""
 
 import ssl
 from dataclasses import dataclass, field
@@ -16,11 +16,11 @@ class Tls:
     certificate: bytes
     key: bytes = field(repr=False)
     authority: bytes | None = None
-    """With one, both ends must show a certificate that it signed."""
+    """With a certificate authority, both ends must show a certificate that it has signed."""
 
     @classmethod
     def read(cls, **paths: str | None) -> Self | None:
-        """`paths` are the settings for the fields above, in order. Give all of them, or none."""
+        """`paths` are the settings for this class's fields, in order. All are set, or none is."""
         given = {flag(name): path for name, path in paths.items() if path}
         if not given:
             return None
@@ -32,19 +32,7 @@ class Tls:
                 contents.append(Path(path).read_bytes())
             except OSError as error:
                 raise StartupError(f"can't read {name} {path}: {error.strerror}") from None
-        names, files = list(given), list(given.values())
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            context.load_cert_chain(files[0], files[1], password="")
-        except ssl.SSLError:
-            raise StartupError(
-                f"{names[0]} and {names[1]} are not a PEM certificate and its unencrypted key"
-            ) from None
-        try:
-            for path in files[2:]:
-                context.load_verify_locations(path)
-        except ssl.SSLError:
-            raise StartupError(f"{names[2]} holds no PEM certificate") from None
+        _check_pem_files(given)
         return cls(*contents)
 
     def for_server(self) -> grpc.ServerCredentials:
@@ -54,3 +42,22 @@ class Tls:
 
     def for_client(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(self.authority, self.key, self.certificate)
+
+
+def _check_pem_files(paths_by_flag: dict[str, str]) -> None:
+    """Has the ssl module load the files, since gRPC wouldn't say which of them is at fault."""
+    certificate_flag, key_flag, *authority_flags = paths_by_flag
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(
+            paths_by_flag[certificate_flag], paths_by_flag[key_flag], password=""
+        )
+    except ssl.SSLError:
+        raise StartupError(
+            f"{certificate_flag} and {key_flag} are not a PEM certificate and its unencrypted key"
+        ) from None
+    for authority_flag in authority_flags:
+        try:
+            context.load_verify_locations(paths_by_flag[authority_flag])
+        except ssl.SSLError:
+            raise StartupError(f"{authority_flag} holds no PEM certificate") from None

@@ -1,4 +1,4 @@
-"""Logs, as lines that say which process wrote them, and for which trace."""
+"""Formats log lines, which say which process wrote them and for which trace."""
 
 import json
 import logging
@@ -9,16 +9,16 @@ from datetime import UTC, datetime
 
 PROGRESS_INTERVAL_S = 1.0
 TRACE_ID = ContextVar("trace_id", default="")
-"""Of the request that the current task, or the one that started it, is serving."""
+"""The trace id of the request that the current task, or the task that started it, serves."""
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         trace_id = TRACE_ID.get()
         return super().formatMessage(record) + (f" trace_id={trace_id}" if trace_id else "")
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, process_name: str) -> None:
         super().__init__()
         self._process_name = process_name
@@ -35,20 +35,24 @@ class _Json(logging.Formatter):
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
-def configure_logs(process_name: str, level: str, form: str = "text") -> None:
-    handler, name = logging.StreamHandler(), process_name.replace("%", "%%")
-    text = _Text(f"%(asctime)s %(levelname)-7s {name}: %(message)s", "%H:%M:%S")
-    handler.setFormatter(_Json(process_name) if form == "json" else text)
+def configure_logs(process_name: str, level: str, log_format: str = "text") -> None:
+    handler = logging.StreamHandler()
+    if log_format == "json":
+        handler.setFormatter(_JsonFormatter(process_name))
+    else:
+        escaped_name = process_name.replace("%", "%%")
+        template = f"%(asctime)s %(levelname)-7s {escaped_name}: %(message)s"
+        handler.setFormatter(_TextFormatter(template, "%H:%M:%S"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("pdmesh").setLevel(level.upper())
 
 
 def with_progress(steps: range, log: logging.Logger, activity: str) -> Iterator[int]:
-    """Logs how far the loop has come. Lines, unlike a bar, can share a terminal or a file."""
-    said_at = -PROGRESS_INTERVAL_S
-    for done, step in enumerate(steps):
-        if time.monotonic() - said_at >= PROGRESS_INTERVAL_S:
-            log.info("%s: %d of %d", activity, done + 1, len(steps))
-            said_at = time.monotonic()
+    """Logs how far a loop has come. Lines, unlike a progress bar, can share a terminal or file."""
+    logged_at = -PROGRESS_INTERVAL_S
+    for number, step in enumerate(steps, 1):
+        if time.monotonic() - logged_at >= PROGRESS_INTERVAL_S:
+            log.info("%s: %d of %d", activity, number, len(steps))
+            logged_at = time.monotonic()
         yield step

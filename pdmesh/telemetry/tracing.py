@@ -1,4 +1,4 @@
-"""OpenTelemetry, configured by the standard OTEL_ variables.
+"""Makes OpenTelemetry spans, and exports them as the standard OTEL_ variables say.
 
 Parents are passed explicitly: a request hops between tasks, threads and generators, where
 an ambient context would attach spans to the wrong one.
@@ -34,19 +34,22 @@ FLUSH_TIMEOUT_S = 2.0
 
 
 def exporter_names(environ: Mapping[str, str]) -> list[str]:
-    """Entry points of the exporters asked for. With no endpoint and no exporter named, none."""
+    """Returns the exporters' entry points. There are none unless one, or an endpoint, is named."""
 
-    def otlp(option: str) -> str | None:
+    def otlp_option(option: str) -> str | None:
         general = environ.get(f"OTEL_EXPORTER_OTLP_{option}")
         return environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{option}") or general
 
-    endpoints = {"otlp": otlp("ENDPOINT"), "zipkin": environ.get("OTEL_EXPORTER_ZIPKIN_ENDPOINT")}
+    endpoints = {
+        "otlp": otlp_option("ENDPOINT"),
+        "zipkin": environ.get("OTEL_EXPORTER_ZIPKIN_ENDPOINT"),
+    }
     implied = ",".join(name for name, endpoint in endpoints.items() if endpoint)
     chosen = environ.get("OTEL_TRACES_EXPORTER") or implied or "none"
     names = [name.strip() for name in chosen.split(",") if name.strip() != "none"]
     names = ["zipkin_json" if name == "zipkin" else name for name in names]
     if "otlp" in names:
-        protocol = otlp("PROTOCOL") or "grpc"
+        protocol = otlp_option("PROTOCOL") or "grpc"
         if protocol not in OTLP_EXPORTERS:
             raise StartupError(
                 f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}: expected grpc or http/protobuf"
@@ -56,7 +59,7 @@ def exporter_names(environ: Mapping[str, str]) -> list[str]:
 
 
 def configure_tracing(role: str, instance: str) -> Callable[[], object]:
-    """Returns a function that sends the spans still queued."""
+    """Starts the exporters. Returns a function that sends the spans that are still queued."""
     names = exporter_names(os.environ)
     if not names:
         return lambda: None
@@ -70,7 +73,7 @@ def configure_tracing(role: str, instance: str) -> Callable[[], object]:
         "service.version": version("pdmesh"),
     }
     resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
-    # The default is 5 s, and a killed worker loses whatever it has not sent.
+    # The SDK's default delay is 5 s, and a killed worker loses whatever it has not sent.
     os.environ.setdefault("OTEL_BSP_SCHEDULE_DELAY", "1000")
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     installed = entry_points(group="opentelemetry_traces_exporter")
@@ -96,12 +99,15 @@ def start_span(
 
 
 def mark_failed(span: Span, error: BaseException) -> None:
-    """The reason for a bad request can quote it, so only the field is recorded."""
-    is_bad = isinstance(error, RequestError) and error.code in (Code.INVALID, Code.NOT_FOUND)
-    reason = f"bad request: {getattr(error, 'field', None) or 'body'}" if is_bad else str(error)
+    """A bad request's error can quote the request, so only the field at fault is recorded."""
+    reason = str(error)
+    error_type = type(error).__name__
+    if isinstance(error, RequestError):
+        error_type = error.code.value
+        if error.code in (Code.INVALID, Code.NOT_FOUND):
+            reason = f"bad request: {error.field or 'body'}"
     span.set_status(StatusCode.ERROR, reason)
-    kind = error.code.value if isinstance(error, RequestError) else type(error).__name__
-    span.set_attribute("error.type", kind)
+    span.set_attribute("error.type", error_type)
 
 
 @contextmanager
@@ -111,7 +117,7 @@ def span(
     attributes: Attributes = None,
     kind: SpanKind = SpanKind.INTERNAL,
 ) -> Iterator[Span]:
-    """A span around the block. An exception marks it failed; a cancellation doesn't."""
+    """Puts a span around the block. An exception marks it as failed, and a cancellation doesn't."""
     current = start_span(name, parent, attributes, kind)
     try:
         yield current
@@ -134,24 +140,33 @@ def trace_id(span: Span) -> str:
 
 @contextmanager
 def server_span(name: str, metadata: Metadata, attributes: Attributes = None) -> Iterator[Span]:
-    """Continues the caller's trace. Even with tracing off it has an id, for replies and logs."""
+    """Continues the caller's trace. With tracing off it still has an id, for replies and logs."""
     carrier = {key: value for key, value in metadata or () if isinstance(value, str)}
     with span(name, propagate.extract(carrier, Context()), attributes, SpanKind.SERVER) as current:
         if not current.get_span_context().is_valid:
-            ids = random.getrandbits(128) or 1, random.getrandbits(64) or 1
-            current = NonRecordingSpan(SpanContext(*ids, False, TraceFlags(TraceFlags.SAMPLED)))
-        before = TRACE_ID.get()
+            current = _unrecorded_span()
+        outer_trace_id = TRACE_ID.get()
         TRACE_ID.set(trace_id(current))
         try:
             yield current
         finally:
-            TRACE_ID.set(before)
+            TRACE_ID.set(outer_trace_id)
+
+
+def _unrecorded_span() -> Span:
+    context = SpanContext(
+        trace_id=random.getrandbits(128) or 1,  # An id of zero is invalid.
+        span_id=random.getrandbits(64) or 1,
+        is_remote=False,
+        trace_flags=TraceFlags(TraceFlags.SAMPLED),
+    )
+    return NonRecordingSpan(context)
 
 
 def rpc_server_span(
     method: str, metadata: Metadata, attributes: Attributes = None
 ) -> AbstractContextManager[Span]:
-    return _rpc(server_span(method, metadata, attributes), method)
+    return _with_rpc_attributes(server_span(method, metadata, attributes), method)
 
 
 def rpc_client_span(
@@ -159,12 +174,14 @@ def rpc_client_span(
 ) -> AbstractContextManager[Span]:
     host, _, port = address.rpartition(":")
     peer: dict[str, str | int] = {"server.address": host.strip("[]"), "server.port": int(port)}
-    return _rpc(span(method, parent, {**peer, **attributes}, SpanKind.CLIENT), method)
+    return _with_rpc_attributes(
+        span(method, parent, {**peer, **attributes}, SpanKind.CLIENT), method
+    )
 
 
 @contextmanager
-def _rpc(opening: AbstractContextManager[Span], method: str) -> Iterator[Span]:
-    with opening as current:
+def _with_rpc_attributes(span_scope: AbstractContextManager[Span], method: str) -> Iterator[Span]:
+    with span_scope as current:
         status = "CANCELLED"
         try:
             yield current

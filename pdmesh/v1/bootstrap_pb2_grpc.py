@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class BootstrapStub:
-    """Knows who is alive. Its state is soft, and it is on no request's path.
+    """The registry of live workers. Workers rebuild its state when it restarts, and it is on no
+    request's path.
     """
 
     def __init__(self, channel):
@@ -53,25 +54,26 @@ class BootstrapStub:
 
 
 class BootstrapServicer:
-    """Knows who is alive. Its state is soft, and it is on no request's path.
+    """The registry of live workers. Workers rebuild its state when it restarts, and it is on no
+    request's path.
     """
 
     def Register(self, request_iterator, context):
-        """Holds a lease for as long as the stream lives and messages keep coming.
+        """Holds the worker's lease for as long as the stream is open and messages keep coming.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Streams all workers, then each change.
+        """Streams the records of all workers, and then each change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListWorkers(self, request, context):
-        """The workers that hold a lease now.
+        """Lists the workers that hold a lease now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -104,7 +106,8 @@ def add_BootstrapServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Bootstrap:
-    """Knows who is alive. Its state is soft, and it is on no request's path.
+    """The registry of live workers. Workers rebuild its state when it restarts, and it is on no
+    request's path.
     """
 
     @staticmethod

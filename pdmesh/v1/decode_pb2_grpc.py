@@ -57,14 +57,17 @@ class DecodeServicer:
     """
 
     def Generate(self, request, context):
-        """Streams the tokens of one answer. Cancelling the call frees its pages on both sides.
+        """Streams the tokens of one answer. Cancelling the call frees the request's pages on the decode
+        and the prefill worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Follow(self, request, context):
-        """Streams the middle tokens of every answer that names this feed, many in each message.
+        """Opens a shared stream, which the fields call a feed. One message on it has a step's tokens for
+        all the requests that name it, which costs far less than a message for each. An answer's first
+        and last tokens, and all tokens with logprobs, stay on its own Generate call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,16 +34,16 @@ class ChatMessage(_message.Message):
     role: _builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: _builtins.str
-    """What was said."""
+    """The message's text."""
     name: _builtins.str
-    """Who said it, for templates that show that."""
+    """The author's name, for chat templates that show it."""
     reasoning: _builtins.str
-    """What the assistant thought first."""
+    """The assistant's reasoning before this message."""
     tool_call_id: _builtins.str
-    """For a tool's result, the call that it answers."""
+    """In a tool's result, the id of the call that it answers."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """The calls that the assistant made."""
+        """The tool calls that the assistant made."""
 
     def __init__(
         self,
@@ -74,13 +74,13 @@ class Tool(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Up to 128 letters, digits, dots, underscores and dashes."""
+    """The function's name: up to 128 letters, digits, dots, underscores and dashes."""
     description: _builtins.str
-    """What it does."""
+    """What the function does."""
     parameters: _builtins.str
-    """The JSON Schema of its arguments, as text."""
+    """The JSON Schema of the function's arguments, as text."""
     strict: _builtins.bool
-    """Enforce that schema even when the model is free not to call it."""
+    """Enforce the schema of the arguments even when the model is free not to call a tool."""
     def __init__(
         self,
         *,
@@ -99,7 +99,7 @@ Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """A whole call of a tool."""
+    """A complete tool call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -108,13 +108,13 @@ class ToolCall(_message.Message):
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Names the call, for its result."""
+    """Identifies the call. The tool's result repeats it as `tool_call_id`."""
     name: _builtins.str
-    """The tool."""
+    """The name of the tool."""
     arguments: _builtins.str
-    """A JSON object, as text."""
+    """The arguments: a JSON object, as text."""
     index: _builtins.int
-    """Its place among the answer's calls."""
+    """The call's index among the answer's tool calls."""
     def __init__(
         self,
         *,
@@ -218,7 +218,7 @@ class GenerateRequest(_message.Message):
     prompt: _builtins.str
     """Text to continue."""
     max_tokens: _builtins.int
-    """Most tokens to generate. By default, whatever the context leaves."""
+    """The maximum number of tokens to generate. The default is all that the context leaves."""
     temperature: _builtins.float
     """Divides the logits. Zero is greedy. By default 1."""
     top_k: _builtins.int
@@ -232,19 +232,21 @@ class GenerateRequest(_message.Message):
     logprobs: _builtins.int
     """When set, report each token's log-probability and this many of the likeliest tokens."""
     cache_salt: _builtins.str
-    """Prompts share cached pages only under the same salt."""
+    """Prompts share pages of the prefix cache only if their salts are equal."""
     n: _builtins.int
-    """Answers to each prompt. The j-th is drawn with `seed` + j. Zero stands for 1."""
+    """The number of answers to each prompt. Answer j is sampled with `seed` + j. Zero stands for 1."""
     min_p: _builtins.float
-    """Drops tokens that are less than this share as likely as the likeliest."""
+    """Drops tokens whose probability is below this share of the likeliest token's."""
     presence_penalty: _builtins.float
-    """Taken from the logit of each token that is already in the answer. From -2 to 2."""
+    """Subtracted once from the logit of each token that is already in the answer. From -2 to 2."""
     frequency_penalty: _builtins.float
-    """The same, for each time that it is there."""
+    """Subtracted from a token's logit for each time that it is in the answer."""
     repetition_penalty: _builtins.float
     """Above 1, makes tokens of the prompt and the answer less likely. Zero stands for 1."""
     echo: _builtins.bool
-    """Begin the answer with the prompt, and with `logprobs` score it. `max_tokens` may then be 0."""
+    """Begin the answer with the prompt, and with `logprobs` report the prompt's too. `max_tokens` may
+    then be 0.
+    """
     json_schema: _builtins.str
     """A JSON Schema, as text, that the answer will follow."""
     tool_choice: _builtins.str
@@ -254,7 +256,7 @@ class GenerateRequest(_message.Message):
     chat_template_kwargs: _builtins.str
     """A JSON object, as text, with variables for the chat template."""
     stream_interval: _builtins.int
-    """Tokens in each message after the first. By default the gateway's setting."""
+    """The number of tokens in each message after the first. The default is the gateway's setting."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens to continue."""
@@ -273,7 +275,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
-        """Several prompts, answered side by side."""
+        """A batch of prompts, which are answered concurrently."""
 
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
@@ -356,7 +358,7 @@ class Usage(_message.Message):
     completion_tokens: _builtins.int
     """Tokens generated."""
     cached_tokens: _builtins.int
-    """Tokens in the prompt that were found in a cache, and so not computed."""
+    """Tokens in the prompt that were found in a prefix cache, and so not computed."""
     def __init__(
         self,
         *,
@@ -395,15 +397,15 @@ class GenerateResponse(_message.Message):
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set on each answer's last message."""
     fake: _builtins.bool
-    """The token is nonsense, from a worker that benchmarks decode with the `fake` transport."""
+    """Set if the token is nonsense, because its worker benchmarks decode with the `fake` transport."""
     index: _builtins.int
-    """Which answer this is: the prompt's place times `n`, plus the answer's."""
+    """Which answer this is: the prompt's index times `n`, plus the answer's index for that prompt."""
     reasoning: _builtins.str
     """New reasoning, if the gateway has a `reasoning_parser`."""
     request_id: _builtins.str
     """Names the request in logs and on the workers. Set on the call's first message."""
     trace_id: _builtins.str
-    """Its trace, in hexadecimal. Set on the call's first message."""
+    """The id of the request's trace, in hexadecimal. Set on the call's first message."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The newest token. Not set with `max_tokens` 0."""
@@ -414,11 +416,11 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def earlier_tokens(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
-        """The tokens between the last message's and `token`."""
+        """With `stream_interval`, the tokens after the previous message's `token` and before this one's."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """Calls that are now complete."""
+        """Tool calls that are now complete."""
 
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
@@ -450,7 +452,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):
-    """Set one of `prompt` and `messages`. The fields are GenerateRequest's."""
+    """Set one of `prompt` and `messages`. The fields mean what they do in GenerateRequest."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -463,14 +465,14 @@ class TokenizeRequest(_message.Message):
     model: _builtins.str
     """The served model name. Empty means the gateway's model."""
     prompt: _builtins.str
-    """A text."""
+    """A text to tokenize."""
     chat_template_kwargs: _builtins.str
     """A JSON object, as text, with variables for the chat template."""
     no_special_tokens: _builtins.bool
     """Leave out the tokens, such as a start of sequence, that the tokenizer adds to a text."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
-        """A conversation."""
+        """A conversation, rendered with the model's chat template."""
 
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
@@ -503,7 +505,7 @@ class TokenizeResponse(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Its tokens."""
+        """The prompt's tokens."""
 
     def __init__(
         self,
@@ -548,13 +550,13 @@ Global___DetokenizeRequest: _TypeAlias = DetokenizeRequest  # noqa: Y015
 
 @_typing.final
 class DetokenizeResponse(_message.Message):
-    """What tokens say."""
+    """Detokenized text."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Their text."""
+    """The text of the tokens."""
     def __init__(
         self,
         *,
@@ -596,7 +598,7 @@ class Model(_message.Message):
     id: _builtins.str
     """The name that requests use."""
     context_length: _builtins.int
-    """Most tokens, prompt and answer, that a request may have."""
+    """The maximum number of tokens in a request, prompt and answer together."""
     def __init__(
         self,
         *,
@@ -620,7 +622,7 @@ class ListModelsResponse(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
-        """One for each."""
+        """One entry for each model."""
 
     def __init__(
         self,

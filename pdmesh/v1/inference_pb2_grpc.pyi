@@ -36,11 +36,11 @@ class InferenceStub:
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Streams a request's answers. Cancelling the call stops the work everywhere."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
-    """The models that this gateway serves."""
+    """Lists the models that this gateway serves."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
-    """The tokens that Generate would make of a prompt."""
+    """Returns the tokens that Generate would make of a prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
-    """The text of tokens, special ones included."""
+    """Returns the text of tokens, special ones included."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -50,11 +50,11 @@ class InferenceAsyncStub(InferenceStub):
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams a request's answers. Cancelling the call stops the work everywhere."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
-    """The models that this gateway serves."""
+    """Lists the models that this gateway serves."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
-    """The tokens that Generate would make of a prompt."""
+    """Returns the tokens that Generate would make of a prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
-    """The text of tokens, special ones included."""
+    """Returns the text of tokens, special ones included."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Served by the gateway, beside its HTTP API."""
@@ -73,7 +73,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ListModelsResponse, _abc.Awaitable[_inference_pb2.ListModelsResponse]]:
-        """The models that this gateway serves."""
+        """Lists the models that this gateway serves."""
 
     @_abc_1.abstractmethod
     def Tokenize(
@@ -81,7 +81,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
-        """The tokens that Generate would make of a prompt."""
+        """Returns the tokens that Generate would make of a prompt."""
 
     @_abc_1.abstractmethod
     def Detokenize(
@@ -89,6 +89,6 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.DetokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
-        """The text of tokens, special ones included."""
+        """Returns the text of tokens, special ones included."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

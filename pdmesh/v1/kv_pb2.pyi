@@ -60,11 +60,13 @@ class _KvDtypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KvDtype.Value
     KV_DTYPE_FLOAT32: _KvDtype.ValueType  # 1
     """IEEE single precision."""
     KV_DTYPE_BFLOAT16: _KvDtype.ValueType  # 2
-    """The upper half of a float32."""
+    """bfloat16: the upper 16 bits of a float32."""
     KV_DTYPE_FLOAT16: _KvDtype.ValueType  # 3
     """IEEE half precision."""
     KV_DTYPE_FP8_E4M3: _KvDtype.ValueType  # 4
-    """8 bits, 4 of them exponent, times the checkpoint's scale for that layer's K or V."""
+    """FP8 with 4 exponent bits. The value is the element times the checkpoint's scale for that
+    layer's K or V.
+    """
 
 class KvDtype(_KvDtype, metaclass=_KvDtypeEnumTypeWrapper):
     """Element type of the cache."""
@@ -74,11 +76,13 @@ KV_DTYPE_UNSPECIFIED: KvDtype.ValueType  # 0
 KV_DTYPE_FLOAT32: KvDtype.ValueType  # 1
 """IEEE single precision."""
 KV_DTYPE_BFLOAT16: KvDtype.ValueType  # 2
-"""The upper half of a float32."""
+"""bfloat16: the upper 16 bits of a float32."""
 KV_DTYPE_FLOAT16: KvDtype.ValueType  # 3
 """IEEE half precision."""
 KV_DTYPE_FP8_E4M3: KvDtype.ValueType  # 4
-"""8 bits, 4 of them exponent, times the checkpoint's scale for that layer's K or V."""
+"""FP8 with 4 exponent bits. The value is the element times the checkpoint's scale for that
+layer's K or V.
+"""
 Global___KvDtype: _TypeAlias = KvDtype  # noqa: Y015
 
 class _CacheKind:
@@ -90,11 +94,13 @@ class _CacheKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheKind.V
     CACHE_KIND_UNSPECIFIED: _CacheKind.ValueType  # 0
     """Not set."""
     CACHE_KIND_FULL: _CacheKind.ValueType  # 1
-    """Every earlier token."""
+    """Full attention: every earlier token."""
     CACHE_KIND_SLIDING_WINDOW: _CacheKind.ValueType  # 2
-    """The last `window` tokens."""
+    """Sliding-window attention: the last `window` tokens."""
     CACHE_KIND_LATENT: _CacheKind.ValueType  # 3
-    """Every earlier token, through one key whose first `value_dim` elements are its value."""
+    """Latent attention (MLA): every earlier token, through one key whose first `value_dim` elements
+    are also its value.
+    """
     CACHE_KIND_STATE: _CacheKind.ValueType  # 4
     """A recurrent state: `key_dim` elements for each head and request, stored as a page of one token."""
 
@@ -104,19 +110,22 @@ class CacheKind(_CacheKind, metaclass=_CacheKindEnumTypeWrapper):
 CACHE_KIND_UNSPECIFIED: CacheKind.ValueType  # 0
 """Not set."""
 CACHE_KIND_FULL: CacheKind.ValueType  # 1
-"""Every earlier token."""
+"""Full attention: every earlier token."""
 CACHE_KIND_SLIDING_WINDOW: CacheKind.ValueType  # 2
-"""The last `window` tokens."""
+"""Sliding-window attention: the last `window` tokens."""
 CACHE_KIND_LATENT: CacheKind.ValueType  # 3
-"""Every earlier token, through one key whose first `value_dim` elements are its value."""
+"""Latent attention (MLA): every earlier token, through one key whose first `value_dim` elements
+are also its value.
+"""
 CACHE_KIND_STATE: CacheKind.ValueType  # 4
 """A recurrent state: `key_dim` elements for each head and request, stored as a page of one token."""
 Global___CacheKind: _TypeAlias = CacheKind  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):
-    """Layers that cache alike. Groups that keep the same tokens (all, one window, or a state) form
-    a pool, and share page numbers. Pools are numbered in the order of their first groups.
+    """Layers that cache alike. Groups that keep the same tokens (all of them, one window, or a state)
+    form a pool, in which a sequence has one page table. Pools are numbered in the order of their
+    first groups.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -135,19 +144,21 @@ class CacheGroup(_message.Message):
     num_layers: _builtins.int
     """Number of layers in the group."""
     num_heads: _builtins.int
-    """KV heads held."""
+    """The number of KV heads that this rank holds."""
     key_dim: _builtins.int
     """Elements in one head of K."""
     value_dim: _builtins.int
     """Elements in one head of V."""
     window: _builtins.int
-    """Tokens that a query sees, itself included. Zero for full attention."""
+    """The number of tokens that a query sees, itself included. Zero for full attention."""
     first_head: _builtins.int
     """The first of the model's KV heads that this rank holds."""
     dtype: Global___KvDtype.ValueType
-    """A state's element type. The other groups have the geometry's."""
+    """The element type of a state. Every other kind of group has the `dtype` of its KvGeometry."""
     is_draft: _builtins.bool
-    """Whether only a drafter reads it. It comes last, and a decode worker may leave it out."""
+    """Whether only the drafter of speculative decoding reads this group. Such a group comes last, and
+    a decode worker may leave it out.
+    """
     def __init__(
         self,
         *,
@@ -181,7 +192,7 @@ class KvGeometry(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """Tokens in a page."""
+    """Tokens in a page, which vLLM calls a block."""
     kv_item_len: _builtins.int
     """Bytes of one page of one layer's K, in the first group."""
     layout: Global___KvLayout.ValueType
@@ -190,7 +201,7 @@ class KvGeometry(_message.Message):
     """Element type."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
-        """The groups. Group i is stored in registered region i."""
+        """The cache groups. Group i is stored in registered region i."""
 
     def __init__(
         self,

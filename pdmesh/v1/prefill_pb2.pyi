@@ -44,7 +44,7 @@ class HandshakeRequest(_message.Message):
     decode_id: _builtins.str
     """The caller's id."""
     prefill_incarnation: _builtins.str
-    """The incarnation that the caller means to reach."""
+    """The incarnation of the prefill worker that the caller means to reach."""
     dst_page_size: _builtins.int
     """Tokens in one of the caller's pages."""
     dst_kv_item_len: _builtins.int
@@ -59,8 +59,8 @@ class HandshakeRequest(_message.Message):
 
     @_builtins.property
     def dst_ranks(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.KvGeometry]:
-        """Each rank of one of the caller's replicas, with the heads that it holds. A draft group
-        among them asks for what the caller's drafter needs.
+        """The geometry of each rank of one of the caller's replicas, with the heads that the rank holds.
+        If it has a draft group, the caller wants the drafter's KV too.
         """
 
     @_builtins.property
@@ -96,7 +96,7 @@ Global___HandshakeRequest: _TypeAlias = HandshakeRequest  # noqa: Y015
 
 @_typing.final
 class HandshakeResponse(_message.Message):
-    """Yes or no."""
+    """An agreement or a refusal."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -104,11 +104,11 @@ class HandshakeResponse(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def agreement(self) -> Global___Agreement:
-        """The two can pair, if the test read passes."""
+        """The two workers can pair, if a test read passes."""
 
     @_builtins.property
     def refusal(self) -> Global___Refusal:
-        """They can't."""
+        """The two workers can't pair."""
 
     def __init__(
         self,
@@ -136,13 +136,13 @@ class Agreement(_message.Message):
     TERMS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[_transport_pb2.TransportEndpoint]:
-        """The chosen transport on every rank, replica by replica. The regions are the cache
-        groups in order, the staging buffer, and the probe.
+        """Each rank's endpoint for the chosen transport, replica by replica. An endpoint's regions are
+        the cache groups in order, the staging buffer, and the probe for test reads.
         """
 
     @_builtins.property
     def terms(self) -> _worker_pb2.TransferTerms:
-        """How KV will move. The caller derives the same, or doesn't pair."""
+        """How KV will move. The caller derives the terms too, and doesn't pair if they differ."""
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ Global___Agreement: _TypeAlias = Agreement  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
-    """Why the two can't pair."""
+    """Why the two workers can't pair."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -232,13 +232,15 @@ class OpenHandoff(_message.Message):
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
-    """The caller's incarnation, which held pages are charged to."""
+    """The caller's incarnation. The pages held for the handoff count against its quota."""
     cache_salt: _builtins.str
-    """Prompts share cached pages only under the same salt."""
+    """Prompts share pages of the prefix cache only if their salts are equal."""
     replica: _builtins.int
-    """The replica that should compute it. By default the least loaded."""
+    """The replica that should compute the prompt. The default is the least loaded one."""
     is_resumed: _builtins.bool
-    """The request was admitted before, so it goes ahead of new ones, even in a full queue."""
+    """Set if the request was admitted before, on any worker. It then goes ahead of new requests, even
+    if the queue is full.
+    """
     @_builtins.property
     def handshake(self) -> Global___HandshakeRequest:
         """The handshake that was agreed, so that this worker need remember nothing about its peers."""
@@ -253,7 +255,7 @@ class OpenHandoff(_message.Message):
 
     @_builtins.property
     def from_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each pool, the token from which it is wanted: a multiple of the destination page size."""
+        """For each pool, the first token whose KV the caller needs. It is a multiple of `dst_page_size`."""
 
     def __init__(
         self,
@@ -280,7 +282,7 @@ Global___OpenHandoff: _TypeAlias = OpenHandoff  # noqa: Y015
 
 @_typing.final
 class ChunkRead(_message.Message):
-    """Acknowledges a chunk."""
+    """Acknowledges that every rank of the caller has read a chunk."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -316,9 +318,9 @@ class PrefillResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     QUEUED_S_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
-    """Prompt tokens that were found in this worker's cache. Sent first, if there are any."""
+    """Prompt tokens that were found in this worker's prefix cache. Sent first, if there are any."""
     queued_s: _builtins.float
-    """With the first token: how long the prompt waited for its turn."""
+    """The seconds that the prompt waited in the queue. Set with the first token."""
     @_builtins.property
     def chunk(self) -> Global___KvChunk:
         """KV that is ready to be read."""
@@ -370,19 +372,23 @@ class KvChunk(_message.Message):
     end_token: _builtins.int
     """One past the last token covered."""
     replica: _builtins.int
-    """The replica whose ranks hold it."""
+    """The replica whose ranks hold the chunk."""
     staging_offset: _builtins.int
-    """When staged, where its blocks start in each of those ranks' staging buffers."""
+    """If the chunk is staged, the byte offset of its packed KV in each of those ranks' staging
+    buffers.
+    """
     pool: _builtins.int
-    """The pool."""
+    """The index of the chunk's pool."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Its pages, in token order, from the one that holds its first token. Empty when it is staged."""
+        """The prefill worker's pages in token order, from the one that holds `start_token`. Empty if the
+        chunk is staged.
+        """
 
     @_builtins.property
     def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """If agreed, a CRC-32 for each destination rank, group and source rank, in that order. It
-        covers K and then V, as [layer, token, head, dim] in the destination's type.
+        """If the terms have checksums, a CRC-32 for each destination rank, group and source rank, in that
+        order. Each covers K and then V, as [layer, token, head, dim] in the destination's type.
         """
 
     def __init__(

@@ -52,15 +52,15 @@ class PrefillServicer:
     """
 
     def Handshake(self, request, context):
-        """Settles whether and how this worker can fill the caller's cache.
+        """Settles whether and how this worker can fill the caller's KV cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Prefill(self, request_iterator, context):
-        """One handoff. The caller opens it, reads each announced chunk and acknowledges it.
-        The bytes may be used only after the confirmation.
+        """Runs one handoff: the prefill of a prompt and the transfer of its KV. The caller opens it, and
+        reads and acknowledges each announced chunk. The bytes may be used only after the confirmation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,10 +34,10 @@ class PrefillStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
     Handshake: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.HandshakeRequest, _prefill_pb2.HandshakeResponse]
-    """Settles whether and how this worker can fill the caller's cache."""
+    """Settles whether and how this worker can fill the caller's KV cache."""
     Prefill: _grpc.StreamStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
-    """One handoff. The caller opens it, reads each announced chunk and acknowledges it.
-    The bytes may be used only after the confirmation.
+    """Runs one handoff: the prefill of a prompt and the transfer of its KV. The caller opens it, and
+    reads and acknowledges each announced chunk. The bytes may be used only after the confirmation.
     """
 
 @_typing.type_check_only
@@ -46,10 +46,10 @@ class PrefillAsyncStub(PrefillStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Handshake: _aio.UnaryUnaryMultiCallable[_prefill_pb2.HandshakeRequest, _prefill_pb2.HandshakeResponse]  # type: ignore[assignment]
-    """Settles whether and how this worker can fill the caller's cache."""
+    """Settles whether and how this worker can fill the caller's KV cache."""
     Prefill: _aio.StreamStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
-    """One handoff. The caller opens it, reads each announced chunk and acknowledges it.
-    The bytes may be used only after the confirmation.
+    """Runs one handoff: the prefill of a prompt and the transfer of its KV. The caller opens it, and
+    reads and acknowledges each announced chunk. The bytes may be used only after the confirmation.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -61,7 +61,7 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         request: _prefill_pb2.HandshakeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_prefill_pb2.HandshakeResponse, _abc.Awaitable[_prefill_pb2.HandshakeResponse]]:
-        """Settles whether and how this worker can fill the caller's cache."""
+        """Settles whether and how this worker can fill the caller's KV cache."""
 
     @_abc_1.abstractmethod
     def Prefill(
@@ -69,8 +69,8 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_prefill_pb2.PrefillRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PrefillResponse], _abc.AsyncIterator[_prefill_pb2.PrefillResponse]]:
-        """One handoff. The caller opens it, reads each announced chunk and acknowledges it.
-        The bytes may be used only after the confirmation.
+        """Runs one handoff: the prefill of a prompt and the transfer of its KV. The caller opens it, and
+        reads and acknowledges each announced chunk. The bytes may be used only after the confirmation.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,25 +26,25 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """It has not ended."""
+    """The answer has not ended."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """A stop token or stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """The token limit."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
-    """The model called tools. Only the gateway says this."""
+    """The model called tools. Only the gateway reports this reason."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""It has not ended."""
+"""The answer has not ended."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """A stop token or stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """The token limit."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
-"""The model called tools. Only the gateway says this."""
+"""The model called tools. Only the gateway reports this reason."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -95,15 +95,15 @@ class Sampling(_message.Message):
     top_p: _builtins.float
     """Keeps the fewest likeliest tokens whose probability reaches this, in (0, 1]."""
     seed: _builtins.int
-    """With the position, fixes each random draw."""
+    """The seed and a token's position together fix that token's random draw."""
     logprobs: _builtins.int
     """When set, report each token's log-probability and this many of the likeliest tokens."""
     min_p: _builtins.float
-    """Drops tokens that are less than this share as likely as the likeliest."""
+    """Drops tokens whose probability is below this share of the likeliest token's."""
     presence_penalty: _builtins.float
-    """Taken from the logit of each token that is already in the answer."""
+    """Subtracted once from the logit of each token that is already in the answer."""
     frequency_penalty: _builtins.float
-    """The same, for each time that it is there."""
+    """Subtracted from a token's logit for each time that it is in the answer."""
     repetition_penalty: _builtins.float
     """Divides the logit of each token in the prompt or the answer, or multiplies a negative one.
     Zero stands for 1.
@@ -111,7 +111,7 @@ class Sampling(_message.Message):
     grammar: _builtins.str
     """A grammar in llguidance's Lark form, which the answer must follow."""
     score_prompt: _builtins.bool
-    """Report the prompt's log-probabilities with the first token. No cached page is then used."""
+    """Report the prompt's log-probabilities with the first token. The prefix cache is then not used."""
     answer_start: _builtins.int
     """Position of the answer's first token. The decode worker sets it."""
     @_builtins.property
@@ -191,7 +191,9 @@ class Token(_message.Message):
 
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
-        """With `score_prompt`, the answer's first token has here each prompt token after the first."""
+        """With `score_prompt`, the prompt's tokens after the first, with their log-probabilities. Set
+        only on the answer's first token.
+        """
 
     def __init__(
         self,

@@ -30,9 +30,9 @@ class MemoryRegion(_message.Message):
     address: _builtins.int
     """Virtual address in the owner's process."""
     num_bytes: _builtins.int
-    """Length."""
+    """The region's size."""
     gpu: _builtins.int
-    """Index of the GPU that holds it. Not set for host memory."""
+    """Index of the GPU that holds the region. Not set for host memory."""
     def __init__(
         self,
         *,
@@ -65,7 +65,7 @@ class TransportEndpoint(_message.Message):
     metadata: _builtins.bytes
     """The transport's own connection data."""
     probe: _builtins.bytes
-    """What a test read of the start of the last region must return."""
+    """The bytes that a test read from the start of the last region must return."""
     @_builtins.property
     def regions(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryRegion]:
         """The regions that may be read."""
@@ -97,7 +97,7 @@ class ReadRequest(_message.Message):
     OFFSETS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
-    """Identifies the serving process, so that one restarted on the same port refuses."""
+    """Identifies the serving process, so that a successor on the same port refuses the read."""
     region: _builtins.int
     """Index of the region."""
     @_builtins.property
@@ -126,7 +126,7 @@ Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
 
 @_typing.final
 class ReadResponse(_message.Message):
-    """A piece of a read."""
+    """A part of a read's bytes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -47,7 +47,7 @@ class MemoryServicer:
     """
 
     def Read(self, request, context):
-        """Streams the bytes of the ranges, one after another, in pieces of any size.
+        """Streams the bytes of the ranges, one range after another, in messages of any size.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,7 @@ class MemoryStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MemoryAsyncStub: ...
     Read: _grpc.UnaryStreamMultiCallable[_transport_pb2.ReadRequest, _transport_pb2.ReadResponse]
-    """Streams the bytes of the ranges, one after another, in pieces of any size."""
+    """Streams the bytes of the ranges, one range after another, in messages of any size."""
 
 @_typing.type_check_only
 class MemoryAsyncStub(MemoryStub):
@@ -42,7 +42,7 @@ class MemoryAsyncStub(MemoryStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Read: _aio.UnaryStreamMultiCallable[_transport_pb2.ReadRequest, _transport_pb2.ReadResponse]  # type: ignore[assignment]
-    """Streams the bytes of the ranges, one after another, in pieces of any size."""
+    """Streams the bytes of the ranges, one range after another, in messages of any size."""
 
 class MemoryServicer(metaclass=_abc_1.ABCMeta):
     """The `grpc` transport: serves registered memory where no transfer library is installed."""
@@ -53,6 +53,6 @@ class MemoryServicer(metaclass=_abc_1.ABCMeta):
         request: _transport_pb2.ReadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transport_pb2.ReadResponse], _abc.AsyncIterator[_transport_pb2.ReadResponse]]:
-        """Streams the bytes of the ranges, one after another, in pieces of any size."""
+        """Streams the bytes of the ranges, one range after another, in messages of any size."""
 
 def add_MemoryServicer_to_server(servicer: MemoryServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -31,7 +31,7 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_PREFILL: _Role.ValueType  # 1
     """Computes prompts."""
     ROLE_DECODE: _Role.ValueType  # 2
-    """Writes answers."""
+    """Generates tokens."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """A worker's job."""
@@ -41,7 +41,7 @@ ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_PREFILL: Role.ValueType  # 1
 """Computes prompts."""
 ROLE_DECODE: Role.ValueType  # 2
-"""Writes answers."""
+"""Generates tokens."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 class _WorkerState:
@@ -57,10 +57,10 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_READY: _WorkerState.ValueType  # 2
     """Taking requests."""
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 3
-    """Finishing what it has before it exits."""
+    """Finishing its requests before it exits."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
-    """Where a worker is in its life."""
+    """Where a worker is in its lifecycle."""
 
 WORKER_STATE_UNSPECIFIED: WorkerState.ValueType  # 0
 """Not set."""
@@ -69,7 +69,7 @@ WORKER_STATE_STARTING: WorkerState.ValueType  # 1
 WORKER_STATE_READY: WorkerState.ValueType  # 2
 """Taking requests."""
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 3
-"""Finishing what it has before it exits."""
+"""Finishing its requests before it exits."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 class _Staging:
@@ -79,21 +79,21 @@ class _Staging:
 class _StagingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Staging.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     STAGING_UNSPECIFIED: _Staging.ValueType  # 0
-    """Whichever costs less."""
+    """Stage if that costs less than reading the pages directly."""
     STAGING_ALWAYS: _Staging.ValueType  # 1
-    """Even between equal geometries."""
+    """Always stage, even between equal geometries."""
     STAGING_NEVER: _Staging.ValueType  # 2
-    """However many ranges that takes."""
+    """Never stage, however many ranges a direct read takes."""
 
 class Staging(_Staging, metaclass=_StagingEnumTypeWrapper):
     """Whether KV goes through a staging buffer."""
 
 STAGING_UNSPECIFIED: Staging.ValueType  # 0
-"""Whichever costs less."""
+"""Stage if that costs less than reading the pages directly."""
 STAGING_ALWAYS: Staging.ValueType  # 1
-"""Even between equal geometries."""
+"""Always stage, even between equal geometries."""
 STAGING_NEVER: Staging.ValueType  # 2
-"""However many ranges that takes."""
+"""Never stage, however many ranges a direct read takes."""
 Global___Staging: _TypeAlias = Staging  # noqa: Y015
 
 @_typing.final
@@ -122,7 +122,7 @@ class DescribeResponse(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def worker(self) -> Global___WorkerRecord:
-        """The same record that it registers."""
+        """The same record that the worker registers with the bootstrap."""
 
     def __init__(
         self,
@@ -168,7 +168,7 @@ class WatchStateResponse(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def worker(self) -> Global___WorkerRecord:
-        """The same record that it registers."""
+        """The same record that the worker registers with the bootstrap."""
 
     def __init__(
         self,
@@ -191,7 +191,7 @@ class ListRequestsRequest(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Only this request. All when empty."""
+    """If not empty, only this request is listed."""
     def __init__(
         self,
         *,
@@ -207,14 +207,14 @@ Global___ListRequestsRequest: _TypeAlias = ListRequestsRequest  # noqa: Y015
 
 @_typing.final
 class ListRequestsResponse(_message.Message):
-    """Admitted requests, oldest first, and then those that wait; replica by replica."""
+    """For each replica in turn, its admitted requests, oldest first, and then its waiting ones."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUESTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStatus]:
-        """One for each answer."""
+        """One entry for each sequence. A request for several answers has several."""
 
     def __init__(
         self,
@@ -243,9 +243,9 @@ class RequestStatus(_message.Message):
     ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """As in its reply, its logs and its trace."""
+    """The id that the request has in its reply, its logs and its trace."""
     replica: _builtins.int
-    """The replica that has it."""
+    """The replica that runs the request."""
     state: _builtins.str
     """"waiting" for pages, "receiving" its prompt's KV, "ready" to run, "running", or on a prefill
     worker "done" and being read.
@@ -302,7 +302,7 @@ class DrainResponse(_message.Message):
 
     REQUESTS_ACTIVE_FIELD_NUMBER: _builtins.int
     requests_active: _builtins.int
-    """Requests that it has yet to finish or hand over."""
+    """Requests that the worker has yet to finish or hand over."""
     def __init__(
         self,
         *,
@@ -335,8 +335,8 @@ Global___WatchCacheRequest: _TypeAlias = WatchCacheRequest  # noqa: Y015
 
 @_typing.final
 class WatchCacheResponse(_message.Message):
-    """Changes to one replica's first pool. A key is a digest of the salt and of all the tokens
-    up to the end of a page.
+    """Changes to the prefix cache of one replica's first pool. A key is a digest of the cache salt and
+    of all the tokens up to the end of a page.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -348,11 +348,11 @@ class WatchCacheResponse(_message.Message):
     """The replica."""
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Keys that it now has."""
+        """Keys that entered the prefix cache."""
 
     @_builtins.property
     def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Keys that it no longer has."""
+        """Keys that left the prefix cache."""
 
     def __init__(
         self,
@@ -394,7 +394,7 @@ class FlushCacheResponse(_message.Message):
 
     PAGES_FREED_FIELD_NUMBER: _builtins.int
     pages_freed: _builtins.int
-    """Pages that it freed."""
+    """The number of pages freed."""
     def __init__(
         self,
         *,
@@ -410,7 +410,7 @@ Global___FlushCacheResponse: _TypeAlias = FlushCacheResponse  # noqa: Y015
 
 @_typing.final
 class ModelFingerprint(_message.Message):
-    """Identifies a model by content, never by path. Each field is a hexadecimal digest."""
+    """Identifies a model by content, never by path. The digests are hexadecimal."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -419,13 +419,13 @@ class ModelFingerprint(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     WEIGHT_DTYPE_FIELD_NUMBER: _builtins.int
     config: _builtins.str
-    """Of config.json, without the keys that only record where it came from."""
+    """The digest of config.json, without the keys that only record where it came from."""
     tokenizer: _builtins.str
-    """Of tokenizer.json."""
+    """The digest of tokenizer.json."""
     weights: _builtins.str
-    """Of every tensor's name, type, shape and sampled bytes."""
+    """The digest of every tensor's name, type, shape and sampled bytes."""
     weight_dtype: _builtins.str
-    """What the worker rounds its weights to. Empty if it keeps them as stored."""
+    """The type that the worker quantises its weights to, by name. Empty if it keeps them as stored."""
     def __init__(
         self,
         *,
@@ -459,7 +459,7 @@ class Mismatch(_message.Message):
     decode_value: _builtins.str
     """Its value on the decode worker."""
     remedy: _builtins.str
-    """The flag or step that changes it."""
+    """The flag or action that resolves the mismatch."""
     def __init__(
         self,
         *,
@@ -493,7 +493,7 @@ class TransferPolicy(_message.Message):
     staging_bytes: _builtins.int
     """Size of each rank's staging buffer."""
     checksums: _builtins.bool
-    """Verify the KV in the destination pool against the source's."""
+    """Verify the KV in the decode worker's pages against the prefill worker's."""
     def __init__(
         self,
         *,
@@ -523,7 +523,9 @@ class TransferTerms(_message.Message):
     converted: _builtins.bool
     """Whether their geometries differ."""
     staged: _builtins.bool
-    """Whether prefill packs any of the KV in its staging buffer. Otherwise its pool is read."""
+    """Whether prefill packs any of the KV in its staging buffer. Otherwise decode reads prefill's
+    pages directly.
+    """
     checksums: _builtins.bool
     """Whether chunks carry checksums."""
     @_builtins.property
@@ -565,10 +567,10 @@ class Pairing(_message.Message):
     transport: _builtins.str
     """The transport that passed the test read. Empty unless the two agreed."""
     error: _builtins.str
-    """Why the pair can't be used now. It is tried again until a test read passes."""
+    """Why the pair can't be used now. The decode worker retries until a test read passes."""
     @_builtins.property
     def mismatches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Mismatch]:
-        """Why they can't pair. Empty unless the handshake was refused."""
+        """Why the two workers can't pair. Empty unless the handshake was refused."""
 
     @_builtins.property
     def terms(self) -> Global___TransferTerms:
@@ -594,7 +596,7 @@ Global___Pairing: _TypeAlias = Pairing  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
-    """What stays the same for a worker's whole life."""
+    """What stays the same from a worker's start to its exit."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -616,11 +618,13 @@ class WorkerInfo(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Name for people. It may be reused by a restarted worker."""
+    """The worker's name in logs and status. A restarted worker may reuse it."""
     incarnation: _builtins.str
-    """New at every start. Whatever is cached about a peer is keyed by it."""
+    """Identifies this run of the worker, and is new at every start. Whatever is cached about a peer
+    is keyed by its incarnation.
+    """
     role: Global___Role.ValueType
-    """Its job."""
+    """The worker's role."""
     address: _builtins.str
     """HOST:PORT of its gRPC server, as peers should dial it."""
     protocol_version: _builtins.int
@@ -630,7 +634,7 @@ class WorkerInfo(_message.Message):
     revision: _builtins.str
     """Label that keeps new weights apart from old ones."""
     context_length: _builtins.int
-    """Most tokens, prompt and answer, that a request may have."""
+    """The maximum number of tokens in a request, prompt and answer together."""
     pid: _builtins.int
     """Process id on its host."""
     kernels: _builtins.str
@@ -638,9 +642,9 @@ class WorkerInfo(_message.Message):
     num_threads: _builtins.int
     """Threads that it computes on."""
     num_replicas: _builtins.int
-    """Groups of ranks that each have their own requests and pages."""
+    """The number of data-parallel replicas. Each is a group of ranks with its own requests and pages."""
     max_running_requests: _builtins.int
-    """Most requests that it runs at once, over all its replicas."""
+    """The maximum number of requests that it runs at once, over all its replicas."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -651,7 +655,7 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def geometries(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.KvGeometry]:
-        """Its cache geometry, one for each rank of a replica."""
+        """The KV cache geometry of each rank of a replica."""
 
     @_builtins.property
     def policy(self) -> Global___TransferPolicy:
@@ -736,19 +740,21 @@ class WorkerStatus(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     REQUESTS_WAITING_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
-    """Where it is in its life."""
+    """Where the worker is in its lifecycle."""
     established: _builtins.bool
-    """Whether it has ever served or had an agreement. Such a worker never exits over a peer."""
+    """Whether the worker has ever served or had an agreement. Such a worker never exits because its
+    peers refuse it.
+    """
     requests_active: _builtins.int
     """Requests accepted and not yet ended, queued ones included."""
     prompt_tokens_pending: _builtins.int
     """Prompt tokens that it has yet to compute."""
     pages_total: _builtins.int
-    """Pages in its pools, state slots included. So are the next three."""
+    """Pages in all its pools. This count and the next three include state slots."""
     pages_in_use: _builtins.int
     """Pages that belong to a request."""
     pages_cached: _builtins.int
-    """Pages kept for later requests."""
+    """Pages in the prefix cache that no request holds."""
     pages_quarantined: _builtins.int
     """Pages that an abandoned read may still write to."""
     prompt_tokens_computed: _builtins.int
@@ -760,19 +766,19 @@ class WorkerStatus(_message.Message):
     staging_bytes_in_use: _builtins.int
     """Bytes of its staging buffers that handoffs hold."""
     requests_running_peak: _builtins.int
-    """Most requests that it has run at once, summed over its replicas."""
+    """The peak number of requests that ran at once, summed over its replicas."""
     requests_retracted: _builtins.int
-    """Times that it set a request aside for want of pages."""
+    """Times that it retracted (in vLLM's terms, preempted) a request for lack of pages."""
     prompt_tokens_cached: _builtins.int
-    """Prompt tokens that it was to compute, and found in its cache instead."""
+    """Prompt tokens that it found in its prefix cache, and so didn't compute."""
     guesses_checked: _builtins.int
-    """Guessed tokens that it checked."""
+    """Draft tokens that it verified in speculative decoding. A "guess" is a draft token."""
     guesses_accepted: _builtins.int
-    """Those that were right."""
+    """Draft tokens that it accepted. Divided by `guesses_checked`, this is the acceptance rate."""
     epoch: _builtins.int
     """Rises with each change of `state` or `pairings`, so that the newer of two records is known."""
     requests_waiting: _builtins.int
-    """Those of `requests_active` that wait for pages."""
+    """Requests that wait for pages. They are included in `requests_active`."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Times that it fell back, by kind: "local_prefill", "transport" or "kernels"."""
@@ -787,7 +793,7 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUse]:
-        """Each pool's pages, over all its replicas."""
+        """The use of each pool's pages, summed over the replicas."""
 
     def __init__(
         self,
@@ -864,13 +870,13 @@ class PoolUse(_message.Message):
     name: _builtins.str
     """"kv", "window" or "state"."""
     total: _builtins.int
-    """All of them."""
+    """All of the pool's pages."""
     in_use: _builtins.int
-    """Those that belong to a request."""
+    """Pages that belong to a request."""
     cached: _builtins.int
-    """Those kept for later requests."""
+    """Pages in the prefix cache that no request holds."""
     quarantined: _builtins.int
-    """Those that an abandoned read may still write to."""
+    """Pages that an abandoned read may still write to."""
     def __init__(
         self,
         *,
@@ -898,11 +904,11 @@ class WorkerRecord(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
-        """What it offers."""
+        """What the worker offers."""
 
     @_builtins.property
     def status(self) -> Global___WorkerStatus:
-        """How it is doing."""
+        """The worker's state, load and counters."""
 
     def __init__(
         self,

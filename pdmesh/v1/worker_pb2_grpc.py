@@ -72,42 +72,44 @@ class WorkerServicer:
     """
 
     def Describe(self, request, context):
-        """The worker's record as of now.
+        """Returns the worker's current record.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchState(self, request, context):
-        """Its record: now, and whenever its state or pairings change. The stream ends with the worker.
+        """Streams the worker's record: now, and whenever its state or pairings change. The stream ends
+        when the worker exits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListRequests(self, request, context):
-        """The requests that it has now, without their text.
+        """Lists the worker's current requests, without their text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits.
+        """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
+        and exits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchCache(self, request, context):
-        """The keys of its prefix cache: those that it has now, then every change.
+        """Streams the keys of the prefix cache: those that it has now, and then every change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FlushCache(self, request, context):
-        """Empties its prefix cache. Requests under way keep their pages.
+        """Empties the prefix cache. Running requests keep their pages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

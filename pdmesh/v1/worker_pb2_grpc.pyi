@@ -34,17 +34,21 @@ class WorkerStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]
-    """The worker's record as of now."""
+    """Returns the worker's current record."""
     WatchState: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WatchStateResponse]
-    """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+    """Streams the worker's record: now, and whenever its state or pairings change. The stream ends
+    when the worker exits.
+    """
     ListRequests: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListRequestsRequest, _worker_pb2.ListRequestsResponse]
-    """The requests that it has now, without their text."""
+    """Lists the worker's current requests, without their text."""
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
-    """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
+    """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
+    and exits.
+    """
     WatchCache: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]
-    """The keys of its prefix cache: those that it has now, then every change."""
+    """Streams the keys of the prefix cache: those that it has now, and then every change."""
     FlushCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FlushCacheRequest, _worker_pb2.FlushCacheResponse]
-    """Empties its prefix cache. Requests under way keep their pages."""
+    """Empties the prefix cache. Running requests keep their pages."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -52,17 +56,21 @@ class WorkerAsyncStub(WorkerStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
-    """The worker's record as of now."""
+    """Returns the worker's current record."""
     WatchState: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchStateRequest, _worker_pb2.WatchStateResponse]  # type: ignore[assignment]
-    """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+    """Streams the worker's record: now, and whenever its state or pairings change. The stream ends
+    when the worker exits.
+    """
     ListRequests: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListRequestsRequest, _worker_pb2.ListRequestsResponse]  # type: ignore[assignment]
-    """The requests that it has now, without their text."""
+    """Lists the worker's current requests, without their text."""
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
-    """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
+    """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
+    and exits.
+    """
     WatchCache: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]  # type: ignore[assignment]
-    """The keys of its prefix cache: those that it has now, then every change."""
+    """Streams the keys of the prefix cache: those that it has now, and then every change."""
     FlushCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.FlushCacheRequest, _worker_pb2.FlushCacheResponse]  # type: ignore[assignment]
-    """Empties its prefix cache. Requests under way keep their pages."""
+    """Empties the prefix cache. Running requests keep their pages."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by every prefill and decode worker."""
@@ -73,7 +81,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]:
-        """The worker's record as of now."""
+        """Returns the worker's current record."""
 
     @_abc_1.abstractmethod
     def WatchState(
@@ -81,7 +89,9 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.WatchStateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.WatchStateResponse], _abc.AsyncIterator[_worker_pb2.WatchStateResponse]]:
-        """Its record: now, and whenever its state or pairings change. The stream ends with the worker."""
+        """Streams the worker's record: now, and whenever its state or pairings change. The stream ends
+        when the worker exits.
+        """
 
     @_abc_1.abstractmethod
     def ListRequests(
@@ -89,7 +99,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ListRequestsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ListRequestsResponse, _abc.Awaitable[_worker_pb2.ListRequestsResponse]]:
-        """The requests that it has now, without their text."""
+        """Lists the worker's current requests, without their text."""
 
     @_abc_1.abstractmethod
     def Drain(
@@ -97,7 +107,9 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
-        """As SIGTERM does: it takes no more requests, finishes or hands over the rest, and exits."""
+        """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
+        and exits.
+        """
 
     @_abc_1.abstractmethod
     def WatchCache(
@@ -105,7 +117,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.WatchCacheRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.WatchCacheResponse], _abc.AsyncIterator[_worker_pb2.WatchCacheResponse]]:
-        """The keys of its prefix cache: those that it has now, then every change."""
+        """Streams the keys of the prefix cache: those that it has now, and then every change."""
 
     @_abc_1.abstractmethod
     def FlushCache(
@@ -113,6 +125,6 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.FlushCacheRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.FlushCacheResponse, _abc.Awaitable[_worker_pb2.FlushCacheResponse]]:
-        """Empties its prefix cache. Requests under way keep their pages."""
+        """Empties the prefix cache. Running requests keep their pages."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

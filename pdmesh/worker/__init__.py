@@ -1,1 +1,1 @@
-"""What prefill and decode workers share."""
+"""A worker process: its server, lifecycle and status. It hosts a role, and runs any engine."""

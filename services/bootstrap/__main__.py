@@ -1,7 +1,7 @@
-"""python -m pdmesh.services.bootstrap"""
+"""Runs the bootstrap service, as `python -m pdmesh.services.bootstrap`."""
 
 from pdmesh.config.settings import BootstrapSettings
-from pdmesh.launch.process import run_service
+from pdmesh.runtime.process import run_service
 
 from .service import serve
 

@@ -1,18 +1,7 @@
 """python -m pdmesh.services.decode"""
 
-import asyncio
-
 from pdmesh.config.settings import DecodeSettings
-from pdmesh.launch.process import run_service
-from pdmesh.launch.watchdog import watch_event_loop
-from pdmesh.tasks import until
-
-
-async def serve(settings: DecodeSettings, drain: asyncio.Event) -> None:
-    from .service import DecodeWorker  # Loads torch, so it waits until the flags are checked.
-
-    await until(DecodeWorker(settings).run(drain), watch_event_loop(settings.watchdog_timeout_s))
-
+from pdmesh.worker.main import run_worker
 
 if __name__ == "__main__":
-    run_service("decode", DecodeSettings, serve)
+    run_worker("decode", DecodeSettings)

@@ -1,14 +1,14 @@
-"""Where a request's time goes, as the gateway is told with its tokens."""
+"""Times the stages of a request. They reach the gateway with the request's next token."""
 
 import time
 
 from pdmesh.v1.decode_pb2 import Stage
 
 
-class Stages:
+class StageTimes:
     def __init__(self, worker_id: str) -> None:
         self._worker_id = worker_id
-        self._began = time.monotonic()
+        self._request_start = time.monotonic()
         self._unsent: list[Stage] = []
 
     def add(
@@ -19,11 +19,17 @@ class Stages:
         worker: str = "",
         num_bytes: int = 0,
     ) -> None:
-        """By default it ends now, and was this worker's."""
-        stage = Stage(name=name, worker=worker or self._worker_id, num_bytes=num_bytes)
-        stage.start_s, stage.duration_s = start - self._began, (end or time.monotonic()) - start
+        """Times are monotonic. By default the stage ends now, and took place on this worker."""
+        stage = Stage(
+            name=name,
+            worker=worker or self._worker_id,
+            num_bytes=num_bytes,
+            start_s=start - self._request_start,
+            duration_s=(end or time.monotonic()) - start,
+        )
         self._unsent.append(stage)
 
     def take(self) -> list[Stage]:
-        unsent, self._unsent = self._unsent, []
+        unsent = self._unsent
+        self._unsent = []
         return unsent

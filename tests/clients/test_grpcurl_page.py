@@ -10,7 +10,7 @@ from tests.support.needs import need
 from tests.support.processes import PATIENCE_S, Process
 
 PAGE = Path(__file__).parents[2] / "docs" / "grpcurl.md"
-# What each block after the first must print.
+# The output of each code block after the first must match its pattern here.
 EXPECTED = [
     r"pdmesh.v1.Inference\n.*rpc Generate.*SERVING",
     r"FINISH_REASON_(LENGTH|STOP)",
@@ -22,7 +22,7 @@ EXPECTED = [
 ]
 
 
-def test_every_command_does_what_the_page_says(model, tmp_path):
+def test_every_command_in_the_grpcurl_page_works_as_described(model, tmp_path):
     need(shutil.which("grpcurl"), "grpcurl")
     need_own_network()
     up, *blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)

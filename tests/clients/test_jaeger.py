@@ -5,27 +5,26 @@ import time
 import pytest
 
 from tests.support import tiny
-from tests.support.fault_mesh import Faulty
+from tests.support.fault_mesh import FaultyMesh
 from tests.support.observers import Jaeger
 from tests.support.processes import events, streamed_ids
 
-ROOT, DECODE, PREFILL = (
-    "POST /v1/completions",
-    "pdmesh.v1.Decode/Generate",
-    "pdmesh.v1.Prefill/Prefill",
-)
+ROOT = "POST /v1/completions"
+DECODE = "pdmesh.v1.Decode/Generate"
+PREFILL = "pdmesh.v1.Prefill/Prefill"
 
 
 @pytest.fixture(scope="module")
 def traced(model, tmp_path_factory):
     with (
         Jaeger() as jaeger,
-        Faulty(model, tmp_path_factory.mktemp("faults"), "auto", **jaeger.env) as mesh,
+        FaultyMesh(model, tmp_path_factory.mktemp("faults"), "auto", **jaeger.env) as mesh,
     ):
         mesh.bootstrap()
         mesh.gateway(env=jaeger.env)
         mesh.processes = {
-            n: mesh.worker(n, **mesh.common) for n in ("prefill-0", "decode-0", "decode-1")
+            name: mesh.worker(name, **mesh.worker_options)
+            for name in ("prefill-0", "decode-0", "decode-1")
         }
         for name in ("decode-0", "decode-1"):
             mesh.await_paired(name, "prefill-0")
@@ -33,7 +32,7 @@ def traced(model, tmp_path_factory):
 
 
 def lineage(span, spans):
-    """From the root down, as far as the parents are known."""
+    """Returns the names of the span's known ancestors, from the root down, and then its own."""
     parents = {reference["spanID"] for reference in span["references"]}
     above = [
         name for other in spans if other["spanID"] in parents for name in lineage(other, spans)
@@ -41,7 +40,7 @@ def lineage(span, spans):
     return [*above, f"{span['service'].removeprefix('pdmesh-')} {span['operationName']}"]
 
 
-def test_gateway_decode_prefill_and_transfer_are_nested(traced):
+def test_jaeger_shows_the_gateway_decode_prefill_and_transfer_spans_nested(traced):
     mesh, jaeger = traced
     reply = mesh.request(tiny.prompt_of(100), 5)
     spans = jaeger.trace(reply.headers["x-trace-id"], lambda spans: len(spans) == 10)
@@ -60,7 +59,10 @@ def test_a_failover_is_one_trace_with_a_span_for_each_worker(traced):
         reply = mesh.request(tiny.prompt_of(100), 100, stream=True)
         stream = events(reply)
         begun = [next(stream)]
-        (lost,) = (n for n, w in mesh.workers().items() if "decode" in n and w["requests_active"])
+        workers = mesh.workers().items()
+        (lost,) = (
+            name for name, worker in workers if "decode" in name and worker["requests_active"]
+        )
         time.sleep(0.3)
         mesh.processes[lost].popen.kill()
     assert len(streamed_ids([*begun, *stream])) == 100
@@ -70,12 +72,11 @@ def test_a_failover_is_one_trace_with_a_span_for_each_worker(traced):
     )
     attempts = [s for s in spans if lineage(s, spans) == [f"gateway {ROOT}", f"gateway {DECODE}"]]
     first, second = (span["tags"] for span in sorted(attempts, key=lambda span: span["startTime"]))
-    assert (first["pdmesh.decode_worker"], first["rpc.response.status_code"]) == (
-        lost,
-        "UNAVAILABLE",
-    )
+    assert first["pdmesh.decode_worker"] == lost
+    assert first["rpc.response.status_code"] == "UNAVAILABLE"
     assert second["pdmesh.decode_worker"] != lost
-    assert (first["error"], "error" in second) == (True, False)
+    assert first["error"] is True
+    assert "error" not in second
     (root,) = (span for span in spans if span["operationName"] == ROOT)
     assert "worker_lost" in str(root["logs"])
     assert "error" not in root["tags"]

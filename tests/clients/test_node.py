@@ -14,16 +14,18 @@ HERE = Path(__file__).parent
 
 def node(script, *arguments, **env):
     need(shutil.which("node"), "Node.js")
-    command, environ = ["node", script, *arguments], os.environ | env
+    command = ["node", script, *arguments]
+    environ = os.environ | env
     run = subprocess.run(command, capture_output=True, timeout=PATIENCE_S, env=environ)
     assert run.returncode == 0, run.stderr
     return run.stdout.decode()
 
 
-def test_the_openai_package(keyed, reference):
-    env = {"OPENAI_BASE_URL": keyed.url + "/v1", "OPENAI_API_KEY": "client-key"}
+def test_nodes_openai_package_gets_chats_tool_calls_schemas_and_errors(mesh_with_keys, reference):
+    env = {"OPENAI_BASE_URL": mesh_with_keys.url + "/v1", "OPENAI_API_KEY": "client-key"}
     found = json.loads(node(HERE / "openai_check.js", **env))
-    text, lamps = reference.reply("the quick brown fox", 12), [{"on": True}, {"on": False}]
+    text = reference.reply("the quick brown fox", 12)
+    lamps = [{"on": True}, {"on": False}]
     assert (found["whole"], found["streamed"]) == (text, [text, text])
     assert found["called"] in [[["lamp", arguments]] for arguments in lamps]
     assert found["shaped"] in lamps
@@ -32,9 +34,9 @@ def test_the_openai_package(keyed, reference):
     assert found["locked"] == ["AuthenticationError", None]
 
 
-def test_the_typescript_example(keyed, reference):
+def test_the_typescript_example_streams_cancels_and_reports_an_error(mesh_with_keys, reference):
     example = HERE.parents[1] / "clients" / "typescript" / "dist" / "example.js"
-    assert node(example, keyed.grpc, PDMESH_API_KEY="client-key") == (
+    assert node(example, mesh_with_keys.grpc, PDMESH_API_KEY="client-key") == (
         f"model: tiny\n{reference.reply('Name three rivers.', 48)}\ntokens: 48\n"
         "stopped: Canceled\nrefused: top_p: must be above 0 and at most 1, and is 2.0\n"
     )

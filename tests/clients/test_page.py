@@ -1,4 +1,4 @@
-"""The gateway's page, in headless Chromium."""
+"""Tests the gateway's status page in headless Chromium."""
 
 import json
 import re
@@ -15,18 +15,19 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
-def page(keyed):
+def page(mesh_with_keys):
     with browser_page() as page:
-        fetched, errors = [], []
+        fetched = []
+        errors = []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
-        page.goto(keyed.url)
+        page.goto(mesh_with_keys.url)
         yield page
         assert not errors
-        assert all(url.startswith(keyed.url + "/") for url in fetched)
+        assert all(url.startswith(mesh_with_keys.url + "/") for url in fetched)
 
 
-def unlock(page, key):
+def enter_key(page, key):
     page.get_by_label("Key").fill(key)
     page.get_by_role("button", name="Use key").click()
 
@@ -36,29 +37,30 @@ def say(page, text):
     page.get_by_role("button", name="Send").click()
 
 
-def test_it_shows_only_what_the_key_opens(page):
+def test_the_page_shows_only_what_the_api_key_authorises(page):
     expect(page.locator("#locked")).to_have_text("A key is needed.")
     expect(page.get_by_role("status")).to_have_text("ready")
     say(page, "hello")
     expect(page.locator(".error")).to_contain_text("the API key is missing")
-    unlock(page, "client-key")
+    enter_key(page, "client-key")
     expect(page.locator("#locked")).to_contain_text("only with the admin key")
     assert "decode-0" not in page.content()
-    unlock(page, "admin-key")
+    enter_key(page, "admin-key")
     expect(page.locator(".worker b")).to_have_text(["prefill-0", "decode-0"])
     expect(page.locator("#pairs td")).to_have_text(
         ["prefill-0", "decode-0", "agreed", "grpc: direct"]
     )
-    assert "admin-key" not in page.content() + page.url + page.evaluate(
-        "JSON.stringify(localStorage)"
-    )
+    local_storage = page.evaluate("JSON.stringify(localStorage)")
+    assert "admin-key" not in page.content() + page.url + local_storage
 
 
-def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, keyed):
-    unlock(page, "admin-key")
+def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, mesh_with_keys):
+    enter_key(page, "admin-key")
     body = {"prompt": tiny.prompt_of(600), "max_tokens": 30, "ignore_eos": True}
     headers = {"Authorization": "Bearer client-key"}
-    reply = requests.post(keyed.url + "/v1/completions", json=body, headers=headers, timeout=60)
+    reply = requests.post(
+        mesh_with_keys.url + "/v1/completions", json=body, headers=headers, timeout=60
+    )
     row = page.locator("#requests tr", has_text=reply.headers["x-trace-id"])
     expect(row).to_contain_text("600 + 30")
     expect(row).to_contain_text("length")
@@ -71,14 +73,14 @@ def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, keyed
     expect(page.locator(".worker").last).to_contain_text(re.compile(r"[1-9][\d,]* cached"))
 
 
-def test_the_chat_streams_an_answer(page, reference):
+def test_the_pages_chat_streams_an_answer(page, reference):
     def greedy_and_short(route):
         route.continue_(
             post_data=route.request.post_data_json | {"temperature": 0, "max_tokens": 12}
         )
 
     page.route("**/v1/chat/completions", greedy_and_short)
-    unlock(page, "client-key")
+    enter_key(page, "client-key")
     say(page, MARKUP)
     expect(page.locator(".user")).to_have_text(MARKUP)
     expect(page.get_by_role("button", name="Send")).to_be_visible()
@@ -86,9 +88,10 @@ def test_the_chat_streams_an_answer(page, reference):
     assert not page.locator("#turns img, #turns b").count()
 
 
-def test_text_from_a_model_or_a_worker_stays_text(page):
+def test_the_page_renders_markup_from_a_model_or_a_worker_as_text(page):
     def hostile_mesh(route):
-        if not (reply := route.fetch()).ok:  # It was asked for before the key was given.
+        reply = route.fetch()
+        if not reply.ok:  # The page fetched /mesh before it had the key.
             route.fulfill(response=reply)
             return
         mesh = reply.json() | {"model": MARKUP}
@@ -103,9 +106,10 @@ def test_text_from_a_model_or_a_worker_stays_text(page):
     page.route(
         "**/v1/chat/completions", lambda r: r.fulfill(body=f"data: {delta}\n\ndata: {error}\n\n")
     )
-    unlock(page, "admin-key")
+    enter_key(page, "admin-key")
     say(page, "hello")
     expect(page.locator(".assistant")).to_have_text(MARKUP * 3)
     expect(page.locator("#pairs td").last).to_have_text(MARKUP)
-    assert (page.locator("img").count(), page.evaluate("window.ran")) == (0, None)
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
     page.unroute_all(behavior="ignoreErrors")

@@ -15,20 +15,24 @@ from tests.support.processes import Process, eventually
 DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana-dashboard.json"
 
 
-def test_every_panel_has_data(keyed, tmp_path):
+def test_every_grafana_panel_has_data_in_prometheus(mesh_with_keys, tmp_path):
     need(shutil.which("prometheus"), "Prometheus")
     for prompt in (tiny.prompt_of(100), ""):
         headers = {"Authorization": "Bearer client-key"}
         requests.post(
-            keyed.url + "/v1/completions", json={"prompt": prompt}, headers=headers, timeout=60
+            mesh_with_keys.url + "/v1/completions",
+            json={"prompt": prompt},
+            headers=headers,
+            timeout=60,
         )
     job = {
         "job_name": "pdmesh",
         "scrape_interval": "1s",
         "authorization": {"credentials": "admin-key"},
-        "static_configs": [{"targets": [urlsplit(keyed.url).netloc]}],
+        "static_configs": [{"targets": [urlsplit(mesh_with_keys.url).netloc]}],
     }
-    (config := tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    config = tmp_path / "prometheus.yml"
+    config.write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_port()}"
     options = [
         f"--config.file={config}",

@@ -1,4 +1,4 @@
-"""Two Ray nodes, each in a network namespace with no route out."""
+"""Runs a mesh on two Ray nodes, each in a network namespace with no route out."""
 
 import os
 import secrets
@@ -27,14 +27,19 @@ pytestmark = pytest.mark.timeout(500)
 
 RAY = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--disable-usage-stats"]
 SMALL = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=100000000"]
-ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": f"{SWITCH}:6379", "UCX_TLS": "tcp"}
-ENV |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ADDRESS": f"{SWITCH}:6379",
+    "UCX_TLS": "tcp",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
 PROMPT = tiny.prompt_of(300)
 
 
 @pytest.fixture(scope="module")
 def other_node():
-    """This namespace is the head. Gives the other's address."""
+    """Starts Ray's head in this namespace and a second node, and yields that node's address."""
     with hosts(1) as (host,), tempfile.TemporaryDirectory(prefix="ray") as folder:
         head = [
             "--head",
@@ -58,13 +63,17 @@ def other_node():
             first.wait()
 
 
+def network_namespace(pid):
+    return os.readlink(f"/proc/{pid}/ns/net")
+
+
 def on_ray(model, *options, **settings):
     return Up(
         model, "--launcher=ray", *options, program=[*WITH_OWN_SYSFS, *PDMESH], env=ENV, **settings
     )
 
 
-def test_a_mesh_serves_across_nodes_and_outlives_a_workers_death(model, reference, other_node):
+def test_a_mesh_serves_across_ray_nodes_and_outlives_a_workers_death(model, reference, other_node):
     with on_ray(model, "--prefill=2", "--decode=2") as mesh:
         workers = mesh.workers()
         assert {w["address"].rpartition(":")[0] for w in workers.values()} == {SWITCH, other_node}
@@ -77,7 +86,7 @@ def test_a_mesh_serves_across_nodes_and_outlives_a_workers_death(model, referenc
         (lost,) = (
             w for w in mesh.workers().values() if w["role"] == "decode" and w["requests_active"]
         )
-        psutil.Process(lost["pid"]).parent().kill()  # Its actor, which takes it along.
+        psutil.Process(lost["pid"]).parent().kill()  # The worker dies with its Ray actor.
         assert streamed_ids([*begun, *stream]) == expected
         assert mesh.metric("pdmesh_failovers_total", kind="worker_lost") == 1
         eventually(
@@ -88,7 +97,7 @@ def test_a_mesh_serves_across_nodes_and_outlives_a_workers_death(model, referenc
     eventually(lambda: all(map(has_ended, processes)), timeout_s=10)
 
 
-def test_one_workers_ranks_span_both_nodes_and_come_back_together(model, reference, other_node):
+def test_a_workers_ranks_span_two_ray_nodes_and_restart_together(model, reference, other_node):
     spanning = {"workers__tp_size": 2, "workers__ranks_per_node": 1, "decode__kv_layout": "hnd"}
     with on_ray(model, **spanning) as mesh:
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
@@ -98,16 +107,15 @@ def test_one_workers_ranks_span_both_nodes_and_come_back_together(model, referen
             for p in psutil.process_iter(["cmdline"])
             if "decode-0/rank-1" in (p.info["cmdline"] or ())
         )
-        assert os.readlink(f"/proc/{rank.pid}/ns/net") != os.readlink(
-            f"/proc/{first['pid']}/ns/net"
-        )
+        assert network_namespace(rank.pid) != network_namespace(first["pid"])
         rank.kill()
         eventually(lambda: not mesh.is_ready())
         eventually(mesh.is_ready)
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
 
 
-def test_a_mesh_that_the_cluster_has_no_room_for_is_refused(model, other_node):
+def test_a_mesh_that_does_not_fit_the_ray_cluster_is_refused(model, other_node):
     options = "--launcher=ray", "--port=0", "--model", model, "--decode=4"
     result = run_cli("up", *options, env=os.environ | ENV)
-    assert (result.returncode, "decode-3 needs 1 nodes" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "decode-3 needs 1 nodes" in result.stderr

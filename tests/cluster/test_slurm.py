@@ -1,9 +1,10 @@
-"""The batch script under a real Slurm of one node, which this test starts."""
+"""Runs the rendered batch script under a real one-node Slurm, which these tests start."""
 
 import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -54,9 +55,8 @@ def slurm():
             CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder)
         )
         (folder / "key").write_bytes(os.urandom(128))
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv(
-            "SLURM_CONF", str(folder / "slurm.conf")
-        )
+        monkeypatch = stack.enter_context(pytest.MonkeyPatch.context())
+        monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         files = {
             "key-file": "key",
             "socket": "munge.socket",
@@ -94,7 +94,7 @@ def render(model, folder, *overrides):
     (folder / "job.sh").write_text(rendered.stdout)
 
 
-def test_the_job_runs_its_benchmark_and_ends(slurm, model, tmp_path):
+def test_a_slurm_job_runs_its_benchmark_and_ends(slurm, model, tmp_path):
     render(
         model, tmp_path, "benchmark.vocab_size=300", "benchmark.output_len=8", "name=it's $(odd)"
     )
@@ -104,19 +104,21 @@ def test_the_job_runs_its_benchmark_and_ends(slurm, model, tmp_path):
     assert [point["requests"] for point in result["benchmark"]["points"]] == [2, 8, 16]
 
 
-def test_a_worker_that_cannot_start_fails_the_job(slurm, model, tmp_path):
+def test_a_worker_that_cannot_start_fails_the_slurm_job(slurm, model, tmp_path):
     render(model, tmp_path, "decode.context_length=9999")
     assert output("sbatch", "--wait", "job.sh", cwd=tmp_path).returncode != 0
     assert "decode-0 exited with code 2" in next(tmp_path.glob("slurm-*.out")).read_text()
 
 
-def test_without_a_job_it_serves_and_restarts_a_worker(slurm, model, reference, tmp_path):
+def test_a_slurm_job_without_a_benchmark_serves_and_restarts_a_dead_worker(
+    slurm, model, reference, tmp_path
+):
     render(model, tmp_path, "benchmark=")
     job = output("sbatch", "--parsable", "job.sh", cwd=tmp_path, check=True).stdout.strip()
     try:
         eventually(lambda: list(tmp_path.glob("results/*/ready")))
         mesh = Client("http://127.0.0.1:8000")
-        os.kill(mesh.workers()["decode-0"]["pid"], 9)
+        os.kill(mesh.workers()["decode-0"]["pid"], signal.SIGKILL)
         eventually(lambda: not mesh.is_ready())
         eventually(mesh.is_ready)
         assert mesh.tokens([5, 6], 4) == reference.greedy([5, 6], 4)

@@ -1,6 +1,6 @@
-"""Two workers a side, each on a host of its own, under load and one fault after another.
+"""Injects one fault after another into a loaded mesh: two workers a role, each on its own host.
 
-CHAOS_FAULTS and CHAOS_SEED make a shorter or another run.
+CHAOS_FAULTS sets the number of faults, and CHAOS_SEED varies the run.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 
@@ -18,22 +19,44 @@ from tests.support.hosts import SWITCH, hosts
 from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
 from tests.support.processes import Cluster, events, eventually
 
-FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 100)), os.environ.get("CHAOS_SEED", "0")
-NAMES = ["prefill-0", "prefill-1", "decode-0", "decode-1"]
+FAULTS = int(os.environ.get("CHAOS_FAULTS", 100))
+SEED = os.environ.get("CHAOS_SEED", "0")
+PREFILLS = ["prefill-0", "prefill-1"]
+DECODES = ["decode-0", "decode-1"]
+NAMES = PREFILLS + DECODES
 KINDS = ["kill", "freeze", "restart", "partition", "one cable"]
 CLIENTS = 6
 LONGEST_PAUSE_S = 2.0
 LEASE_S = 4
 
 
+class Fault(NamedTuple):
+    worker: str
+    kind: str
+    lasts_s: float
+    peer: str
+    """The worker that a "one cable" fault cuts this worker off from."""
+
+
+def random_fault(rng, role):
+    other_role = "decode" if role == "prefill" else "prefill"
+    return Fault(
+        worker=f"{role}-{rng.randrange(2)}",
+        kind=rng.choice(KINDS),
+        lasts_s=rng.choice([0.5, 2.5, 2.5, LEASE_S + 1]),
+        peer=f"{other_role}-{rng.randrange(2)}",
+    )
+
+
 class Mesh(Cluster):
     def __init__(self, model, machines, transport):
         super().__init__(model)
-        self.hosts, self.transport = dict(zip(NAMES, machines, strict=True)), transport
+        self.hosts = dict(zip(NAMES, machines, strict=True))
+        self.transport = transport
         self.processes = {}
 
     def launch(self, name):
-        """Always on the same ports. One decode worker is read directly, and the other staged."""
+        """A worker always gets the same ports. decode-0 reads directly, and decode-1 stages."""
         host = self.hosts[name]
         self.processes[name] = self.worker(
             name,
@@ -48,13 +71,14 @@ class Mesh(Cluster):
             kv_layout="hnd" if name == "decode-1" else "nhd",
         )
 
-    def await_whole(self):
-        for name in NAMES[2:]:
-            self.await_paired(name, *NAMES[:2])
+    def await_all_ready(self):
+        for name in DECODES:
+            self.await_paired(name, *PREFILLS)
         eventually(lambda: [w["state"] for w in self.workers().values()] == ["ready"] * 4)
 
-    def harm(self, name, kind, lasts_s, peer):
-        process, host = self.processes[name], self.hosts[name]
+    def inject(self, name, kind, lasts_s, peer):
+        process = self.processes[name]
+        host = self.hosts[name]
         if kind in ("kill", "restart"):
             process.send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
             assert process.wait() == (-signal.SIGKILL if kind == "kill" else 0)
@@ -69,9 +93,10 @@ class Mesh(Cluster):
                 time.sleep(lasts_s)
 
     def ask(self, case):
-        """Its tokens, and the times at which it began and at which each came."""
+        """Returns a request's tokens, and the times of its start and of each token."""
         prompt, count, seed = case
-        tokens, times = [], [time.monotonic()]
+        tokens = []
+        times = [time.monotonic()]
         response = self.request(list(prompt), count, stream=True, temperature=1, seed=seed)
         assert response.status_code == 200, response.text
         for event in events(response):
@@ -84,12 +109,14 @@ class Mesh(Cluster):
 
 @pytest.mark.timeout(120 + 30 * FAULTS)
 @pytest.mark.parametrize("transport", DISTINCT_TRANSPORTS)
-def test_no_request_fails_or_changes_and_no_page_leaks(model, transport, monkeypatch, capsys):
+def test_under_random_faults_no_request_fails_or_changes_and_no_page_leaks(
+    model, transport, monkeypatch, capsys
+):
     need_transport(transport)
     monkeypatch.setenv("PDMESH_CLUSTER_TOKEN", "chaos")
-    chance = random.Random(SEED + transport)
+    rng = random.Random(SEED + transport)
     cases = [
-        (tuple(tiny.prompt_of(chance.randint(1, 600), seed)), chance.randint(1, 64), seed)
+        (tuple(tiny.prompt_of(rng.randint(1, 600), seed)), rng.randint(1, 64), seed)
         for seed in range(150)
     ]
     with hosts(4) as machines, Mesh(model, machines, transport) as mesh:
@@ -97,61 +124,71 @@ def test_no_request_fails_or_changes_and_no_page_leaks(model, transport, monkeyp
         mesh.gateway(handover_delay_s=0.1)
         for name in NAMES:
             mesh.launch(name)
-        mesh.await_whole()
+        mesh.await_all_ready()
         expected = {case: mesh.ask(case)[0] for case in cases}
-        problems, pauses, is_busy = [], [], True
+        problems = []
+        pauses = []  # Each is the start and the end of one request's longest wait for a token.
+        is_busy = True
 
         def client(number):
-            own, count = random.Random(number), 0
+            client_rng = random.Random(number)
+            count = 0
             while is_busy:
                 count += 1
                 try:
-                    tokens, times = mesh.ask(case := own.choice(cases))
+                    case = client_rng.choice(cases)
+                    tokens, times = mesh.ask(case)
                     assert tokens == expected[case], "the answer differs"
-                    pauses.append(max(itertools.pairwise(times), key=lambda gap: gap[1] - gap[0]))
+                    pauses.append(
+                        max(itertools.pairwise(times), key=lambda wait: wait[1] - wait[0])
+                    )
                 except Exception as error:  # noqa: BLE001 - all are reported at the end
                     problems.append(f"{time.strftime('%X')} {error!r:.300}")
                     time.sleep(0.1)
             return count
 
-        kinds, kills = Counter(), []
+        kinds = Counter()
+        kills = []
         with ThreadPoolExecutor(CLIENTS + 2) as pool:
             clients = [pool.submit(client, number) for number in range(CLIENTS)]
             try:
                 while kinds.total() < FAULTS:
-                    time.sleep(0.3 + chance.random())
-                    roles = chance.choice([["prefill"], ["decode"], *[["prefill", "decode"]] * 3])
-                    plan = [
-                        (
-                            f"{role}-{chance.randrange(2)}",
-                            chance.choice(KINDS),
-                            chance.choice([0.5, 2.5, 2.5, LEASE_S + 1]),
-                            f"{'decode' if role == 'prefill' else 'prefill'}-{chance.randrange(2)}",
-                        )
-                        for role in roles[: FAULTS - kinds.total()]
-                    ]
+                    time.sleep(0.3 + rng.random())
+                    roles = rng.choice([["prefill"], ["decode"], *[["prefill", "decode"]] * 3])
+                    plan = [random_fault(rng, role) for role in roles[: FAULTS - kinds.total()]]
                     with capsys.disabled():
-                        print(time.strftime("%X"), [fault[:3] for fault in plan], flush=True)
-                    kinds.update(fault[1] for fault in plan)
-                    if {fault[1] for fault in plan} <= {"kill", "restart"}:
-                        kills += [time.monotonic() for fault in plan if fault[1] == "kill"]
-                    for harm in [pool.submit(mesh.harm, *fault) for fault in plan]:
-                        harm.result()
-                    mesh.await_whole()
+                        print(
+                            time.strftime("%X"),
+                            [(fault.worker, fault.kind, fault.lasts_s) for fault in plan],
+                            flush=True,
+                        )
+                    kinds.update(fault.kind for fault in plan)
+                    if {fault.kind for fault in plan} <= {"kill", "restart"}:
+                        kills += [time.monotonic() for fault in plan if fault.kind == "kill"]
+                    injections = [pool.submit(mesh.inject, *fault) for fault in plan]
+                    for injection in injections:
+                        injection.result()
+                    mesh.await_all_ready()
             finally:
                 is_busy = False
         mesh.await_idle()
-        after_kills = [b - a for a, b in pauses if any(a - 1 < at < b for at in kills)]
+        after_kills = [
+            end - start
+            for start, end in pauses
+            if any(start - 1 < killed_at < end for killed_at in kills)
+        ]
+        longest_pause_s = max(end - start for start, end in pauses)
         names = "worker_lost", "handoff_failed", "handed_over"
         failovers = {name: int(mesh.metric("pdmesh_failovers_total", kind=name)) for name in names}
         summary = (
             f"{transport}: {dict(kinds)}\n"
             f"{sum(c.result() for c in clients)} requests, {len(problems)} failed or differed\n"
             f"{failovers}\nlongest pause: {max(after_kills, default=0):.2f} s after "
-            f"{len(kills)} kills, {max(b - a for a, b in pauses):.2f} s after any fault"
+            f"{len(kills)} kills, {longest_pause_s:.2f} s after any fault"
         )
     with capsys.disabled():
         print(summary)
     assert not problems
-    assert failovers["worker_lost"] > 0 < failovers["handoff_failed"]
+    assert failovers["worker_lost"] > 0
+    assert failovers["handoff_failed"] > 0
     assert max(after_kills) < LONGEST_PAUSE_S

@@ -1,4 +1,4 @@
-"""Each large family through real prefill and decode processes of unlike parallel shapes."""
+"""Runs each large model family through real workers of different parallel shapes."""
 
 import pytest
 
@@ -46,22 +46,24 @@ def check(cluster, reference, pairs):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_unequal_tensor_parallelism(checkpoint, name):
+def test_unequal_tensor_parallel_sizes_match_transformers(checkpoint, name):
     with Cluster(checkpoint(name)) as cluster:
         start(cluster, UNEQUAL_TP)
         check(cluster, tiny.Reference(checkpoint(name)), UNEQUAL_TP)
         if name == "deepseek":
             received = {cluster.workers()[f"decode-tp{n}"]["kv_bytes_received"] for n in (1, 4)}
-            pages = 2 * (1 + 2 + 3 + 4 + 19) + 19  # Each prompt twice, and the longest scored.
-            assert received == {pages * 16 * 3 * 48 * 4}  # Each latent once.
+            # Each prompt is sent twice, and the longest once more for its prompt logprobs.
+            pages = 2 * (1 + 2 + 3 + 4 + 19) + 19
+            # Each latent is transferred once, however many ranks the decode worker has.
+            assert received == {pages * 16 * 3 * 48 * 4}
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
-def test_expert_parallelism(checkpoint, name):
+def test_expert_parallel_shapes_match_transformers(checkpoint, name):
     with Cluster(checkpoint(name)) as cluster:
         start(cluster, EXPERT_SHAPES, overlap_scheduling=True)
         check(cluster, tiny.Reference(checkpoint(name)), EXPERT_SHAPES)
-        # Asked alone, it lands on each replica in turn, while the other three are idle.
+        # A lone request goes to each replica in turn, while the other three are idle.
         together = through(cluster, "tep4", "dep4", PROMPTS, 4, logprobs=2)
         for _ in range(4):
             assert through(cluster, "tep4", "dep4", PROMPTS[2:3], 4, logprobs=2) == together[2:3]

@@ -1,4 +1,4 @@
-"""Seeded nonsense for every route and RPC. FUZZ_ROUNDS and FUZZ_SEED make a longer or other run."""
+"""Seeded fuzzing of every route and RPC. FUZZ_ROUNDS lengthens a run, and FUZZ_SEED varies it."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ import requests
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 
-from pdmesh.handoff import negotiation
+from pdmesh.kv_transfer.protocol import negotiation
 from pdmesh.v1 import (
     bootstrap_pb2,
     decode_pb2,
@@ -29,10 +29,11 @@ from pdmesh.v1.prefill_pb2_grpc import PrefillStub
 from tests.support import tiny
 from tests.support.processes import Cluster, eventually
 
-ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 120)), os.environ.get("FUZZ_SEED", "0")
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 120))
+SEED = os.environ.get("FUZZ_SEED", "0")
 pytestmark = pytest.mark.timeout(180 + ROUNDS)
 
-# None is an address that anything could be dialled at.
+# None of these strings is an address at which a server could be reached.
 TEXTS = [
     "",
     "a",
@@ -46,8 +47,6 @@ TEXTS = [
     "{}",
     "[",
     "auto",
-]
-TEXTS += [
     '{"type": "object"}',
     '{"$ref": "#"}',
     'start: "a"',
@@ -73,15 +72,17 @@ SAMPLING = {
     "top_k": 5,
     "min_p": 0,
     "seed": 1,
-}
-SAMPLING |= {
     "presence_penalty": 0,
     "repetition_penalty": 1.1,
     "logit_bias": {"5": 1},
     "stop": ["a"],
+    "stream": False,
+    "stream_options": {"include_usage": True},
+    "stream_interval": 2,
+    "stop_token_ids": [1],
+    "cache_salt": "",
+    "model": "tiny",
 }
-SAMPLING |= {"stream": False, "stream_options": {"include_usage": True}, "stream_interval": 2}
-SAMPLING |= {"stop_token_ids": [1], "cache_salt": "", "model": "tiny"}
 MESSAGES = [
     {"role": "user", "content": [{"type": "text", "text": "a"}]},
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
@@ -102,78 +103,86 @@ def running(model):
     with Cluster(model) as mesh:
         mesh.processes = [mesh.bootstrap(), mesh.gateway(reasoning_parser="qwen3")]
         for name in ("prefill-0", "decode-0"):
-            own = {"speculative_algorithm": "ngram"} if "decode" in name else {"hold_timeout_s": 1}
-            mesh.processes.append(mesh.worker(name, context_length=400, **own))
+            settings = (
+                {"speculative_algorithm": "ngram"} if "decode" in name else {"hold_timeout_s": 1}
+            )
+            mesh.processes.append(mesh.worker(name, context_length=400, **settings))
         mesh.await_paired("decode-0", "prefill-0")
         yield mesh
 
 
 @pytest.fixture
 def mesh(running, reference):
-    def all_are_well():
+    def all_are_healthy():
         for process in running.processes:
             assert process.popen.poll() is None, process.output[-4000:]
             assert "Traceback" not in process.output
         return True
 
-    all_are_well()
+    all_are_healthy()
     yield running
-    eventually(lambda: all_are_well() and set(running.workers()) == {"prefill-0", "decode-0"})
+    eventually(lambda: all_are_healthy() and set(running.workers()) == {"prefill-0", "decode-0"})
     running.await_idle()
-    all_are_well()
+    all_are_healthy()
     eventually(running.is_ready)
     prompt = tiny.prompt_of(30)
     assert running.tokens(prompt, 4) == reference.greedy(prompt, 4)
 
 
-def places(value):
-    keys = (
-        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    )
+def json_elements(value):
+    """Yields a (container, key) pair for every element of a JSON value, at any depth."""
+    if isinstance(value, dict):
+        keys = value.keys()
+    elif isinstance(value, list):
+        keys = range(len(value))
+    else:
+        return
     for key in keys:
         yield value, key
-        yield from places(value[key])
+        yield from json_elements(value[key])
 
 
-def mutated(chance, body):
+def mutated_json(rng, body):
     body = copy.deepcopy(body)
-    for _ in range(chance.choice([1, 1, 2, 4])):
+    for _ in range(rng.choice([1, 1, 2, 4])):
         if not body:
             break
-        holder, key = chance.choice(list(places(body)))
-        alike = {int: INTEGERS + FLOATS, float: FLOATS, str: TEXTS, bool: [True, False]}
+        container, key = rng.choice(list(json_elements(body)))
+        same_type = {int: INTEGERS + FLOATS, float: FLOATS, str: TEXTS, bool: [True, False]}
         anything = [*INTEGERS, *TEXTS, None, True, [], {}, [[]], [None], {"a": {}}, 10**30, TOOL]
-        if chance.random() < 0.15:
-            del holder[key]
+        if rng.random() < 0.15:
+            del container[key]
         else:
-            pool = alike.get(type(holder[key]), anything) if chance.random() < 0.6 else anything
-            holder[key] = copy.deepcopy(chance.choice(pool))
+            pool = same_type.get(type(container[key]), anything) if rng.random() < 0.6 else anything
+            container[key] = copy.deepcopy(rng.choice(pool))
     return body
 
 
-def garbled(chance, data):
+def garbled(rng, data):
     data = bytearray(data)
-    for _ in range(chance.randint(1, 4)):
-        at = chance.randrange(len(data) + 1)
-        data[at : at + chance.randrange(3)] = chance.randbytes(chance.randrange(3))
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
     return bytes(data)
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_http_bodies(mesh, path):
-    chance, statuses = random.Random(SEED + path), Counter()
+def test_fuzzed_http_bodies_cause_no_server_error(mesh, path):
+    rng = random.Random(SEED + path)
+    statuses = Counter()
     for _ in range(2 * ROUNDS):
-        data = json.dumps(mutated(chance, BODIES[path])).encode()
-        data = garbled(chance, data) if chance.random() < 0.1 else data
+        data = json.dumps(mutated_json(rng, BODIES[path])).encode()
+        data = garbled(rng, data) if rng.random() < 0.1 else data
         response = requests.post(mesh.url + path, data=data, timeout=60)
         assert response.status_code in (200, 400, 404), (data, response.text)
         assert "server_error" not in response.text, (data, response.text)
         statuses[response.status_code] += 1
-    assert statuses[200] > 0 < statuses[400]
+    assert statuses[200] > 0
+    assert statuses[400] > 0
 
 
-def test_http_framing(mesh):
-    chance = random.Random(SEED)
+def test_fuzzed_http_framing_causes_no_server_error(mesh):
+    rng = random.Random(SEED)
     whole = [
         b'POST /detokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 15\r\n\r\n{"tokens": [5]}',
         b"POST /v1/completions HTTP/1.1\r\ntraceparent: 00-1-1-01\r\n"
@@ -181,54 +190,53 @@ def test_http_framing(mesh):
         b"GET /v1/models/%ff%00 HTTP/1.1\r\nAuthorization: Bearer a\r\nHost: [\r\n\r\n",
     ]
     for _ in range(2 * ROUNDS):
-        data = garbled(chance, chance.choice(whole))
+        data = garbled(rng, rng.choice(whole))
         with socket.create_connection(("127.0.0.1", urlsplit(mesh.url).port), 0.05) as connection:
             connection.sendall(data)
-            with contextlib.suppress(TimeoutError, ConnectionResetError):  # It may await the rest.
+            # The gateway may be waiting for the rest of the request.
+            with contextlib.suppress(TimeoutError, ConnectionResetError):
                 assert not connection.recv(12).startswith(b"HTTP/1.1 5"), data
 
 
-def scalar(chance, field):
+def random_scalar(rng, field):
     kind = field.cpp_type
     if kind == FieldDescriptor.CPPTYPE_STRING:
-        text = chance.choice(TEXTS)
+        text = rng.choice(TEXTS)
         return text.encode() if field.type == FieldDescriptor.TYPE_BYTES else text
     if kind in (FieldDescriptor.CPPTYPE_DOUBLE, FieldDescriptor.CPPTYPE_FLOAT):
-        return chance.choice([*FLOATS, float("nan"), float("inf")])
-    if kind in (FieldDescriptor.CPPTYPE_BOOL, FieldDescriptor.CPPTYPE_ENUM):
-        return (
-            chance.randrange(2) == 1
-            if kind == FieldDescriptor.CPPTYPE_BOOL
-            else chance.randrange(6)
-        )
-    return chance.choice(INTEGERS)
+        return rng.choice([*FLOATS, float("nan"), float("inf")])
+    if kind == FieldDescriptor.CPPTYPE_BOOL:
+        return rng.randrange(2) == 1
+    if kind == FieldDescriptor.CPPTYPE_ENUM:
+        return rng.randrange(6)
+    return rng.choice(INTEGERS)
 
 
-def mutate(chance, message):
-    """Changes one field, at any depth."""
+def mutate_message(rng, message):
+    """Changes one field of a protobuf message, at any depth."""
     if not message.DESCRIPTOR.fields:
         return
     present = [field for field, _ in message.ListFields()]
-    field = chance.choice([*message.DESCRIPTOR.fields, *present, *present])
+    field = rng.choice([*message.DESCRIPTOR.fields, *present, *present])
     value = getattr(message, field.name)
-    with contextlib.suppress(ValueError):  # A number that the field can't hold.
-        if chance.random() < 0.1:
+    with contextlib.suppress(ValueError):  # The number may not fit the field.
+        if rng.random() < 0.1:
             message.ClearField(field.name)
         elif field.message_type and field.message_type.GetOptions().map_entry:
             key, entry = field.message_type.fields
-            value[scalar(chance, key)] = scalar(chance, entry)
+            value[random_scalar(rng, key)] = random_scalar(rng, entry)
         elif field.message_type and field.is_repeated:
-            mutate(chance, chance.choice(value) if value and chance.random() < 0.7 else value.add())
+            mutate_message(rng, rng.choice(value) if value and rng.random() < 0.7 else value.add())
         elif field.message_type:
-            mutate(chance, value)
+            mutate_message(rng, value)
         elif field.is_repeated:
-            value.extend([scalar(chance, field)] * chance.choice([1, 1, 50]))
+            value.extend([random_scalar(rng, field)] * rng.choice([1, 1, 50]))
         else:
-            setattr(message, field.name, scalar(chance, field))
+            setattr(message, field.name, random_scalar(rng, field))
 
 
 def valid_messages(mesh):
-    """By type, where to start from; and by service, its servers."""
+    """Returns a valid message of each type to mutate, and each service's server addresses."""
     with grpc.insecure_channel(mesh.address) as channel:
         records = BootstrapStub(channel).ListWorkers(bootstrap_pb2.ListWorkersRequest()).workers
     prefill, decode = sorted(records, key=lambda record: record.info.role)
@@ -236,7 +244,8 @@ def valid_messages(mesh):
     with grpc.insecure_channel(prefill.info.address) as channel:
         (endpoint,) = PrefillStub(channel).Handshake(handshake).agreement.endpoints
     owner, memory = endpoint.metadata.decode().split("@")
-    decode.info.id = decode.info.incarnation = "impostor"  # At the real one's address.
+    # The impostor has the real decode worker's address.
+    decode.info.id = decode.info.incarnation = "impostor"
     prompt = {"token_ids": tiny.prompt_of(40), "sampling": {"temperature": 1}}
     choices = [{"incarnation": prefill.info.incarnation}]
     messages = [
@@ -261,41 +270,50 @@ def valid_messages(mesh):
 
 
 FILES = [bootstrap_pb2, decode_pb2, inference_pb2, prefill_pb2, transport_pb2, worker_pb2]
-METHODS = [m for f in FILES for s in f.DESCRIPTOR.services_by_name.values() for m in s.methods]
-ANSWERS = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "UNAVAILABLE", "ABORTED", "RESOURCE_EXHAUSTED"}
-ANSWERS |= {"FAILED_PRECONDITION", "OUT_OF_RANGE"}
+SERVICES = [service for file in FILES for service in file.DESCRIPTOR.services_by_name.values()]
+METHODS = [method for service in SERVICES for method in service.methods]
+ALLOWED_CODES = {
+    "OK",
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "UNAVAILABLE",
+    "ABORTED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "OUT_OF_RANGE",
+}
 
 
 @pytest.mark.parametrize(
     "method", [m for m in METHODS if m.name != "Drain"], ids=lambda method: method.full_name
 )
-def test_rpcs(mesh, method):
-    chance, kind = (
-        random.Random(SEED + method.full_name),
-        message_factory.GetMessageClass(method.input_type),
-    )
-    starts, servers = valid_messages(mesh)
+def test_fuzzed_rpcs_end_with_an_expected_status(mesh, method):
+    rng = random.Random(SEED + method.full_name)
+    kind = message_factory.GetMessageClass(method.input_type)
+    templates, servers = valid_messages(mesh)
     is_endless = method.name.startswith(("Watch", "Follow"))
-    answers = ANSWERS | {"DEADLINE_EXCEEDED"} if is_endless else ANSWERS
+    allowed_codes = ALLOWED_CODES | {"DEADLINE_EXCEEDED"} if is_endless else ALLOWED_CODES
+    is_complex = len(kind.DESCRIPTOR.fields) > 1 or kind in templates
+    rounds = 3 * ROUNDS if is_complex else ROUNDS
     with contextlib.ExitStack() as stack:
         addresses = servers[method.containing_service.name]
         channels = [stack.enter_context(grpc.insecure_channel(address)) for address in addresses]
         path = f"/{method.containing_service.full_name}/{method.name}"
-        for _ in range(ROUNDS * (3 if len(kind.DESCRIPTOR.fields) > 1 or kind in starts else 1)):
-            sent = [copy.deepcopy(starts.get(kind, kind()))]
-            for _ in range(chance.choice([1, 1, 2, 5])):
-                mutate(chance, sent[0])
-            for _ in range(chance.randrange(3) if method.client_streaming else 0):
-                sent.append(chance.choice([kind(), copy.deepcopy(sent[0])]))
-                mutate(chance, sent[-1])
-            start = chance.choice(channels).stream_stream(path, kind.SerializeToString)
+        for _ in range(rounds):
+            sent = [copy.deepcopy(templates.get(kind, kind()))]
+            for _ in range(rng.choice([1, 1, 2, 5])):
+                mutate_message(rng, sent[0])
+            for _ in range(rng.randrange(3) if method.client_streaming else 0):
+                sent.append(rng.choice([kind(), copy.deepcopy(sent[0])]))
+                mutate_message(rng, sent[-1])
+            start = rng.choice(channels).stream_stream(path, kind.SerializeToString)
             call = start(iter(sent), timeout=0.02 if is_endless else 60)
             with contextlib.suppress(grpc.RpcError):
                 list(call)
-            assert call.code().name in answers, (str(sent)[:2000], call.details())
+            assert call.code().name in allowed_codes, (str(sent)[:2000], call.details())
 
 
-def test_drain_with_fields_that_it_does_not_know_ends_each_worker_well(running):
+def test_a_drain_request_with_unknown_fields_still_drains_each_worker(running):
     for worker in running.workers().values():
         with grpc.insecure_channel(worker["address"]) as channel:
             channel.unary_unary("/pdmesh.v1.Worker/Drain")(b"\x08\x01\x12\x03abc", timeout=60)

@@ -1,4 +1,4 @@
-"""After each fault the answers equal an undisturbed run's, and the pools are at baseline."""
+"""Faults during a handoff. After each, answers equal an undisturbed run's and no page leaks."""
 
 import signal
 import time
@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tiny
-from tests.support.fault_mesh import Faulty
+from tests.support.fault_mesh import FaultyMesh
 from tests.support.needs import need_transport, quick
 from tests.support.processes import events, eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(100)
-
 
 USUAL = ["mooncake_tcp", "nixl-tcp", "grpc-staged"]
 VARIANTS = quick([*USUAL, "nixl-direct", "grpc-direct"], *USUAL)
@@ -20,11 +19,11 @@ VARIANTS = quick([*USUAL, "nixl-direct", "grpc-direct"], *USUAL)
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def running(request, model, tmp_path_factory):
-    transport, _, way = request.param.partition("-")
+    transport, _, variant = request.param.partition("-")
     need_transport(transport)
-    env = {"UCX_TLS": "tcp"} if way == "tcp" else {}
-    with Faulty(model, tmp_path_factory.mktemp("faults"), transport, **env) as mesh:
-        mesh.begin(kv_layout="hnd" if way == "staged" else "nhd")
+    env = {"UCX_TLS": "tcp"} if variant == "tcp" else {}
+    with FaultyMesh(model, tmp_path_factory.mktemp("faults"), transport, **env) as mesh:
+        mesh.start_all(kv_layout="hnd" if variant == "staged" else "nhd")
         mesh.reads_need_the_peer = request.param != "nixl-direct"
         yield mesh
 
@@ -36,15 +35,15 @@ def mesh(running, reference):
     running.thaw()
     running.await_idle()
     running.await_paired("decode-0", "prefill-0")
-    computed = running.count("decode", "prompt_tokens_computed")
+    computed = running.worker_field("decode", "prompt_tokens_computed")
     prompts = [tiny.prompt_of(40, seed) for seed in range(10)]
     assert running.tokens_at_once(prompts, 8) == [reference.greedy(p, 8) for p in prompts]
-    assert running.count("decode", "prompt_tokens_computed") == computed
+    assert running.worker_field("decode", "prompt_tokens_computed") == computed
     assert "Traceback" not in running.decode.output + running.prefill.output
 
 
-def test_spoiled_bytes_change_the_answer(mesh, reference):
-    """So the comparisons with transformers do depend on what the transport delivered."""
+def test_corrupted_kv_bytes_change_the_answer(mesh, reference):
+    """This shows that the comparisons with transformers depend on the transferred bytes."""
     expected = reference.greedy(PROMPT, 8)
     with mesh.fault("spoil"):
         found = mesh.tokens(PROMPT, 8)
@@ -52,102 +51,107 @@ def test_spoiled_bytes_change_the_answer(mesh, reference):
     assert found[1:] != expected[1:]
 
 
-def test_a_failed_read_is_tried_again_and_bans_nobody(mesh, reference):
-    before = mesh.count("decode", "handoffs_failed")
+def test_a_failed_read_is_retried_on_the_same_prefill_worker(mesh, reference):
+    before = mesh.worker_field("decode", "handoffs_failed")
     with mesh.fault("fail"):
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
-    assert mesh.count("decode", "handoffs_failed") == before + 1
+    assert mesh.worker_field("decode", "handoffs_failed") == before + 1
 
 
-def test_chunks_move_while_later_ones_are_computed(mesh):
+def test_kv_chunks_are_transferred_while_later_chunks_are_computed(mesh):
     def progress():
         workers = mesh.workers()
-        return workers["decode-0"]["kv_bytes_received"], workers["prefill-0"][
-            "prompt_tokens_computed"
-        ]
+        bytes_received = workers["decode-0"]["kv_bytes_received"]
+        tokens_computed = workers["prefill-0"]["prompt_tokens_computed"]
+        return bytes_received, tokens_computed
 
-    received, computed = progress()
+    received_before, computed_before = progress()
+
+    def progress_once_bytes_arrive():
+        received, computed = progress()
+        return (received, computed) if received > received_before else None
+
     with mesh.fault("stuck", 128), mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=2):
-        now = eventually(lambda: (now := progress())[0] > received and now)
-    assert now[1] < computed + 250
+        _, computed = eventually(progress_once_bytes_arrive)
+    assert computed < computed_before + 250
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_during_prefill_stops_both_sides(mesh, stream):
-    computed = mesh.count("prefill", "prompt_tokens_computed")
+def test_a_disconnect_during_prefill_aborts_the_request_on_both_workers(mesh, stream):
+    computed = mesh.worker_field("prefill", "prompt_tokens_computed")
     with mesh.fault("stuck", 32):
         with mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=6, stream=stream):
-            eventually(lambda: mesh.count("prefill", "pages_in_use"))
-        eventually(lambda: mesh.count("prefill", "requests_active") == 0, timeout_s=10)
+            eventually(lambda: mesh.worker_field("prefill", "pages_in_use"))
+        eventually(lambda: mesh.worker_field("prefill", "requests_active") == 0, timeout_s=10)
     mesh.await_idle()
-    assert mesh.count("prefill", "prompt_tokens_computed") < computed + 250
+    assert mesh.worker_field("prefill", "prompt_tokens_computed") < computed + 250
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_during_decode_or_in_the_queue_frees_its_place(mesh, stream):
+def test_a_disconnect_during_decode_or_in_the_queue_frees_the_request(mesh, stream):
     with mesh.fault("slow"), mesh.connect_and_ask([5], max_tokens=250, stream=stream) as first:
-        eventually(lambda: mesh.count("decode", "pages_in_use"))
+        eventually(lambda: mesh.worker_field("decode", "pages_in_use"))
         with mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=6):
-            eventually(lambda: mesh.count("decode", "requests_active") == 2)
-        eventually(lambda: mesh.count("decode", "requests_active") == 1, timeout_s=4)
+            eventually(lambda: mesh.worker_field("decode", "requests_active") == 2)
+        eventually(lambda: mesh.worker_field("decode", "requests_active") == 1, timeout_s=4)
         first.close()
-        # Left to finish, it would take over 12 s.
-        eventually(lambda: mesh.count("decode", "pages_in_use") == 0, timeout_s=4)
+        # If it were left to finish, the request would take over 12 s.
+        eventually(lambda: mesh.worker_field("decode", "pages_in_use") == 0, timeout_s=4)
 
 
-def test_pages_that_an_abandoned_read_can_reach_go_to_nobody(mesh, reference):
+def test_the_pages_of_an_abandoned_read_are_quarantined_until_it_lands(mesh, reference):
     other = tiny.prompt_of(240)
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
         with mesh.connect_and_ask(PROMPT):
             mesh.await_held_read()
-        eventually(lambda: mesh.count("decode", "pages_quarantined") == 2)
-        # This one needs the whole pool, and so must wait for the read to land.
+        eventually(lambda: mesh.worker_field("decode", "pages_quarantined") == 2)
+        # This request needs the whole pool, and so must wait for the read to land.
         answer = pool.submit(mesh.tokens, other, 10)
-        eventually(lambda: mesh.count("decode", "requests_active") == 1)
-        assert mesh.count("decode", "pages_in_use") == 0
+        eventually(lambda: mesh.worker_field("decode", "requests_active") == 1)
+        assert mesh.worker_field("decode", "pages_in_use") == 0
     assert answer.result() == reference.greedy(other, 10)
 
 
-def test_a_read_after_prefill_has_let_go_is_never_used(mesh, reference):
+def test_kv_read_after_the_prefill_hold_timeout_is_never_used(mesh, reference):
     with mesh.fault("hold"):
         stream = mesh.request(PROMPT, 8, stream=True)
-        eventually(lambda: mesh.count("prefill", "pages_in_use") == 0)
+        eventually(lambda: mesh.worker_field("prefill", "pages_in_use") == 0)
         mesh.post("/flush_cache")
     assert streamed_ids(stream) == reference.greedy(PROMPT, 8)
     assert "hold_timeout_s" in mesh.prefill.output
 
 
-def test_prefill_killed_during_a_read_and_restarted_on_its_port(mesh, reference):
-    port = mesh.count("prefill", "address").rpartition(":")[2]
+def test_a_prefill_worker_killed_during_a_read_is_covered_and_can_restart_on_its_port(
+    mesh, reference
+):
+    port = mesh.worker_field("prefill", "address").rpartition(":")[2]
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
         answer = pool.submit(mesh.with_fallback.tokens, PROMPT, 8)
         mesh.await_held_read()
         mesh.prefill.popen.kill()
         assert answer.result() == reference.greedy(PROMPT, 8)
         eventually(lambda: not mesh.is_ready(), timeout_s=5)
-        assert mesh.count("decode", "pages_quarantined") == 2
+        assert mesh.worker_field("decode", "pages_quarantined") == 2
     mesh.start_prefill(port=port)
 
 
-def test_prefill_frozen_in_a_read_and_thawed_after_the_pool_has_filled_changes_nothing(
-    mesh, reference
-):
+def test_a_late_read_from_a_thawed_prefill_worker_corrupts_no_other_request(mesh, reference):
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
         answer = pool.submit(mesh.with_fallback.tokens, PROMPT, 8)
         mesh.await_held_read()
         mesh.prefill.send(signal.SIGSTOP)
     assert answer.result() == reference.greedy(PROMPT, 8)
     decode = mesh.workers()["decode-0"]
-    assert decode["pages_quarantined"] == 2 * mesh.reads_need_the_peer
-    # Its prompt fills the pages left, and its answer waits until the read has landed.
+    assert decode["pages_quarantined"] == (2 if mesh.reads_need_the_peer else 0)
+    # The next prompt fills the remaining pages, and its answer waits until the read has landed.
     left = decode["pages_total"] - decode["pages_quarantined"]
     other = tiny.prompt_of(left * decode["page_size"] - 8, seed=1)
     with mesh.fault("stuck", len(other)):
         stream = events(mesh.with_fallback.request(other, 8, stream=True))
         first = next(stream)
-        assert mesh.count("decode", "pages_in_use") == left
+        assert mesh.worker_field("decode", "pages_in_use") == left
         mesh.prefill.send(signal.SIGCONT)
-        eventually(lambda: mesh.count("decode", "pages_quarantined") == 0)
+        eventually(lambda: mesh.worker_field("decode", "pages_quarantined") == 0)
     assert streamed_ids([first, *stream]) == reference.greedy(other, 8)
 
 
@@ -155,33 +159,34 @@ def test_reads_that_keep_failing_open_a_breaker_which_closes_by_itself(mesh):
     with mesh.fault("down"):
         response = mesh.request(PROMPT, 8, stream=True)
         eventually(lambda: not mesh.is_ready(), timeout_s=5)
-        (pairing,) = mesh.count("decode", "pairings")
-        assert (pairing["state"], "injected" in pairing["reason"]) == ("suspended", True)
+        (pairing,) = mesh.worker_field("decode", "pairings")
+        assert pairing["state"] == "suspended"
+        assert "injected" in pairing["reason"]
         response.close()
 
 
 def test_a_draining_prefill_worker_outlives_the_reads_of_its_memory(mesh, reference):
-    failed = mesh.count("decode", "handoffs_failed")
+    failed = mesh.worker_field("decode", "handoffs_failed")
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
         answer = pool.submit(mesh.tokens, PROMPT, 8)
         mesh.await_held_read()
         mesh.prefill.send(signal.SIGTERM)
-        eventually(lambda: mesh.count("prefill", "state") == "draining")
+        eventually(lambda: mesh.worker_field("prefill", "state") == "draining")
         time.sleep(0.5)
         assert mesh.request(PROMPT, 8).status_code == 503
         assert mesh.prefill.popen.poll() is None
     assert answer.result() == reference.greedy(PROMPT, 8)
     assert mesh.prefill.wait() == 0
-    assert mesh.count("decode", "handoffs_failed") == failed
+    assert mesh.worker_field("decode", "handoffs_failed") == failed
     mesh.start_prefill()
 
 
 @pytest.mark.slow
-def test_a_request_that_is_aborted_in_a_transfer_before_prefill_dies_holds_nothing(mesh):
+def test_an_abort_during_a_transfer_and_then_a_prefill_death_leak_no_page(mesh):
     with mesh.fault("hold"):
         with mesh.connect_and_ask(PROMPT):
             mesh.await_held_read()
-        eventually(lambda: mesh.count("decode", "pages_quarantined"))
+        eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
         mesh.prefill.popen.kill()
         mesh.prefill.wait()
     eventually(lambda: "prefill-0" not in mesh.workers())
@@ -190,12 +195,12 @@ def test_a_request_that_is_aborted_in_a_transfer_before_prefill_dies_holds_nothi
 
 
 @pytest.mark.slow
-def test_prefill_restarted_again_and_again_during_handshakes_harms_nobody(mesh):
-    port = mesh.count("prefill", "address").rpartition(":")[2]
+def test_repeated_prefill_restarts_during_handshakes_leave_the_mesh_healthy(mesh):
+    port = mesh.worker_field("prefill", "address").rpartition(":")[2]
     for _ in range(4):
         mesh.prefill.popen.kill()
         mesh.prefill.wait()
-        with mesh.fault("hold"):  # The handshake's test read.
+        with mesh.fault("hold"):  # This holds the handshake's test read.
             mesh.start_prefill(port=port)
             mesh.await_held_read()
             mesh.prefill.popen.kill()
@@ -204,32 +209,33 @@ def test_prefill_restarted_again_and_again_during_handshakes_harms_nobody(mesh):
 
 
 @pytest.mark.slow
-def test_when_decode_dies_in_a_handoff_prefill_lets_go_at_once(mesh):
+def test_prefill_frees_its_pages_at_once_when_decode_dies_in_a_handoff(mesh):
     with ThreadPoolExecutor() as pool, mesh.fault("hold"):
         response = pool.submit(mesh.request, PROMPT, 8)
         mesh.await_held_read()
-        failed = mesh.count("prefill", "handoffs_failed")
+        failed = mesh.worker_field("prefill", "handoffs_failed")
         mesh.decode.popen.kill()
         assert response.result().status_code == 503
         mesh.await_idle()
-        assert mesh.count("prefill", "handoffs_failed") == failed  # It was no timeout.
-    mesh.decode = mesh.worker("decode-0", max_total_tokens=256, **mesh.common)
+        # A release by `hold_timeout_s` would have counted as a failed handoff.
+        assert mesh.worker_field("prefill", "handoffs_failed") == failed
+    mesh.decode = mesh.worker("decode-0", max_total_tokens=256, **mesh.worker_options)
 
 
-def test_with_checksums_spoiled_bytes_are_never_decoded_from(model, reference, tmp_path):
-    with Faulty(model, tmp_path, "grpc") as mesh:
-        mesh.begin(kv_checksum=True, kv_layout="vectorized_5d", page_size=8)
+def test_checksums_keep_corrupted_kv_from_being_used(model, reference, tmp_path):
+    with FaultyMesh(model, tmp_path, "grpc") as mesh:
+        mesh.start_all(kv_checksum=True, kv_layout="vectorized_5d", page_size=8)
         with mesh.fault("spoil"):
             assert mesh.with_fallback.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
         assert "the checksum of tokens 0 to 32 from rank 0 doesn't match" in mesh.decode.output
-        assert mesh.count("decode", "fallbacks")["local_prefill"] == 1
+        assert mesh.worker_field("decode", "fallbacks")["local_prefill"] == 1
         mesh.await_idle()
 
 
 @pytest.mark.slow
 def test_a_worker_whose_pool_is_stuck_in_quarantine_exits_to_be_restarted(model, tmp_path):
-    with Faulty(model, tmp_path, "grpc") as mesh:
-        mesh.begin(chunk_tokens=256, transfer_timeout_s=1)
+    with FaultyMesh(model, tmp_path, "grpc") as mesh:
+        mesh.start_all(chunk_tokens=256, transfer_timeout_s=1)
         with mesh.fault("hold"):
             assert mesh.request(tiny.prompt_of(200), 8).status_code == 503
             assert mesh.decode.wait() == 1

@@ -1,4 +1,4 @@
-"""Too many requests, and clients that are slow or send too much."""
+"""Overload: too many requests, and clients that are slow or send too much."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from pdmesh import client as sdk
 from pdmesh.v1.inference_pb2 import GenerateRequest
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny
-from tests.support.fault_mesh import Faulty
+from tests.support.fault_mesh import FaultyMesh
 from tests.support.processes import Client, eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(20)
@@ -22,13 +22,15 @@ PROMPT = tiny.prompt_of(20)
 
 @pytest.fixture(scope="module")
 def running(model, tmp_path_factory):
-    with Faulty(model, tmp_path_factory.mktemp("faults"), "grpc") as mesh:
+    with FaultyMesh(model, tmp_path_factory.mktemp("faults"), "grpc") as mesh:
         mesh.bootstrap()
         mesh.gateway(local_prefill="fallback")
-        mesh.roomy = Client(mesh.url)
+        mesh.with_large_queue = Client(mesh.url)
         mesh.gateway(local_prefill="fallback", max_queued_requests=1, client_timeout_s=2)
-        mesh.worker("decode-0", max_running_requests=2, max_queued_requests=3, **mesh.common)
-        eventually(lambda: mesh.is_ready() and mesh.roomy.is_ready())
+        mesh.worker(
+            "decode-0", max_running_requests=2, max_queued_requests=3, **mesh.worker_options
+        )
+        eventually(lambda: mesh.is_ready() and mesh.with_large_queue.is_ready())
         yield mesh
 
 
@@ -54,30 +56,32 @@ def is_cut_off(connection):
     return True
 
 
-@pytest.mark.parametrize(("through", "places"), [("this gateway", 3), ("the worker", 5)])
-def test_a_full_queue_refuses_and_those_in_it_finish(mesh, reference, through, places):
-    client = mesh if through == "this gateway" else mesh.roomy
+@pytest.mark.parametrize(("full_queue", "capacity"), [("this gateway", 3), ("the worker", 5)])
+def test_a_full_queue_refuses_new_requests_and_the_queued_ones_finish(
+    mesh, reference, full_queue, capacity
+):
+    client = mesh if full_queue == "this gateway" else mesh.with_large_queue
     with contextlib.ExitStack() as stack, mesh.fault("stuck"):
-        pool = stack.enter_context(ThreadPoolExecutor(places))
+        pool = stack.enter_context(ThreadPoolExecutor(capacity))
         admitted = []
-        for count in range(1, places + 1):
+        for count in range(1, capacity + 1):
             admitted.append(pool.submit(client.request, PROMPT, 8, stream=True))
-            eventually(lambda count=count: mesh.count("decode", "requests_active") == count)
+            eventually(lambda count=count: mesh.worker_field("decode", "requests_active") == count)
         refused = client.request(PROMPT, 8)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert refused.json()["error"]["type"] == "rate_limit_error"
         assert "max_queued_requests" in refused.text
 
         address = client.get("/mesh").json()["grpc"]
-        with sdk.Client(address) as own, pytest.raises(sdk.OverloadedError) as raised:
-            own.generate(PROMPT)
+        with sdk.Client(address) as grpc_client, pytest.raises(sdk.OverloadedError) as raised:
+            grpc_client.generate(PROMPT)
         assert raised.value.retry_after_s == 1
         assert client.is_ready()
-    assert [streamed_ids(a.result()) for a in admitted] == [reference.greedy(PROMPT, 8)] * places
+    assert [streamed_ids(a.result()) for a in admitted] == [reference.greedy(PROMPT, 8)] * capacity
 
 
-def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(mesh, reference):
-    # Far more than the sockets between them can buffer.
+def test_an_http_client_that_stops_reading_blocks_nobody_and_is_disconnected(mesh, reference):
+    # The response is far larger than the sockets between the gateway and the client can buffer.
     request = {"prompt": [PROMPT * 200] * 2, "max_tokens": 90, "logprobs": 20, "echo": True}
     body = json.dumps(request | {"stream": True, "ignore_eos": True}).encode()
     cancelled = mesh.metric("pdmesh_answers_total", outcome="cancelled")
@@ -92,7 +96,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(mesh, refere
         )
 
 
-def test_so_is_a_grpc_client(mesh):
+def test_a_grpc_client_that_stops_reading_is_disconnected(mesh):
     aborted = mesh.metric("pdmesh_request_errors_total", code="aborted")
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     request = GenerateRequest(token_ids=PROMPT, logprobs=20, ignore_eos=True, max_tokens=2000)
@@ -105,12 +109,13 @@ def test_so_is_a_grpc_client(mesh):
         )
 
 
-def test_clients_that_never_finish_asking_take_no_place_and_are_cut_off(mesh, reference):
+def test_clients_that_never_finish_sending_use_no_capacity_and_are_disconnected(mesh, reference):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+    unfinished = [b"", head, head + b"Content-Length: 9\r\n\r\n{"]
     with contextlib.ExitStack() as stack:
         connections = [stack.enter_context(connect(mesh)) for _ in range(9)]
         for index, connection in enumerate(connections):
-            connection.sendall([b"", head, head + b"Content-Length: 9\r\n\r\n{"][index % 3])
+            connection.sendall(unfinished[index % len(unfinished)])
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
         assert all(map(is_cut_off, connections))
 
@@ -123,7 +128,7 @@ def test_clients_that_never_finish_asking_take_no_place_and_are_cut_off(mesh, re
     ],
     ids=["headers", "body"],
 )
-def test_what_would_be_too_large_is_refused_before_it_has_arrived(mesh, sent, status):
+def test_oversized_headers_and_bodies_are_refused_before_they_have_arrived(mesh, sent, status):
     with connect(mesh) as connection:
         connection.sendall(sent)
         assert connection.recv(12) == b"HTTP/1.1 " + status
@@ -142,6 +147,7 @@ def test_what_would_be_too_large_is_refused_before_it_has_arrived(mesh, sent, st
     ],
     ids=range(7),
 )
-def test_each_limit_says_what_it_is(mesh, body, reason):
+def test_a_body_over_a_limit_gets_an_error_that_names_the_limit(mesh, body, reason):
     response = requests.post(mesh.url + "/v1/completions", data=body, timeout=30)
-    assert (response.status_code, reason in response.json()["error"]["message"]) == (400, True)
+    assert response.status_code == 400
+    assert reason in response.json()["error"]["message"]

@@ -1,4 +1,4 @@
-"""Compiles what published models' shapes would launch, for a GPU that needn't be here."""
+"""Compiles the Triton kernels at published models' shapes, for a GPU that needn't be present."""
 
 import argparse
 import itertools
@@ -11,15 +11,16 @@ from triton.runtime.jit import create_function_from_signature
 
 from pdmesh.kernels.gpu.kernels import TritonKernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
-from pdmesh.kv.pool import KvPool
-from pdmesh.kv.spans import Span
+from pdmesh.kv.memory import KvMemory
+from pdmesh.kv.spans import TokenSpan
 from pdmesh.kv.views import Copy, Slab
 
-# With the bytes of shared memory that a program may have there.
+# Each target comes with the bytes of shared memory that a program may use on it.
 TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
 }
+# Each model has its number of query heads, and its cache group.
 SHAPES = {
     "llama": (32, CacheGroup(1, 8, 128, 128)),
     "smollm2": (9, CacheGroup(1, 3, 64, 64)),
@@ -29,7 +30,7 @@ SHAPES = {
 }
 
 
-def compiler(target, shared_bytes):
+def compiling_launch(target, shared_bytes):
     backend = make_backend(target)
 
     def launch(kernel, grid, *values, **sizes):
@@ -43,24 +44,21 @@ def compiler(target, shared_bytes):
     return launch
 
 
-def use(kernels, shape, layout, kv_dtype):
+def launch_every_kernel(kernels, shape, layout, kv_dtype):
     heads, group = SHAPES[shape]
-    pool = KvPool(Geometry(16, layout, kv_dtype, (group,)), [4], kernels.device)
+    kv_memory = KvMemory(Geometry(16, layout, kv_dtype, (group,)), [4], kernels.device)
+    cache = kv_memory.layers[0][0]
     for rows in (1, 40):
-        q, k, v = (
-            torch.zeros(rows, *size, dtype=kernels.dtype)
-            for size in [
-                (heads, group.key_dim),
-                (group.num_heads, group.key_dim),
-                (group.num_heads, group.value_dim),
-            ]
-        )
-        attention = kernels.attention([Span(0, rows, [range(4)])], 16)
-        attention.write(pool.layers[0][0], k, None if group.kind is GroupKind.LATENT else v)
-        attention.attend(pool.layers[0][0], q, 0.1, q[0, :, 0].clone() if group.window else None)
+        q = torch.zeros(rows, heads, group.key_dim, dtype=kernels.dtype)
+        k = torch.zeros(rows, group.num_heads, group.key_dim, dtype=kernels.dtype)
+        v = torch.zeros(rows, group.num_heads, group.value_dim, dtype=kernels.dtype)
+        sinks = q[0, :, 0].clone() if group.window else None
+        attention = kernels.attention([TokenSpan(0, rows, [range(4)])], 16)
+        attention.write(cache, k, None if group.kind is GroupKind.LATENT else v)
+        attention.attend(cache, q, 0.1, sinks)
     kernels.rotate(kernels.rms_norm(q, q[0, 0], 1e-6), q[:, 0, :64])
     kernels.gated_linear(torch.zeros(4096, group.key_dim))(q[:, 0])
-    for view, scales in zip(pool.views[0], pool.scales[0], strict=True):
+    for view, scales in zip(kv_memory.views[0], kv_memory.scales[0], strict=True):
         kernels.copy_tokens([Copy(Slab(view, [0], 0, 9), Slab(view, [1], 0, 9), scales)])
 
 
@@ -77,8 +75,8 @@ def main():
     for shape, layout, kv_dtype in cases:
         dtype = torch.float32 if kv_dtype is KvDtype.FLOAT32 else torch.bfloat16
         kernels = TritonKernels(torch.device("cpu"), dtype)
-        kernels.launch = compiler(*TARGETS[args.target])
-        use(kernels, shape, layout, kv_dtype)
+        kernels.launch = compiling_launch(*TARGETS[args.target])
+        launch_every_kernel(kernels, shape, layout, kv_dtype)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""These run on a GPU under `make test-gpu`, and otherwise on the CPU in Triton's interpreter."""
+"""These tests run on a GPU under `make test-gpu`, and otherwise in Triton's interpreter."""
 
 import importlib.util
 import os
@@ -10,7 +10,7 @@ from tests.support.needs import need
 
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # It is read when a kernel is defined.
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined.
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def device():
 
 @pytest.fixture
 def half(device):
-    """The interpreter has no bfloat16 arithmetic."""
+    """The 16-bit type to test. Triton's interpreter has no bfloat16 arithmetic."""
     return torch.bfloat16 if ON_GPU else torch.float16
 
 

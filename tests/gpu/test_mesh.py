@@ -1,4 +1,4 @@
-"""Real workers on the Triton kernels, with their pools on the device."""
+"""Real workers on the Triton kernels, with their KV caches on the device."""
 
 import pytest
 
@@ -7,13 +7,19 @@ from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
 from tests.support.parity import check_parity
 from tests.support.processes import Up
 
-UNLIKE = {"decode__page_size": 8, "decode__kv_layout": "vectorized_5d", "decode__kv_checksum": True}
+HETEROGENEOUS = {
+    "decode__page_size": 8,
+    "decode__kv_layout": "vectorized_5d",
+    "decode__kv_checksum": True,
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("geometry", [{}, UNLIKE], ids=["direct", "staged"])
+@pytest.mark.parametrize("geometry", [{}, HETEROGENEOUS], ids=["direct", "staged"])
 @pytest.mark.parametrize("transport", DISTINCT_TRANSPORTS)
-def test_greedy_tokens_equal_transformers(model, reference, device, transport, geometry):
+def test_greedy_tokens_on_the_triton_kernels_equal_transformers(
+    model, reference, device, transport, geometry
+):
     need_transport(transport)
     shared = {
         "device": device,
@@ -22,13 +28,17 @@ def test_greedy_tokens_equal_transformers(model, reference, device, transport, g
         "max_total_tokens": 4096,
     }
     settings = {f"workers__{key}": value for key, value in shared.items()} | geometry
-    lengths, count = ([1, 17], 3) if device.type == "cpu" else ([1, 16, 17, 300, 1000], 20)
+    is_interpreted = device.type == "cpu"  # Triton's interpreter is slow.
+    lengths = [1, 17] if is_interpreted else [1, 16, 17, 300, 1000]
+    max_tokens = 3 if is_interpreted else 20
     with Up(model, "--transport", transport, **settings) as mesh:
-        check_parity(mesh, reference, transport, list(map(tiny.prompt_of, lengths)), count)
+        check_parity(mesh, reference, transport, list(map(tiny.prompt_of, lengths)), max_tokens)
         assert {worker["kernels"] for worker in mesh.workers().values()} == {"triton"}
 
 
-def test_bfloat16_is_a_gpus_default_and_stays_close(model, reference, device):
+def test_bfloat16_is_a_gpus_default_and_its_logprobs_stay_close_to_transformers(
+    model, reference, device
+):
     if device.type == "cpu":
         pytest.skip("the interpreter has no bfloat16 arithmetic")
     prompt = tiny.prompt_of(100)

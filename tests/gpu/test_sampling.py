@@ -7,17 +7,17 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from pdmesh.engine.batch_sampler import Draw, sample_batch
-from pdmesh.engine.grammars import Grammars
-from pdmesh.engine.runner import Runner
-from pdmesh.engine.sampler import sample
-from pdmesh.engine.sampling import Sampling
-from pdmesh.engine.steps import Batch, Entry
-from pdmesh.kv.spans import Span
+from pdmesh.engine.runner.batch_sampler import Draw, sample_batch
+from pdmesh.engine.runner.model_runner import ModelRunner
+from pdmesh.engine.runner.sampler import sample
+from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
+from pdmesh.kv.spans import TokenSpan
+from pdmesh.sampling.grammars import Grammars
+from pdmesh.sampling.params import SamplingParams
 from tests.support import tiny
 from tests.support.loaded import Loaded
 
-WIDTH = 500
+VOCAB_SIZE = 500
 CHOICES = {
     "temperature": [0, 0.3, 1, 2],
     "top_k": [0, 0, 1, 20, 9999],
@@ -31,60 +31,67 @@ CHOICES = {
 }
 
 
-def same_tokens(found, expected):
+def logprobs_of(token):
+    return [token.logprob, *(other.logprob for other in token.top)]
+
+
+def assert_same_tokens(found, expected):
     assert [token.id for token in found] == [token.id for token in expected]
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.HasField("logprob") == theirs.HasField("logprob")
         assert [other.id for other in ours.top] == [other.id for other in theirs.top]
-        logprobs = [[x.logprob for x in (token, *token.top)] for token in (ours, theirs)]
-        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+        assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), abs=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_any_mix_of_settings(device, seed):
-    chance, logits, draws = random.Random(seed), torch.randn(200, WIDTH) * 2, []
-    for row in chance.sample(range(200), 150):
-        own = {name: chance.choice(values) for name, values in CHOICES.items()}
-        sampling = Sampling(**own, seed=row, answer_start=100)
-        allowed = np.arange(WIDTH) % 3 == 0 if chance.random() < 0.3 else None
-        draws.append(Draw(row, sampling, seed, chance.choices(range(WIDTH), k=300), allowed))
+def test_batched_sampling_matches_row_sampling_for_any_mix_of_parameters(device, seed):
+    rng = random.Random(seed)
+    logits = torch.randn(200, VOCAB_SIZE) * 2
+    draws = []
+    for row in rng.sample(range(200), 150):
+        parameters = {name: rng.choice(values) for name, values in CHOICES.items()}
+        sampling = SamplingParams(**parameters, seed=row, answer_start=100)
+        allowed = np.arange(VOCAB_SIZE) % 3 == 0 if rng.random() < 0.3 else None
+        draws.append(Draw(row, sampling, seed, rng.choices(range(VOCAB_SIZE), k=300), allowed))
     expected = [
         sample(logits[row], *rest, None if allowed is None else torch.from_numpy(allowed))
         for row, *rest, allowed in draws
     ]
-    same_tokens(sample_batch(logits.to(device), draws), expected)
+    assert_same_tokens(sample_batch(logits.to(device), draws), expected)
 
 
-def test_guesses_grammars_and_scored_prompts(model, reference, device):
-    prompt, outcomes = tiny.prompt_of(9), []
-    right = reference.greedy(prompt, 3)
-    letters = Sampling(grammar=LLMatcher.grammar_from_regex("[a-c]+"), answer_start=9)
-    cases = [
-        (Sampling(logprobs=2), right),
-        (Sampling(), [right[0], 5, right[2]]),
+def test_batched_sampling_matches_row_sampling_for_drafts_grammars_and_scored_prompts(
+    model, reference, device
+):
+    prompt = tiny.prompt_of(9)
+    answer = reference.greedy(prompt, 3)
+    letters = SamplingParams(grammar=LLMatcher.grammar_from_regex("[a-c]+"), answer_start=9)
+    samplings_and_drafts = [
+        (SamplingParams(logprobs=2), answer),
+        (SamplingParams(), [answer[0], 5, answer[2]]),
         (letters, [reference.tokenizer.encode(x)[0] for x in "a!b"]),
-        (Sampling(grammar=letters.grammar, answer_start=0), []),
+        (SamplingParams(grammar=letters.grammar, answer_start=0), []),  # The prompt breaks it.
     ]
-    for place, in_batches in [("cpu", False), (str(device), True)]:
-        loaded = Loaded(model, device=place, dtype="float32", attention_backend="torch")
-        runner = Runner(loaded.model, loaded.pool, Grammars(model, tiny.VOCAB_SIZE))
-        runner._in_batches = in_batches
-        entries = [
-            Entry(
-                Span(0, 9 + len(guesses), [[i]], True, len(guesses)),
-                prompt + guesses,
-                own,
-                0,
-                0,
-                prompt,
-                i,
-            )
-            for i, (own, guesses) in enumerate(cases)
-        ]
-        entries.append(Entry(Span(0, 9, [[9]]), prompt, Sampling(), 0, 0, num_scores=2))
-        outcomes.append(runner.run(Batch(entries)))
-    assert [len(outcome.tokens) for outcome in outcomes[1][:2]] == [4, 2]
-    assert [bool(outcome.error) for outcome in outcomes[1]] == [False, False, False, True, False]
-    assert len(outcomes[1][4].scores) == 8
-    for expected, found in zip(*outcomes, strict=True):
-        same_tokens(found.tokens + found.scores, expected.tokens + expected.scores)
+    sequences = []
+    for index, (sampling, drafts) in enumerate(samplings_and_drafts):
+        span = TokenSpan(0, 9 + len(drafts), [[index]], num_draft_tokens=len(drafts))
+        sequences.append(
+            SequenceInput(span, prompt + drafts, sampling, 0, 0, history=prompt, key=index)
+        )
+    sequences.append(
+        SequenceInput(TokenSpan(0, 9, [[9]]), prompt, SamplingParams(), 0, 0, num_scores=2)
+    )
+
+    def run(device_name, batched):
+        loaded = Loaded(model, device=device_name, dtype="float32", attention_backend="torch")
+        grammars = Grammars(model, tiny.VOCAB_SIZE)
+        runner = ModelRunner(loaded.model, loaded.kv_memory, grammars, batched_sampling=batched)
+        return runner.run(ModelInput(sequences))
+
+    by_row = run("cpu", batched=False)
+    batched = run(str(device), batched=True)
+    assert [len(output.tokens) for output in batched[:2]] == [4, 2]
+    assert [bool(output.error) for output in batched] == [False, False, False, True, False]
+    assert len(batched[4].scores) == 8
+    for expected, found in zip(by_row, batched, strict=True):
+        assert_same_tokens(found.tokens + found.scores, expected.tokens + expected.scores)

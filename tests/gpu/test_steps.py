@@ -7,13 +7,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pdmesh.engine.grammars import Grammars
-from pdmesh.engine.graphs import CudaCapture, Graphs, graph_obstacle
-from pdmesh.engine.runner import Runner
-from pdmesh.engine.sampling import Sampling
-from pdmesh.engine.steps import Batch, Entry
-from pdmesh.kv.spans import Span
+from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
+from pdmesh.engine.runner.model_runner import ModelRunner
+from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
+from pdmesh.kv.spans import TokenSpan
 from pdmesh.models.families import fetch
+from pdmesh.sampling.grammars import Grammars
+from pdmesh.sampling.params import SamplingParams
 from tests.support import tiny
 from tests.support.families import FAMILIES
 from tests.support.loaded import Loaded
@@ -31,7 +31,8 @@ def on_triton(folder, device, **settings):
 
 @pytest.mark.parametrize("name", quick(FAMILIES, "mimo"))
 def test_each_family_matches_transformers(checkpoint, device, name):
-    tokens, ends = tiny.prompt_of(19), [17, 18, 19]
+    tokens = tiny.prompt_of(19)
+    ends = [17, 18, 19]
     expected = tiny.Reference(checkpoint(name)).logits(tokens)[16:]
     found = on_triton(checkpoint(name), device).logits([tokens], ends)
     torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=0)
@@ -43,11 +44,12 @@ def shares_memory(result, source):
 
 
 class Tape(TorchDispatchMode):
-    """Where there is no CUDA: repeats the same operations on the same memory, and no Python."""
+    """Stands in for a CUDA graph: it repeats the operations on the same memory, without Python."""
 
     def __init__(self):
         super().__init__()
-        self.steps, self.is_recording = [], False
+        self.operations = []
+        self.is_recording = False
 
     def __torch_dispatch__(self, operation, types, values=(), options=None):
         assert "lift_fresh" not in str(operation), "a graph can't copy from the host"
@@ -55,66 +57,71 @@ class Tape(TorchDispatchMode):
         run = partial(operation, *values, **options or {})
         result = run()
         if not (operation.is_view and shares_memory(result, values[0])):
-            self.steps.append(lambda: result.copy_(run()))
+            self.operations.append(lambda: result.copy_(run()))
         return result
 
     def launch(self, kernel, grid, *values, **sizes):
         run = partial(kernel[grid], *values, **sizes)
         if self.is_recording:
-            self.steps.append(run)
+            self.operations.append(run)
         with _disable_current_modes():
             run()
 
     def capture(self, function):
-        self.steps, self.is_recording = (steps := []), True
+        operations = []
+        self.operations = operations
+        self.is_recording = True
         with self:
             result = function()
         self.is_recording = False
 
         def replay():
-            for step in steps:
-                step()
+            for operation in operations:
+                operation()
             return result
 
         return replay
 
 
-def entry(loaded, index, start, token_ids, sampling, **options):
-    span = Span(
-        start, start + len(token_ids), loaded.table(range(4 * index, 4 * index + 4)), not start
-    )
-    return Entry(span, token_ids, sampling, 0, 0, key=index, **options)
+def sequence_input(loaded, index, start, token_ids, sampling, **options):
+    pages = loaded.page_table(range(4 * index, 4 * index + 4))
+    span = TokenSpan(start, start + len(token_ids), pages, is_prompt=start == 0)
+    return SequenceInput(span, token_ids, sampling, 0, 0, key=index, **options)
 
 
 @pytest.mark.slow
 def test_graphs_of_padded_batches_give_what_plain_steps_do(device, tmp_path):
     windows = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
     folder = tiny.save_model(tmp_path, "Qwen3", head_dim=16, num_hidden_layers=2, **windows)
-    loaded, tape = on_triton(folder, device), Tape()
+    loaded = on_triton(folder, device)
+    tape = Tape()
     if device.type == "cpu":
         loaded.kernels.launch = tape.launch
     capture = tape.capture if device.type == "cpu" else CudaCapture()
-    graphs = Graphs(loaded.model, loaded.kernels, loaded.pool, capture, 3, 64)
+    graphs = GraphRunner(loaded.model, loaded.kernels, loaded.kv_memory, capture, 3, 64)
     assert graphs.sizes == [1, 2, 3]
-    assert not any(region.any() for region in loaded.pool.regions)
+    assert not any(region.any() for region in loaded.kv_memory.regions)
     graphs.sizes.remove(2)
 
-    runner = Runner(loaded.model, loaded.pool, Grammars(folder, tiny.VOCAB_SIZE), graphs)
-    reference, sampling = tiny.Reference(folder), Sampling(logprobs=0)
+    runner = ModelRunner(loaded.model, loaded.kv_memory, Grammars(folder, tiny.VOCAB_SIZE), graphs)
+    reference = tiny.Reference(folder)
+    sampling = SamplingParams(logprobs=0)
     sequences = [tiny.prompt_of(length) for length in (15, 2, 7)]
-    for step, members in enumerate([[0, 1, 2], [0, 1, 2], [2, 0], [1]]):
-        starts = {i: len(sequences[i]) - 1 if step else 0 for i in members}
-        entries = [entry(loaded, i, at, sequences[i][at:], sampling) for i, at in starts.items()]
+    for step, scheduled in enumerate([[0, 1, 2], [0, 1, 2], [2, 0], [1]]):
+        starts = {i: len(sequences[i]) - 1 if step else 0 for i in scheduled}
+        inputs = [
+            sequence_input(loaded, i, at, sequences[i][at:], sampling) for i, at in starts.items()
+        ]
         if step:
-            loaded.model.forward = None  # Only a graph can do these.
-        for index, outcome in zip(members, runner.run(Batch(entries)), strict=True):
+            loaded.model.forward = None  # The decode steps can now run only as graphs.
+        for index, output in zip(scheduled, runner.run(ModelInput(inputs)), strict=True):
             expected = reference.logits(sequences[index])[-1].log_softmax(0)
-            assert outcome.tokens[0].id == expected.argmax()
-            assert outcome.tokens[0].logprob == pytest.approx(float(expected.max()), abs=1e-3)
-            sequences[index].append(outcome.tokens[0].id)
+            assert output.tokens[0].id == expected.argmax()
+            assert output.tokens[0].logprob == pytest.approx(float(expected.max()), abs=1e-3)
+            sequences[index].append(output.tokens[0].id)
 
 
-def test_which_models_have_graphs(checkpoint, model, triton):
+def test_only_models_without_experts_or_recurrent_layers_run_as_graphs(checkpoint, model, triton):
     assert not graph_obstacle(fetch(str(model))[1], triton())
     assert "experts" in graph_obstacle(fetch(str(checkpoint("qwen3_moe")))[1], triton())
     assert "recurrent" in graph_obstacle(fetch(str(checkpoint("qwen3_5")))[1], triton())
@@ -126,25 +133,27 @@ class Waits(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, function, types, values=(), options=None):
-        self.count += getattr(function, "__name__", "") in WAITS
+        if getattr(function, "__name__", "") in WAITS:
+            self.count += 1
         return function(*values, **options or {})
 
 
 def test_a_step_waits_for_the_device_once_however_many_requests_it_has(model, device):
     loaded = on_triton(model, device)
-    loaded.kernels.launch = lambda *_, **__: None  # The interpreter looks at its arguments.
+    loaded.kernels.launch = lambda *_, **__: None  # The interpreter's reads would count as waits.
     loaded.model.logits = lambda hidden: torch.randn(len(hidden), tiny.VOCAB_SIZE, device=device)
-    runner = Runner(loaded.model, loaded.pool, Grammars(model, tiny.VOCAB_SIZE))
-    runner._in_batches = True
+    grammars = Grammars(model, tiny.VOCAB_SIZE)
+    runner = ModelRunner(loaded.model, loaded.kv_memory, grammars, batched_sampling=True)
     samplings = [
-        Sampling(),
-        Sampling(temperature=1, min_p=0.1, logprobs=3),
-        Sampling(temperature=1, top_k=9, top_p=0.9, logit_bias={4: 2.0}),
-        Sampling(repetition_penalty=1.2, frequency_penalty=0.5, answer_start=1),
+        SamplingParams(),
+        SamplingParams(temperature=1, min_p=0.1, logprobs=3),
+        SamplingParams(temperature=1, top_k=9, top_p=0.9, logit_bias={4: 2.0}),
+        SamplingParams(repetition_penalty=1.2, frequency_penalty=0.5, answer_start=1),
     ]
-    entries = [
-        entry(loaded, i, 5, [7], own, history=[5, 6, 7]) for i, own in enumerate(samplings * 5)
+    sequences = [
+        sequence_input(loaded, i, 5, [7], sampling, history=[5, 6, 7])
+        for i, sampling in enumerate(samplings * 5)
     ]
     with Waits() as waits:
-        assert [len(outcome.tokens) for outcome in runner.run(Batch(entries))] == [1] * 20
+        assert [len(output.tokens) for output in runner.run(ModelInput(sequences))] == [1] * 20
     assert waits.count == 1

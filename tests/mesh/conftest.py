@@ -1,3 +1,5 @@
+"""The meshes and the trace collector that the mesh tests share."""
+
 import pytest
 
 from tests.support.collector import Collector
@@ -13,7 +15,7 @@ def collector():
 
 @pytest.fixture(scope="session")
 def mesh(model, collector):
-    """One traced mesh, for the tests that leave it as they found it."""
+    """One mesh with tracing on, shared by the tests that leave it as they found it."""
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
         "OTEL_BSP_SCHEDULE_DELAY": "200",

@@ -1,4 +1,4 @@
-"""Unlike workers in one mesh, each prefill worker feeding each decode worker."""
+"""Heterogeneous workers in one mesh, where each prefill worker hands off to each decode worker."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from tests.support.pairs import check_pair, logprob_errors, start_workers, terms
 from tests.support.processes import Cluster, Up, events, run_cli
 
 PROMPTS = [tiny.prompt_of(length) for length in (1, 23, 24, 25, 64, 65, 129, 1900)]
-SMALL = {"staging_buffer_mb": 1}  # The longest prompt's KV is larger than this.
+SMALL_STAGING = {"staging_buffer_mb": 1}  # The longest prompt's KV is larger than this.
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def geometries(model):
         "fp8": {"page_size": 16, "kv_cache_dtype": "fp8_e4m3", "kv_checksum": True},
     }
     with Cluster(model) as cluster:
-        start_workers(cluster, prefills, decodes, transport="auto", **SMALL)
+        start_workers(cluster, prefills, decodes, transport="auto", **SMALL_STAGING)
         yield cluster
         cluster.await_idle()
 
@@ -34,16 +34,16 @@ def geometries(model):
 @pytest.mark.parametrize(
     "pair", list(itertools.product(["nhd", "hnd", "5d"], repeat=2)), ids="-".join
 )
-def test_any_layout_and_page_size_feeds_any_other(geometries, reference, pair):
+def test_any_layout_and_page_size_hands_off_to_any_other(geometries, reference, pair):
     check_pair(geometries, reference, *pair, PROMPTS, 10)
 
 
-def test_only_equal_geometries_are_read_in_place(geometries):
+def test_equal_geometries_transfer_directly_and_different_ones_are_staged(geometries):
     assert terms(geometries, "nhd", "nhd") == "direct"
     assert terms(geometries, "5d", "hnd") == "converted, staged, checksummed"
 
 
-def test_a_narrower_cache_is_near_and_not_equal(geometries, reference):
+def test_an_fp8_kv_cache_gives_logprobs_that_are_close_but_not_equal(geometries, reference):
     errors = logprob_errors(geometries, reference, "5d", "fp8", PROMPTS, 10)
     assert 1e-3 < sum(errors) / len(errors) < 0.3
 
@@ -58,7 +58,7 @@ def test_doctor_shows_each_pair_with_its_bandwidth(geometries):
     assert all(word in result.stdout for word in ("native kernels", "RDMA", "locked memory"))
 
 
-def test_fake_needs_no_prefill_and_marks_its_replies(model):
+def test_the_fake_transport_needs_no_prefill_worker_and_marks_its_responses(model):
     with Up(model, "--prefill=0", "--transport=fake") as mesh:
         reply = mesh.request(tiny.prompt_of(3000), 5).json()
         assert (reply["fake"], reply["usage"]["completion_tokens"]) == (True, 5)

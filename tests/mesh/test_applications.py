@@ -32,12 +32,12 @@ def client(mesh):
 
 
 def test_each_prompt_of_a_batch_gets_its_n_choices_whole_and_streamed(mesh):
-    prompts, options = [PROMPT, "the dog", [9]], {"temperature": 1.5, "n": 2, "seed": 4}
+    prompts = [PROMPT, "the dog", [9]]
+    options = {"temperature": 1.5, "n": 2, "seed": 4}
     alone = [mesh.tokens(p, 6, temperature=1.5, seed=4 + j) for p in prompts for j in range(2)]
     whole = mesh.request(prompts, 6, **options).json()
-    assert [(choice["index"], choice["token_ids"]) for choice in whole["choices"]] == list(
-        enumerate(alone)
-    )
+    found = [(choice["index"], choice["token_ids"]) for choice in whole["choices"]]
+    assert found == list(enumerate(alone))
     usage = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last, _ = events(
         mesh.request(prompts, 6, **options, stream=True, stream_options=usage)
@@ -49,20 +49,16 @@ def test_each_prompt_of_a_batch_gets_its_n_choices_whole_and_streamed(mesh):
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(range(1, 37))
     prompt_tokens = 21 + mesh.post("/tokenize", prompt="the dog").json()["count"]
     for reply in (whole, last):
-        assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (
-            prompt_tokens,
-            36,
-        )
+        assert reply["usage"]["prompt_tokens"] == prompt_tokens
+        assert reply["usage"]["completion_tokens"] == 36
 
 
-def test_penalties_and_biases_act_from_the_first_token_on(mesh, reference):
+def test_penalties_and_logit_bias_apply_from_the_first_token_on(mesh, reference):
     options = {"presence_penalty": 0.7, "frequency_penalty": -1.5, "repetition_penalty": 1.4}
     answer = []
     for _ in range(30):
-        logits, counts = (
-            reference.logits(PROMPT + answer)[-1],
-            torch.bincount(torch.tensor(answer, dtype=int), minlength=300),
-        )
+        logits = reference.logits(PROMPT + answer)[-1]
+        counts = torch.bincount(torch.tensor(answer, dtype=int), minlength=300)
         seen = sorted({*PROMPT, *answer})
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 1.4, logits[seen] * 1.4)
         logits += 1.5 * counts - 0.7 * (counts > 0)
@@ -75,12 +71,12 @@ def test_penalties_and_biases_act_from_the_first_token_on(mesh, reference):
 
 @pytest.mark.parametrize("count", [0, 2])
 def test_echo_puts_the_prompt_first_in_the_legacy_shape(mesh, reference, count):
-    text, ids = "the lazy dog", reference.tokenizer.encode("the lazy dog")
+    text = "the lazy dog"
+    ids = reference.tokenizer.encode(text)
     (choice,) = mesh.request(text, count, echo=True, logprobs=2).json()["choices"]
     logprobs = choice["logprobs"]
-    assert choice["text"] == text + (
-        mesh.request(text, count).json()["choices"][0]["text"] if count else ""
-    )
+    answer = mesh.request(text, count).json()["choices"][0]["text"] if count else ""
+    assert choice["text"] == text + answer
     assert "".join(logprobs["tokens"][: len(ids)]) == text
     assert logprobs["text_offset"][:2] == [0, len(logprobs["tokens"][0])]
     assert (logprobs["token_logprobs"][0], logprobs["top_logprobs"][0]) == (None, None)
@@ -90,17 +86,15 @@ def test_echo_puts_the_prompt_first_in_the_legacy_shape(mesh, reference, count):
         assert [x for chunk in chunks for x in chunk["choices"][0]["logprobs"][name]] == column
 
 
-def test_stream_interval_joins_tokens_after_the_first(mesh):
+def test_stream_interval_groups_the_tokens_after_the_first(mesh):
     *chunks, _ = events(mesh.request(PROMPT, 11, stream=True, stream_interval=4))
-    choices, whole = (
-        [chunk["choices"][0] for chunk in chunks],
-        mesh.request(PROMPT, 11).json()["choices"][0],
-    )
+    choices = [chunk["choices"][0] for chunk in chunks]
+    whole = mesh.request(PROMPT, 11).json()["choices"][0]
     assert [len(choice["token_ids"]) for choice in choices] == [1, 4, 4, 2]
     assert "".join(choice["text"] for choice in choices) == whole["text"]
 
 
-def test_tokenize_and_detokenize(mesh, reference):
+def test_tokenize_and_detokenize_match_the_reference_tokenizer(mesh, reference):
     ids = reference.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert mesh.post("/tokenize", messages=CHAT).json() == {
         "tokens": ids,
@@ -121,7 +115,7 @@ def test_a_schema_is_followed_even_by_a_random_model(client):
     assert len({choice.message.content for choice in reply.choices}) > 1
 
 
-def test_a_required_call_whole_and_streamed(client):
+def test_a_required_tool_call_is_the_same_whole_and_streamed(client):
     request = {
         "model": "tiny",
         "messages": CHAT,
@@ -136,8 +130,8 @@ def test_a_required_call_whole_and_streamed(client):
 
     def calls(reply):
         return [
-            [(c.function.name, c.function.arguments) for c in x.message.tool_calls]
-            for x in reply.choices
+            [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+            for choice in reply.choices
         ]
 
     assert calls(whole) == calls(streamed)
@@ -147,7 +141,7 @@ def test_a_required_call_whole_and_streamed(client):
         assert Lamp.model_validate_json(arguments) if name == "Lamp" else arguments == "{}"
 
 
-def test_a_model_that_may_choose_between_a_schema_and_a_tool(client, reference):
+def test_with_a_schema_and_a_tool_the_model_may_answer_with_either(client, reference):
     def reply(first_character):
         bias = {str(reference.tokenizer.encode(first_character)[0]): 100}
         request = {"tools": TOOLS[:1], "response_format": Lamp, "parallel_tool_calls": False}
@@ -170,10 +164,12 @@ def test_reasoning_is_split_off_and_the_template_takes_its_options(mesh, model, 
         eventually(other.is_ready)
         request = {"messages": CHAT, "max_tokens": 11, "temperature": 0, "ignore_eos": True}
         message = other.post("/v1/chat/completions", **request).json()["choices"][0]["message"]
-        assert (message["content"], bool(message["reasoning_content"])) == ("", True)
+        assert message["content"] == ""
+        assert message["reasoning_content"]
         *chunks, _ = events(other.post("/v1/chat/completions", **request, stream=True))
         thoughts = [chunk["choices"][0]["delta"].get("reasoning_content", "") for chunk in chunks]
-        assert (len(thoughts), "".join(thoughts)) == (3, message["reasoning_content"])
+        assert len(thoughts) == 3
+        assert "".join(thoughts) == message["reasoning_content"]
         plain = other.post(
             "/v1/chat/completions", **request, chat_template_kwargs={"enable_thinking": False}
         )
@@ -184,7 +180,7 @@ def test_reasoning_is_split_off_and_the_template_takes_its_options(mesh, model, 
 
 
 def with_nulls(schema):
-    """The document is OpenAPI 3.1, and still has 3.0's `nullable` in places."""
+    """Rewrites OpenAPI 3.0's `nullable`, which OpenAI's 3.1 document still has, as JSON Schema."""
     if isinstance(schema, list):
         return list(map(with_nulls, schema))
     if not isinstance(schema, dict):
@@ -215,11 +211,10 @@ def test_replies_validate_against_openais_openapi_document(mesh):
         for chunk in filter(None, events(mesh.post("/v1/chat/completions", **request, **usage))):
             check("CreateChatCompletionStreamResponse", chunk)
 
-    # For legacy completions the document allows no null where an unfinished chunk, or a
-    # prompt's first token, can have nothing else.
-    choice = components["schemas"]["CreateCompletionResponse"]["properties"]["choices"]["items"][
-        "properties"
-    ]
+    # For legacy completions the document forbids two nulls that can't be avoided: an unfinished
+    # chunk's finish reason, and the logprobs of a prompt's first token.
+    completion = components["schemas"]["CreateCompletionResponse"]["properties"]
+    choice = completion["choices"]["items"]["properties"]
     choice["finish_reason"] = {"anyOf": [choice["finish_reason"], {"type": "null"}]}
     for name in ("token_logprobs", "top_logprobs"):
         choice["logprobs"]["anyOf"][0]["properties"][name]["prefixItems"] = [{}]

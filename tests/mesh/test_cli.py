@@ -1,3 +1,5 @@
+"""The `pdmesh` commands, against real processes."""
+
 import itertools
 import json
 import os
@@ -7,7 +9,7 @@ import socket
 
 import pytest
 
-from pdmesh.launch.cores import this_machine
+from pdmesh.runtime.cores import this_machine
 from tests.support import tiny
 from tests.support.needs import quick
 from tests.support.processes import Cluster, Up, borrowed_threads, eventually, has_ended, run_cli
@@ -42,6 +44,9 @@ def test_bench_sends_the_workload_that_it_was_given(mesh):
     figures = json.loads(result.stdout)
     assert figures["output_tokens_per_s"] * figures["duration_s"] == pytest.approx(35)
     assert mesh.workers()["prefill-0"]["prompt_tokens_computed"] - before == 16 + 5 * 30
+    table = run_cli("bench", "serve", "--url", mesh.url, *shape, "--vocab-size=300").stdout
+    assert "median TTFT, s" in table
+    assert "median ITL, ms" in table
 
 
 @pytest.mark.slow
@@ -63,9 +68,8 @@ def test_bench_transfer_moves_every_case_and_counts_its_ranges():
         "TP 1 to 4, slices",
     ]
     assert cases["TP 4 to 1"]["ranges"] == 4
-    assert (
-        cases["TP 4 to 1, slices"]["ranges"] == 112 * 8 * 2 * 4
-    )  # Tokens, layers, K and V, ranks.
+    # There is a range for each token, each layer, K and V, and each rank.
+    assert cases["TP 4 to 1, slices"]["ranges"] == 112 * 8 * 2 * 4
 
 
 def test_up_gives_each_worker_its_own_cores_and_only_workers_load_torch(mesh):
@@ -88,8 +92,9 @@ def test_each_worker_has_threads_on_the_others_cores(mesh):
         assert all(os.sched_getaffinity(t) == os.sched_getaffinity(other["pid"]) for t in threads)
 
 
-def test_workers_give_way_to_the_gateway(mesh):
-    ours, workers = os.nice(0), {worker["pid"] for worker in mesh.workers().values()}
+def test_workers_run_at_a_lower_priority_than_the_gateway(mesh):
+    ours = os.nice(0)
+    workers = {worker["pid"] for worker in mesh.workers().values()}
     for process in mesh.children():
         assert process.nice() == (min(19, ours + 10) if process.pid in workers else ours)
         assert os.getsid(process.pid) == os.getsid(0)  # Niceness counts only within a session.
@@ -108,7 +113,8 @@ def test_up_leaves_nothing_behind(model, number):
         stream.close()
         assert "Traceback" not in mesh.output
     assert len(children) == 4
-    eventually(lambda: all(map(has_ended, children)), timeout_s=5 * (number == signal.SIGKILL))
+    timeout_s = 5 if number == signal.SIGKILL else 0
+    eventually(lambda: all(map(has_ended, children)), timeout_s=timeout_s)
 
 
 def test_up_restarts_a_worker_that_dies(model, reference):
@@ -142,7 +148,8 @@ def test_a_common_mistake_gets_one_line(model, tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        port, nowhere = taken.getsockname()[1], f"127.0.0.1:{closed.getsockname()[1]}"
+        port = taken.getsockname()[1]
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
         for arguments, message in [
             (["up", "--model", model, "--port", port], f"127.0.0.1:{port}: the port is in use"),
             (["gateway", "--port", port], "the port is in use"),

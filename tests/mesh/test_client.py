@@ -1,4 +1,4 @@
-"""pdmesh.client, and through it the gRPC API's share of the features."""
+"""pdmesh.client, and through it the features of the gRPC API."""
 
 import asyncio
 import json
@@ -37,12 +37,12 @@ def ids(tokens):
     return [token.id for token in tokens]
 
 
-def test_importing_it_loads_nothing_heavy():
+def test_importing_the_client_loads_neither_torch_nor_tokenizers():
     check = "import sys, pdmesh.client; sys.exit(bool({'torch', 'tokenizers'} & {*sys.modules}))"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_it_says_what_http_says(mesh, client):
+def test_the_client_gets_the_same_answers_as_the_http_api(mesh, client):
     options = {"temperature": 1.2, "min_p": 0.05, "seed": 3, "presence_penalty": 1, "stop": "fox"}
     options |= {"frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": {7: 3}}
     options |= {"echo": True, "logprobs": 1, "stream_interval": 4, "n": 2, "ignore_eos": True}
@@ -58,7 +58,7 @@ def test_it_says_what_http_says(mesh, client):
     assert first.trace_id in mesh.get("/requests").text
 
 
-def test_schemas_and_a_round_of_tool_use(client):
+def test_the_client_sends_json_schemas_and_completes_a_round_of_tool_use(client):
     assert set(json.loads(client.generate(CHAT, json_schema=LAMP).text)) == {"on"}
     tools = [{"name": "other"}, {"name": "lamp", "parameters": LAMP}]
     answer = client.generate(CHAT, tools=tools, tool_choice="lamp")
@@ -74,12 +74,12 @@ def test_schemas_and_a_round_of_tool_use(client):
     assert "<tool_response>\nlit\n</tool_response>" in text
 
 
-def test_models_and_tokens(client, reference):
+def test_the_client_lists_models_and_tokenizes(client, reference):
     assert [(model.id, model.context_length) for model in client.models()] == [("tiny", 4096)]
     assert client.tokenize("the lazy dog") == reference.tokenizer.encode("the lazy dog")
 
 
-def test_errors_are_typed(client):
+def test_the_client_raises_a_typed_error_for_each_failure(client):
     with pytest.raises(sdk.InvalidRequestError) as raised:
         client.generate(PROMPT, top_p=2)
     assert raised.value.field == "top_p"
@@ -99,9 +99,12 @@ def test_errors_are_typed(client):
 
 def was_cut_short(mesh):
     mesh.await_idle()
-    newest = eventually(
-        lambda: (r := mesh.get("/requests").json()["requests"][0])["outcome"] != "running" and r
-    )
+
+    def newest_if_ended():
+        request = mesh.get("/requests").json()["requests"][0]
+        return request["outcome"] != "running" and request
+
+    newest = eventually(newest_if_ended)
     return newest["outcome"] == "cancelled" and newest["completion_tokens"] < 4000
 
 
@@ -116,7 +119,9 @@ def test_a_deadline_or_leaving_a_stream_stops_the_work(mesh, client):
     assert was_cut_short(mesh)
 
 
-async def test_the_asynchronous_client_does_the_same(mesh, address, reference):
+async def test_the_async_client_generates_cancels_and_raises_like_the_blocking_one(
+    mesh, address, reference
+):
     async with sdk.AsyncClient(address) as client:
         answer = await client.generate(PROMPT, max_tokens=6, temperature=0, ignore_eos=True)
         assert ids(answer.tokens) == reference.greedy(PROMPT, 6)

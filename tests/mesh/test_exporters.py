@@ -1,4 +1,4 @@
-"""OTLP over HTTP, and collectors that are dead."""
+"""Trace exporters: OTLP over HTTP, and collectors that are dead."""
 
 import socket
 
@@ -10,27 +10,27 @@ from tests.support.processes import Cluster, eventually
 
 
 @pytest.fixture
-def beside(mesh, model):
-    """For another gateway to the same workers."""
+def second(mesh, model):
+    """A cluster in which a test starts another gateway to the shared mesh's workers."""
     with Cluster(model) as cluster:
         cluster.address = mesh.get("/mesh").json()["bootstrap"]
         yield cluster
 
 
-def test_otlp_over_http(beside, collector):
+def test_spans_are_exported_as_otlp_over_http(second, collector):
     env = {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_SERVICE_NAME": "over-http"}
-    beside.gateway(env=env | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url})
-    eventually(beside.is_ready)
-    trace_id = beside.request([5], 2).headers["x-trace-id"]
+    second.gateway(env=env | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url})
+    eventually(second.is_ready)
+    trace_id = second.request([5], 2).headers["x-trace-id"]
     services = {"over-http", "pdmesh-decode", "pdmesh-prefill"}
-    eventually(
-        lambda: (
-            {s.resource["service.name"] for s in collector.spans if s.trace == trace_id} == services
-        )
-    )
+
+    def services_in_trace():
+        return {span.resource["service.name"] for span in collector.spans if span.trace == trace_id}
+
+    eventually(lambda: services_in_trace() == services)
 
 
-def test_collectors_that_refuse_or_never_answer_cost_no_request(beside, reference):
+def test_collectors_that_refuse_or_never_answer_fail_no_request(second, reference):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
@@ -39,9 +39,10 @@ def test_collectors_that_refuse_or_never_answer_cost_no_request(beside, referenc
             "OTEL_BSP_MAX_QUEUE_SIZE": "8",
             "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "4",
         }
-        gateway, prompt = beside.gateway(env=env), tiny.prompt_of(9)
-        eventually(beside.is_ready)
+        gateway = second.gateway(env=env)
+        prompt = tiny.prompt_of(9)
+        eventually(second.is_ready)
         for _ in range(30):
-            assert beside.tokens(prompt, 2) == reference.greedy(prompt, 2)
+            assert second.tokens(prompt, 2) == reference.greedy(prompt, 2)
         gateway.popen.terminate()
         assert gateway.wait() == 0

@@ -1,3 +1,5 @@
+"""Tests the gRPC services of a running mesh, mostly through grpcurl."""
+
 import contextlib
 import functools
 import json
@@ -52,7 +54,7 @@ def test_every_server_has_reflection_and_health(addresses, role, service):
     assert messages(health) == [{"status": "SERVING"}]
 
 
-def test_grpcurl_generates(addresses, reference):
+def test_grpcurl_generates_tokens_and_lists_the_models(addresses, reference):
     chat = [{"role": "user", "content": "hello"}]
     prompt = reference.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     request = {"messages": chat, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -66,8 +68,8 @@ def test_grpcurl_generates(addresses, reference):
 
 
 def test_grpcurl_lists_workers_and_tries_a_handshake(mesh, addresses):
-    inside = functools.partial(grpcurl, token=mesh.access.token)
-    (listing,) = messages(inside(addresses["bootstrap"], "pdmesh.v1.Bootstrap/ListWorkers"))
+    with_token = functools.partial(grpcurl, token=mesh.credentials.token)
+    (listing,) = messages(with_token(addresses["bootstrap"], "pdmesh.v1.Bootstrap/ListWorkers"))
     assert sorted(worker["info"]["id"] for worker in listing["workers"]) == [
         "decode-0",
         "prefill-0",
@@ -80,20 +82,22 @@ def test_grpcurl_lists_workers_and_tries_a_handshake(mesh, addresses):
     }
     request["dst_ranks"] = [rank]
     method = "pdmesh.v1.Prefill/Handshake"
-    (reply,) = messages(inside(addresses["prefill"], method, data=request))
+    (reply,) = messages(with_token(addresses["prefill"], method, data=request))
     assert reply["agreement"]["terms"]["converted"]
-    (reply,) = messages(inside(addresses["prefill"], method, data=request | {"dst_kv_item_len": 1}))
+    (reply,) = messages(
+        with_token(addresses["prefill"], method, data=request | {"dst_kv_item_len": 1})
+    )
     assert [mismatch["field"] for mismatch in reply["refusal"]["mismatches"]] == ["dst_ranks"]
 
 
-def test_a_bad_request_has_a_status_that_names_the_field(addresses):
+def test_a_bad_grpc_request_has_a_status_that_names_the_field(addresses):
     request = {"prompt": "a", "top_p": 7}
     result = grpcurl(addresses["gateway"], "pdmesh.v1.Inference/Generate", data=request)
     assert "InvalidArgument" in result.stderr
     assert '"field": "top_p"' in result.stderr
 
 
-def test_cancelling_a_call_frees_its_pages(mesh, addresses):
+def test_cancelling_a_grpc_call_frees_its_pages(mesh, addresses):
     request = inference_pb2.GenerateRequest(token_ids=tiny.prompt_of(40), ignore_eos=True)
     with grpc.insecure_channel(addresses["gateway"]) as channel:
         call = inference_pb2_grpc.InferenceStub(channel).Generate(request)
@@ -116,9 +120,9 @@ def test_cancelling_a_call_frees_its_pages(mesh, addresses):
         ({"replica": 1}, "INVALID_ARGUMENT"),
     ],
 )
-def test_a_decode_worker_does_not_trust_its_caller(mesh, addresses, change, code):
+def test_a_decode_worker_refuses_an_invalid_generate_request(mesh, addresses, change, code):
     request = decode_pb2.DecodeGenerateRequest(**{"token_ids": [5], "max_tokens": 1} | change)
-    channel = mesh.access.blocking_channel(addresses["decode"])
+    channel = mesh.credentials.blocking_channel(addresses["decode"])
     with contextlib.closing(channel), pytest.raises(grpc.RpcError) as raised:
         next(decode_pb2_grpc.DecodeStub(channel).Generate(request))
     assert raised.value.code().name == code

@@ -7,7 +7,7 @@ import pytest
 from tests.support.processes import run_cli
 
 
-def job(mesh, folder, *arguments, code=0):
+def run_job(mesh, folder, *arguments, code=0):
     before = mesh.workers()["prefill-0"]["prompt_tokens_computed"]
     done = run_cli(*arguments, "--url", mesh.url, "--output", folder)
     assert done.returncode == code, done.stderr
@@ -18,22 +18,26 @@ def job(mesh, folder, *arguments, code=0):
 @pytest.mark.parametrize(
     ("phase", "output_len", "computed"), [("prefill", 1, 8 + 5 * 100), ("decode", 6, 100 + 5 * 4)]
 )
-def test_a_phase_alone_at_a_rate(mesh, tmp_path, phase, output_len, computed):
+def test_a_sweep_measures_prefill_or_decode_alone_at_a_rate(
+    mesh, tmp_path, phase, output_len, computed
+):
     load = "--input-len=100", "--output-len=6", "--requests=5", "--rate=20", "--vocab-size=300"
-    result, found = job(mesh, tmp_path, "bench", "sweep", *load, f"--phase={phase}")
+    result, found = run_job(mesh, tmp_path, "bench", "sweep", *load, f"--phase={phase}")
     (point,) = result["benchmark"]["points"]
     assert point["output_tokens_per_s"] * point["duration_s"] == pytest.approx(5 * output_len)
     assert (found, point["rate"], point["concurrency"]) == (computed, 20, None)
 
 
-def test_a_trace_keeps_its_times_and_its_shared_prefixes_and_a_failure_fails_it(mesh, tmp_path):
+def test_a_replayed_trace_keeps_its_times_and_prefixes_and_fails_on_a_failed_request(
+    mesh, tmp_path
+):
     rows = [(5000, 600, [1, 2]), (5900, 700, [1, 3]), (5100, 9000, [])]
     lines = [
         {"timestamp": at, "input_length": n, "output_length": 2, "hash_ids": ids}
         for at, n, ids in rows
     ]
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    result, computed = job(
+    result, computed = run_job(
         mesh,
         tmp_path,
         "bench",
@@ -55,7 +59,7 @@ def test_an_evaluation_by_chat_fits_its_answers_into_the_context(mesh, tmp_path)
     }
     (data := tmp_path / "data.json").write_text(json.dumps([row]))
     sampled = "--repeat=2", "--temperature=1", "--max-tokens=5000"
-    result, _ = job(mesh, tmp_path, "eval", "longbench_v2", f"--data={data}", *sampled)
+    result, _ = run_job(mesh, tmp_path, "eval", "longbench_v2", f"--data={data}", *sampled)
     first, second = result["evaluation"]["items"]
     assert first["text"] != second["text"]
     assert (

@@ -1,4 +1,4 @@
-"""What `/metrics`, `/requests` and `pdmesh status --watch` say of requests that were just made."""
+"""Tests what `/metrics`, `/requests` and `pdmesh status --watch` report about new requests."""
 
 import signal
 
@@ -8,7 +8,7 @@ from tests.support import tiny
 from tests.support.processes import PDMESH, Process
 
 
-def test_the_counts_move_by_what_a_request_did(mesh):
+def test_metrics_rise_by_exactly_what_a_request_did(mesh):
     expected = {
         "pdmesh_time_to_first_token_seconds_count": 1,
         "pdmesh_token_gap_seconds_count": 6,
@@ -20,18 +20,19 @@ def test_the_counts_move_by_what_a_request_did(mesh):
         "pdmesh_request_errors_total": 1,
         "pdmesh_worker_pages": 0,
     }
-    times = "pdmesh_time_to_first_token_seconds_sum", "pdmesh_first_token_stage_seconds_sum"
-    before = {name: mesh.metric(name) for name in [*expected, *times]}
+    ttft = "pdmesh_time_to_first_token_seconds_sum"
+    ttft_stages = "pdmesh_first_token_stage_seconds_sum"
+    before = {name: mesh.metric(name) for name in [*expected, ttft, ttft_stages]}
     mesh.tokens(tiny.prompt_of(600), 7, cache_salt="metrics")
     mesh.request([], 1)
     moved = {name: mesh.metric(name) - value for name, value in before.items()}
     assert {name: moved[name] for name in expected} == expected
-    assert moved[times[0]] == pytest.approx(moved[times[1]])
-    assert mesh.metric(times[1], stage="prefill") > 0
+    assert moved[ttft] == pytest.approx(moved[ttft_stages])
+    assert mesh.metric(ttft_stages, stage="prefill") > 0
     assert mesh.metric("pdmesh_worker_ready") == 2
 
 
-def test_watch_shows_a_request_as_a_waterfall(mesh):
+def test_status_watch_shows_a_request_as_a_waterfall(mesh):
     with Process(
         [*PDMESH, "status", "--watch", "--url", mesh.url], env={"COLUMNS": "120"}
     ) as watch:

@@ -1,3 +1,5 @@
+"""Tests the OpenAI-compatible routes of a running mesh against transformers."""
+
 import openai
 import pytest
 import requests
@@ -6,7 +8,8 @@ from tests.support import tiny
 from tests.support.processes import events
 
 CHAT = [{"role": "user", "content": "the quick brown fox"}]
-COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHATS = "/v1/chat/completions"
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 PROMPT = tiny.prompt_of(20)
 
@@ -34,7 +37,7 @@ def test_models_are_listed(client):
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
-def test_a_completion_whole_and_streamed(client, reference, as_ids):
+def test_a_completion_matches_transformers_whole_and_streamed(client, reference, as_ids):
     ids = reference.tokenizer.encode("the lazy dog")
     request = GREEDY | {"prompt": ids if as_ids else "the lazy dog", "max_tokens": 30}
     whole = client.completions.create(**request)
@@ -49,7 +52,7 @@ def test_a_completion_whole_and_streamed(client, reference, as_ids):
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
-def test_a_chat_whole_and_streamed(client, reference):
+def test_a_chat_matches_transformers_whole_and_streamed(client, reference):
     ids = reference.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     whole = client.chat.completions.create(**GREEDY, messages=CHAT, max_completion_tokens=12)
     type(whole).model_validate(whole.to_dict())
@@ -83,7 +86,7 @@ def test_logprobs_match_transformers_from_the_first_token_on(client, reference):
     assert joined.decode(errors="replace") == chat.choices[0].message.content
 
 
-def test_a_seed_repeats_an_answer_alone_or_in_a_crowd(mesh):
+def test_a_seed_repeats_an_answer_alone_or_in_a_batch(mesh):
     sampled = {"temperature": 1.5, "top_p": 0.95, "top_k": 50}
     alone = mesh.tokens(PROMPT, 20, **sampled, seed=-3)
     assert mesh.tokens_at_once([PROMPT] * 6, 20, **sampled, seed=-3) == [alone] * 6
@@ -91,7 +94,7 @@ def test_a_seed_repeats_an_answer_alone_or_in_a_crowd(mesh):
     assert mesh.tokens(PROMPT, 20, **sampled) != mesh.tokens(PROMPT, 20, **sampled)
 
 
-def test_an_answer_is_the_same_when_prefill_takes_over_midway(mesh):
+def test_a_seeded_answer_continues_unchanged_when_its_start_is_sent_as_prompt(mesh):
     whole = mesh.tokens(PROMPT, 20, temperature=1, seed=1)
     assert mesh.tokens(PROMPT + whole[:7], 13, temperature=1, seed=1) == whole[7:]
 
@@ -102,7 +105,7 @@ def test_fifty_requests_at_once_each_get_their_own_first_token(mesh, reference):
     mesh.await_idle()
 
 
-def prompt_whose_answer(reference, suits):
+def prompt_whose_first_token(reference, suits):
     prompts = (tiny.prompt_of(5, seed) for seed in range(3000))
     return next(prompt for prompt in prompts if suits(reference.greedy(prompt, 1)[0]))
 
@@ -113,7 +116,7 @@ def test_a_first_token_that_ends_the_answer_is_the_only_one(mesh, reference, end
     def suits(token):
         return token == tiny.EOS if ending == "eos" else text_of(reference, [token]).isalpha()
 
-    prompt = prompt_whose_answer(reference, suits)
+    prompt = prompt_whose_first_token(reference, suits)
     (first,) = reference.greedy(prompt, 1)
     text = text_of(reference, [first])
     options = {
@@ -125,9 +128,8 @@ def test_a_first_token_that_ends_the_answer_is_the_only_one(mesh, reference, end
     reply, *rest = events(response) if stream else [response.json(), None]
     choice = reply["choices"][0]
     assert (choice["token_ids"], rest) == ([first], [None])
-    assert (choice["text"], choice["finish_reason"]) == (
-        ("", "stop") if options else (text, "length")
-    )
+    assert choice["text"] == ("" if options else text)
+    assert choice["finish_reason"] == ("stop" if options else "length")
     if ending == "eos":
         assert mesh.tokens(prompt, 5) == reference.greedy(prompt, 5)
     mesh.await_idle()
@@ -146,7 +148,7 @@ def test_a_request_may_fill_the_context_exactly(mesh):
 
 
 def test_parameters_that_change_nothing_are_accepted(mesh):
-    idle = {
+    neutral = {
         "n": 1,
         "user": "u",
         "frequency_penalty": 0.0,
@@ -154,7 +156,7 @@ def test_parameters_that_change_nothing_are_accepted(mesh):
         "logit_bias": {},
         "top_k": -1,
     }
-    assert mesh.tokens([PROMPT], 3, **idle) == mesh.tokens(PROMPT, 3)
+    assert mesh.tokens([PROMPT], 3, **neutral) == mesh.tokens(PROMPT, 3)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +235,9 @@ def test_a_bad_request_gets_400_and_its_field_is_named(mesh, path, body, field):
     ],
     ids=range(7),
 )
-def test_every_other_error_has_the_same_shape(mesh, method, path, data, status):
+def test_malformed_oversized_and_misrouted_requests_get_openais_error_shape(
+    mesh, method, path, data, status
+):
     response = requests.request(method, mesh.url + path, data=data, timeout=30)
     assert response.status_code == status
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}

@@ -1,3 +1,5 @@
+"""Checks that a mesh's greedy tokens equal transformers', on each transport and aggregated."""
+
 import pytest
 
 from tests.support import tiny
@@ -32,7 +34,7 @@ def test_two_cache_groups_cross_in_another_geometry_through_small_pools(tmp_path
         check_parity(mesh, tiny.Reference(folder), "grpc", prompts, 14, windows=[0, 20, 20])
 
 
-def test_the_aggregated_mode_says_the_same(model, reference):
+def test_the_aggregated_mode_matches_transformers(model, reference):
     prompts = list(map(tiny.prompt_of, LENGTHS))
     with Up(model, "--prefill=0", gateway__local_prefill="fallback") as mesh:
         assert mesh.tokens_at_once(prompts, 20) == [reference.greedy(p, 20) for p in prompts]

@@ -1,4 +1,4 @@
-"""Workers of unlike parallel shapes in one mesh."""
+"""Workers of different parallel shapes in one mesh."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from tests.support.pairs import check_pair, start_workers, terms, through
 from tests.support.processes import Cluster, eventually, has_ended
 
 PROMPTS = [tiny.prompt_of(length) for length in (1, 23, 24, 25, 64, 65, 129, 1900)]
-SMALL = {"staging_buffer_mb": 1}  # The longest prompt's KV is larger than this.
+SMALL_STAGING = {"staging_buffer_mb": 1}  # The longest prompt's KV is larger than this.
 LIBRARY_VARIABLES = {"MC_LOG_LEVEL": "ERROR", "UCX_LOG_LEVEL": "warn", "NCCL_DEBUG": "WARN"}
 
 pytestmark = pytest.mark.slow
@@ -37,14 +37,16 @@ def parallel(biased):
     }
     decodes["dp2"] = {"data_parallel_size": 2}
     with Cluster(biased[0]) as cluster:
-        start_workers(cluster, prefills, decodes, transport="auto", env=LIBRARY_VARIABLES, **SMALL)
+        start_workers(
+            cluster, prefills, decodes, transport="auto", env=LIBRARY_VARIABLES, **SMALL_STAGING
+        )
         yield cluster
 
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("decode", ["tp1", "tp2", "tp4", "dp2"])
 @pytest.mark.parametrize("prefill", ["tp1", "tp2", "tp4", "dp4"])
-def test_any_parallel_shape_feeds_any_other(parallel, biased, prefill, decode):
+def test_any_parallel_shape_hands_off_to_any_other(parallel, biased, prefill, decode):
     check_pair(parallel, biased[1], prefill, decode, PROMPTS, 6)
     parallel.await_idle()
 
@@ -59,7 +61,7 @@ def test_limits_are_divided_among_attention_groups_and_not_among_whole_replicas(
     assert terms(parallel, "tp4", "tp2") == "converted, direct, checksummed"
 
 
-def test_the_libraries_variables_reach_every_rank(parallel):
+def test_the_transfer_libraries_environment_variables_reach_every_rank(parallel):
     ranks = psutil.Process(parallel.workers()["prefill-tp4"]["pid"]).children()
     assert [rank.environ().items() >= LIBRARY_VARIABLES.items() for rank in ranks] == [True] * 3
 
@@ -71,8 +73,8 @@ def test_ranks_give_the_same_bits_alone_and_in_a_batch(parallel):
 
 @pytest.mark.parametrize(("name", "victim"), [("decode-tp4", 2), ("prefill-tp4", 0)])
 def test_a_ranks_death_takes_out_its_whole_worker_and_no_other(parallel, biased, name, victim):
-    front = psutil.Process(parallel.workers()[name]["pid"])
-    ranks = [front, *front.children()]
+    first_rank = psutil.Process(parallel.workers()[name]["pid"])
+    ranks = [first_rank, *first_rank.children()]
     assert len(ranks) == 4
     os.kill(ranks[victim].pid, signal.SIGKILL)
     eventually(lambda: all(map(has_ended, ranks)), "every rank to end", timeout_s=10)

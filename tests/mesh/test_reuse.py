@@ -8,7 +8,7 @@ import pytest
 from tests.support import tiny
 from tests.support.processes import Up, events, eventually, run_cli
 
-REPORT_S = 0.3  # Longer than a worker's cache takes to show at the gateway.
+REPORT_S = 0.3  # This is longer than a worker's cache events take to reach the gateway.
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def folder(checkpoint):
 
 @pytest.fixture(scope="module")
 def mesh(folder):
-    """Two prefill replicas that share their experts, feeding two ranks that draft."""
+    """Two prefill replicas share their experts, and hand off to a TP2 worker that speculates."""
     settings = {
         "workers__tp_size": 2,
         "workers__ep_size": 2,
@@ -32,14 +32,15 @@ def mesh(folder):
         mesh.await_idle()
 
 
-def cached(mesh, prompt, **options):
+def cached_tokens(mesh, prompt, **options):
     usage = mesh.request(prompt, 3, **options).json()["usage"]
     time.sleep(REPORT_S)
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_the_answer_is_transformers_and_acceptance_is_reported(mesh, folder):
-    prompts, reference = [tiny.prompt_of(n) for n in (1, 33, 300)], tiny.Reference(folder)
+def test_speculation_matches_transformers_and_reports_accepted_draft_tokens(mesh, folder):
+    prompts = [tiny.prompt_of(length) for length in (1, 33, 300)]
+    reference = tiny.Reference(folder)
     assert [mesh.tokens(p, 20) for p in prompts] == [reference.greedy(p, 20) for p in prompts]
     decode = mesh.workers()["decode-0"]
     assert 0 < decode["guesses_accepted"] <= decode["guesses_checked"]
@@ -48,26 +49,27 @@ def test_the_answer_is_transformers_and_acceptance_is_reported(mesh, folder):
     assert "up to 64 requests run at once, limited by --max-running-requests" in mesh.output
 
 
-def test_a_prompt_goes_back_to_the_replica_that_has_it(mesh):
+def test_a_prompt_is_routed_to_the_replica_that_has_it_cached(mesh):
     prompts = [tiny.prompt_of(100, seed) for seed in range(3)]
-    assert [cached(mesh, prompt) for prompt in prompts * 2] == [0] * 3 + [96] * 3
+    assert [cached_tokens(mesh, prompt) for prompt in prompts * 2] == [0] * 3 + [96] * 3
     *_, usage, _ = events(
         mesh.request(prompts[0], 2, stream=True, stream_options={"include_usage": True})
     )
     assert usage["usage"]["prompt_tokens_details"] == {"cached_tokens": 96}
 
 
-def test_a_salt_keeps_tenants_apart_and_a_flush_forgets_them_all(mesh):
+def test_cache_salt_keeps_tenants_apart_and_a_flush_empties_every_cache(mesh):
     prompt = tiny.prompt_of(70)
-    assert [cached(mesh, prompt, cache_salt=salt) for salt in ("a", "b", "", "a")] == [0, 0, 0, 64]
+    found = [cached_tokens(mesh, prompt, cache_salt=salt) for salt in ("a", "b", "", "a")]
+    assert found == [0, 0, 0, 64]
     before = {name: worker["pages_cached"] for name, worker in mesh.workers().items()}
     assert mesh.post("/flush_cache").json() == {"pages_freed": before}
     assert [worker["pages_cached"] for worker in mesh.workers().values()] == [0, 0]
-    assert cached(mesh, prompt, cache_salt="a") == 0
+    assert cached_tokens(mesh, prompt, cache_salt="a") == 0
     assert mesh.request(prompt, 1, cache_salt="x" * 257).json()["error"]["param"] == "cache_salt"
 
 
-def test_an_image_is_refused(mesh):
+def test_a_multimodal_checkpoint_refuses_a_request_with_an_image(mesh):
     content = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     response = mesh.post("/v1/chat/completions", messages=[{"role": "user", "content": content}])
     assert response.status_code == 400
@@ -75,7 +77,8 @@ def test_an_image_is_refused(mesh):
 
 
 def test_a_worker_that_loses_a_rank_is_restarted_whole_and_serves_again(mesh):
-    expected, before = mesh.tokens([5, 6], 8), mesh.workers()["prefill-0"]
+    expected = mesh.tokens([5, 6], 8)
+    before = mesh.workers()["prefill-0"]
     (rank,) = psutil.Process(before["pid"]).children()
     rank.kill()
     eventually(lambda: not mesh.is_ready())

@@ -1,4 +1,4 @@
-"""Processes that come and go, in any order."""
+"""Tests a mesh whose processes join and leave in any order."""
 
 import signal
 import time
@@ -19,7 +19,7 @@ def check_answers(cluster, reference, prompts=PROMPTS[:1]):
 
 
 @pytest.mark.slow
-def test_two_workers_a_side_join_before_the_bootstrap_and_outlive_it(cluster, reference):
+def test_workers_may_start_before_the_bootstrap_and_outlive_it(cluster, reference):
     port = free_port()
     cluster.address = f"127.0.0.1:{port}"
     cluster.worker("decode-0")
@@ -44,12 +44,14 @@ def test_two_workers_a_side_join_before_the_bootstrap_and_outlive_it(cluster, re
         bootstrap.wait()
         check_answers(cluster, reference, PROMPTS)
         bootstrap = cluster.bootstrap(port, lease_s=3)
-    time.sleep(4.5)  # Past the lease, within which each worker must have come back.
+    time.sleep(4.5)  # This outlasts the lease, within which each worker must register again.
     assert len(cluster.workers()) == 4
     check_answers(cluster, reference, PROMPTS)
 
 
-def test_a_worker_that_fits_no_peer_exits_and_the_mesh_serves_on(cluster, reference, tmp_path):
+def test_a_worker_that_all_peers_refuse_exits_and_the_mesh_keeps_serving(
+    cluster, reference, tmp_path
+):
     cluster.bootstrap()
     cluster.gateway()
     cluster.worker("prefill-0")
@@ -73,13 +75,13 @@ def test_a_worker_that_fits_no_peer_exits_and_the_mesh_serves_on(cluster, refere
     prefill.expect(r"fingerprint.weights: \w+ on prefill-odd, \w+ on decode-0; .* --model")
     eventually(lambda: {name: w["incarnation"] for name, w in cluster.workers().items()} == before)
 
-    # Under its own revision, the same worker is no peer, and that is no error.
+    # Under its own revision the same worker has no peers, which is not an error.
     cluster.worker("decode-new", revision="next", **geometry).expect("ready on")
     check_answers(cluster, reference, PROMPTS)
 
 
 @pytest.mark.slow
-def test_auto_settles_on_what_the_peer_has(cluster, reference):
+def test_the_auto_transport_picks_one_that_the_peer_has(cluster, reference):
     need_transport("mooncake")
     cluster.bootstrap()
     cluster.gateway()
@@ -105,12 +107,14 @@ def test_auto_settles_on_what_the_peer_has(cluster, reference):
 
 
 @pytest.mark.slow
-def test_fallback_covers_a_lost_prefill_worker_and_is_counted(cluster, reference):
+def test_local_prefill_covers_a_lost_prefill_worker_and_is_counted(cluster, reference):
     cluster.bootstrap(lease_s=2)
     cluster.gateway(local_prefill="fallback")
-    prefill, decode = cluster.worker("prefill-0"), cluster.worker("decode-0")
+    prefill = cluster.worker("prefill-0")
+    decode = cluster.worker("decode-0")
     cluster.await_paired("decode-0", "prefill-0")
-    prefill.send(signal.SIGSTOP)  # It stays listed until its lease ends, so this request waits.
+    # The frozen worker stays listed until its lease ends, so the next request waits.
+    prefill.send(signal.SIGSTOP)
     check_answers(cluster, reference)
     status = cluster.workers()["decode-0"]
     assert (status["prompt_tokens_computed"], status["fallbacks"]["local_prefill"]) == (300, 1)

@@ -1,3 +1,5 @@
+"""Checks the spans that one request leaves in an OTLP collector."""
+
 from collections import Counter
 
 import requests
@@ -6,8 +8,9 @@ from tests.support import tiny
 from tests.support.processes import eventually
 
 CALLER = "00f067aa0ba902b7"
-DECODE, PREFILL = "pdmesh.v1.Decode/Generate", "pdmesh.v1.Prefill/Prefill"
-# Each span's service and name, its parent's, and how many a prompt of three chunks has.
+DECODE = "pdmesh.v1.Decode/Generate"
+PREFILL = "pdmesh.v1.Prefill/Prefill"
+# Maps a span's (service, name) to its parent's, and to its count for a prompt of three chunks.
 TREE = {
     ("gateway", "POST /v1/completions"): (("caller", ""), 1),
     ("gateway", DECODE): (("gateway", "POST /v1/completions"), 1),
@@ -35,7 +38,7 @@ def traced(mesh, collector, trace, count, **body):
 
 
 def test_one_trace_follows_a_request_through_every_process(mesh, collector):
-    mesh.post("/flush_cache")  # Its pages are then consecutive.
+    mesh.post("/flush_cache")  # The request then gets consecutive pages.
     request = {"prompt": tiny.prompt_of(600), "max_tokens": 5, "ignore_eos": True}
     spans = traced(mesh, collector, "1" * 32, 14, **request)
     names = {s.id: (s.resource["service.name"].removeprefix("pdmesh-"), s.name) for s in spans}

@@ -1,4 +1,4 @@
-"""Prefill on another host: a network namespace, with a cable to this one and no route out."""
+"""Runs prefill on a second host: a network namespace linked only to this one."""
 
 import subprocess
 
@@ -10,7 +10,8 @@ from tests.support.hosts import WITH_OWN_SYSFS, need_own_network
 from tests.support.needs import DISTINCT_TRANSPORTS, need_transport, quick
 from tests.support.processes import PDMESH, Process
 
-HERE, THERE = "10.77.0.1", "10.77.0.2"
+HERE = "10.77.0.1"
+THERE = "10.77.0.2"
 ON_THIS_HOST = [*WITH_OWN_SYSFS, *PDMESH]
 
 
@@ -34,11 +35,11 @@ def on_other_host():
 
 
 @pytest.mark.parametrize("transport", quick(DISTINCT_TRANSPORTS, "nixl"))
-def test_pages_cross_the_cable(cluster, reference, on_other_host, transport):
+def test_kv_pages_cross_the_network_between_two_hosts(cluster, reference, on_other_host, transport):
     need_transport(transport)
     cluster.bootstrap(host=HERE)
     cluster.gateway()
-    # UCX would see that the two share a kernel, and copy directly.
+    # Unless it is held to TCP, UCX sees that the two workers share a kernel and copies directly.
     common = {"transport": transport, "env": {"UCX_TLS": "tcp"}}
     cluster.worker("prefill-0", program=on_other_host, host="0.0.0.0", **common)
     cluster.worker("decode-0", program=ON_THIS_HOST, host=HERE, **common)

@@ -1,3 +1,5 @@
+"""The default model's reference in transformers, and prompts of real text."""
+
 from pathlib import Path
 
 import pytest

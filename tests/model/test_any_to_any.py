@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct between unlike workers. Run with -s for the lossy types' errors."""
+"""The default model on heterogeneous workers. Run with -s to see the lossy dtypes' errors."""
 
 import itertools
 
@@ -21,7 +21,7 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def some(prompts):
+def few_prompts(prompts):
     return [prompt for prompt in prompts if len(prompt) in (1, 17, 48, 64, 257)]
 
 
@@ -32,19 +32,23 @@ def check_all(cluster, reference, prompts, setting, pairs):
         check_pair(cluster, reference, *pair, prompts, COUNT)
 
 
-def test_all_nine_layout_pairs(cluster, reference, some):
-    check_all(cluster, reference, some, "kv_layout", list(itertools.product(LAYOUTS, repeat=2)))
+def test_all_nine_layout_pairs_match_transformers(cluster, reference, few_prompts):
+    check_all(
+        cluster, reference, few_prompts, "kv_layout", list(itertools.product(LAYOUTS, repeat=2))
+    )
 
 
-def test_unequal_page_sizes(cluster, reference, some):
-    check_all(cluster, reference, some, "page_size", [(16, 64), (64, 16), (32, 128), (24, 16)])
+def test_unequal_page_sizes_match_transformers(cluster, reference, few_prompts):
+    check_all(
+        cluster, reference, few_prompts, "page_size", [(16, 64), (64, 16), (32, 128), (24, 16)]
+    )
 
 
-def test_unequal_tensor_parallel_sizes(cluster, reference, some):
-    check_all(cluster, reference, some, "tensor_parallel_size", [(1, 3), (3, 1)])
+def test_unequal_tensor_parallel_sizes_match_transformers(cluster, reference, few_prompts):
+    check_all(cluster, reference, few_prompts, "tensor_parallel_size", [(1, 3), (3, 1)])
 
 
-def test_lossy_types_stay_near(cluster, reference, prompts):
+def test_lossy_kv_dtypes_keep_logprobs_near_transformers(cluster, reference, prompts):
     bounds = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-2, "fp8_e4m3": 0.3}
     workers = {dtype: {"kv_cache_dtype": dtype, "kv_checksum": True} for dtype in bounds}
     start_workers(cluster, workers, workers, transport="auto")

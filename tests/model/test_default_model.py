@@ -20,7 +20,7 @@ def test_greedy_tokens_equal_transformers_alone_and_16_at_once(reference, prompt
         check_parity(mesh, reference, transport, prompts, COUNT)
 
 
-def test_spoiled_bytes_fail_that_comparison(reference, prompts, tmp_path):
+def test_corrupted_kv_bytes_fail_the_comparison_with_transformers(reference, prompts, tmp_path):
     with Cluster(DEFAULT_MODEL) as mesh:
         mesh.bootstrap()
         mesh.gateway()

@@ -7,24 +7,25 @@
 
 namespace {
 
-uint32_t next() {
+uint32_t next_random() {
   static uint64_t state = 1;
   return (state = state * 6364136223846793005u + 1442695040888963407u) >> 33;
 }
 
-std::vector<float> floats(int64_t count, float most = 1) {
+std::vector<float> random_floats(int64_t count, float limit = 1) {
   std::vector<float> values(count);
-  for (float& value : values) value = (static_cast<int>(next() % 20001) - 10000) * most / 10000;
+  for (float& value : values) value = (static_cast<int>(next_random() % 20001) - 10000) * limit / 10000;
   return values;
 }
 
-// Small finite elements of any type.
-std::vector<uint8_t> elements(int64_t count, int64_t dtype) {
+// Returns the bytes of elements that are small and finite in the given type.
+std::vector<uint8_t> random_elements(int64_t count, int64_t dtype) {
   std::vector<uint8_t> bytes(4 * count);
-  for (uint8_t& byte : bytes) byte = next() & (dtype >= kFloat4 ? 0xff : 0xbb);
+  for (uint8_t& byte : bytes) byte = next_random() & (dtype >= kFloat4 ? 0xff : 0xbb);
   return bytes;
 }
 
+// Prints the FNV-1a digest of the values' bytes.
 template <class T>
 void report(const char* name, int64_t dtype, const std::vector<T>& values) {
   uint64_t digest = 14695981039346656037u;
@@ -33,6 +34,7 @@ void report(const char* name, int64_t dtype, const std::vector<T>& values) {
   std::printf("%s %d %016llx\n", name, int(dtype), static_cast<unsigned long long>(digest));
 }
 
+// Views 8 pages of 16 tokens, in the layout nhd or in that of vectorized_5d's V.
 CacheView pages_of(void* data, int64_t dtype, int64_t heads, int64_t width, bool vectorized) {
   const int64_t head = 16 * width;
   if (vectorized) return {data, dtype, 8, 4, 4, heads, 1, width, heads * head, 4 * width, 1, head, 4 * width, 4};
@@ -41,10 +43,11 @@ CacheView pages_of(void* data, int64_t dtype, int64_t heads, int64_t width, bool
 
 void check_linear(int64_t dtype) {
   const int64_t depth = 150, columns = 70, padded = 160;
-  const auto weight = elements(padded * depth, dtype), scales = elements(padded * depth, dtype == kFloat4 ? kFloat8 : kFloat32);
-  const auto bias = floats(padded);
+  const auto weight = random_elements(padded * depth, dtype);
+  const auto scales = random_elements(padded * depth, dtype == kFloat4 ? kFloat8 : kFloat32);
+  const auto bias = random_floats(padded);
   for (const int64_t rows : {1, 3, 8, 29}) {
-    const auto x = floats(rows * depth), residual = floats(rows * columns);
+    const auto x = random_floats(rows * depth), residual = random_floats(rows * columns);
     std::vector<float> out(rows * columns);
     linear({x.data(), weight.data(), bias.data(), residual.data(), out.data(), rows, depth, columns, dtype,
             rows % 2, 2, {scales.data(), bias.data(), 64}});
@@ -53,14 +56,14 @@ void check_linear(int64_t dtype) {
 }
 
 const int64_t kPages[] = {5, 0, 7, 2, 1, 6, 3, 4};
-const Span kSpans[] = {{0, 70, 9, 0}, {70, 1, 40, 5}};
+const TokenSpan kSpans[] = {{0, 70, 9, 0}, {70, 1, 40, 5}};
 constexpr int64_t kRows = 71;
 
 void check_attention(int64_t dtype) {
-  auto key_pages = elements(8 * 16 * 2 * 24, dtype), value_pages = key_pages;
+  auto key_pages = random_elements(8 * 16 * 2 * 24, dtype), value_pages = key_pages;
   const CacheView keys = pages_of(key_pages.data(), dtype, 2, 24, false);
   const CacheView values = pages_of(value_pages.data(), dtype, 2, 24, true);
-  const auto queries = floats(kRows * 6 * 24, 9), sinks = floats(6);
+  const auto queries = random_floats(kRows * 6 * 24, 9), sinks = random_floats(6);
   std::vector<float> out(queries.size());
   for (const int64_t window : {0, 20}) {
     attend({queries.data(), out.data(), &keys, &values, kSpans, kPages, window ? sinks.data() : nullptr,
@@ -70,18 +73,18 @@ void check_attention(int64_t dtype) {
 }
 
 void check_stack(int64_t cache_dtype) {
-  auto key_pages = elements(8 * 16 * 32, cache_dtype), value_pages = key_pages;
+  auto key_pages = random_elements(8 * 16 * 32, cache_dtype), value_pages = key_pages;
   const CacheView keys = pages_of(key_pages.data(), cache_dtype, 1, 32, false);
   const CacheView values = pages_of(value_pages.data(), cache_dtype, 1, 32, false);
-  const auto weight = elements(128 * 64, kBFloat16);
-  const auto norm_weight = floats(64), angles = floats(128 * 32);
+  const auto weight = random_elements(128 * 64, kBFloat16);
+  const auto norm_weight = random_floats(64), angles = random_floats(128 * 32);
   const auto layer_of = [&](int64_t columns, int64_t gated) {
     return LinearArgs{nullptr, weight.data(), nullptr, nullptr, nullptr, 0, 64, columns, kBFloat16, gated, 1, {}};
   };
   const Norm norm{norm_weight.data(), 1e-5};
   const DenseLayer layer{norm, norm, norm, norm, layer_of(128, 0), layer_of(64, 0), layer_of(64, 1),
                          layer_of(64, 0), &keys, &values, angles.data(), 32, 2, 0, 0, 0.2};
-  auto x = floats(kRows * 64);
+  auto x = random_floats(kRows * 64);
   const int64_t* const pools[] = {kPages};
   run_stack({x.data(), &layer, kSpans, pools, kRows, 1, 2});
   report("stack", cache_dtype, x);
@@ -94,7 +97,7 @@ int main() {
   for (int64_t dtype = kFloat32; dtype <= kInt8; ++dtype) check_linear(dtype);
   for (int64_t dtype = kFloat32; dtype <= kFloat8; ++dtype) check_attention(dtype);
   for (const int64_t dtype : {kFloat32, kBFloat16}) check_stack(dtype);
-  auto x = floats(999, 100);
+  auto x = random_floats(999, 100);
   exponential({x.data(), x.data(), 999, 0});
   report("exponential", kFloat32, x);
 }

@@ -1,4 +1,4 @@
-"""The Arm build, compiled here and run in QEMU, gives the bits that this CPU's does."""
+"""The Arm build of the CPU kernels, run in QEMU, gives the same bits as the build for this CPU."""
 
 import shutil
 import subprocess
@@ -10,7 +10,7 @@ from tests.support.needs import need
 
 SOURCE = Path(__file__).with_name("digests.cpp")
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-static"]
-FLAGS += ["-I", SOURCE.parents[2] / "pdmesh/kernels/csrc"]
+FLAGS += ["-I", SOURCE.parents[2] / "pdmesh/kernels/cpu/csrc"]
 ARM = "aarch64-linux-gnu"
 
 
@@ -19,11 +19,12 @@ def output(*command):
 
 
 @pytest.mark.timeout(600)
-def test_neon_gives_the_same_bits(tmp_path):
+def test_the_neon_kernels_give_the_same_bits_as_this_cpus(tmp_path):
     need(shutil.which(f"{ARM}-g++") and shutil.which("qemu-aarch64"), f"g++-{ARM} and qemu-user")
     output("c++", *FLAGS, "-march=native", SOURCE, "-o", tmp_path / "here")
     output(f"{ARM}-g++", *FLAGS, SOURCE, "-o", tmp_path / "arm")
     expected = output(tmp_path / "here").splitlines()
     assert len({line.split()[-1] for line in expected}) == len(expected) > 30
     assert output("qemu-aarch64", tmp_path / "arm").splitlines() == expected
+    # The Arm build really uses NEON's fused multiply-adds.
     assert output(f"{ARM}-objdump", "-d", tmp_path / "arm").count("fmla\tv") > 1000

@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 import yaml
 
-from pdmesh.launch.cores import Machine
 from pdmesh.launch.plan import expand, place
 from pdmesh.recipes import schema
+from pdmesh.runtime.cores import Machine
 from tests.support.shared import ROOT
 
 TEXT = """\
@@ -46,7 +46,7 @@ def only(loaded):
     return replace(recipe, lines={})
 
 
-def test_groups_anchors_and_shared_settings(read):
+def test_groups_take_settings_from_anchors_and_from_workers(read):
     recipe = only(read(TEXT))
     plan = expand(recipe)
     assert [(w.worker_id, w.page_size, w.num_ranks) for w in plan.workers] == [
@@ -83,7 +83,7 @@ def test_files_as_people_save_them_read_the_same(read, saved):
 
 
 @pytest.mark.parametrize(
-    ("text", "rule", "line", "said"),
+    ("text", "rule", "line", "expected"),
     [
         (TEXT + "name: again\n", "duplicate-key", 25, "line 2"),
         (TEXT.replace("  revision", "  page-size: 8\n  revision"), "duplicate-key", 12, "line 10"),
@@ -101,10 +101,10 @@ def test_files_as_people_save_them_read_the_same(read, saved):
     ],
     ids=range(13),
 )
-def test_a_mistake_has_its_line_and_remedy(read, text, rule, line, said):
+def test_a_mistake_has_its_line_and_remedy(read, text, rule, line, expected):
     finding = read(text).findings.errors[-1]
     assert (finding.rule, finding.line) == (rule, line)
-    assert said in finding.describe("file")
+    assert expected in finding.describe("file")
 
 
 def test_every_mistake_is_found_in_one_pass(read):
@@ -112,13 +112,13 @@ def test_every_mistake_is_found_in_one_pass(read):
     assert [finding.line for finding in read(text).findings.errors] == [15, 20, 24]
 
 
-def test_variables(read):
+def test_a_recipes_variables_are_filled_in_or_take_their_defaults(read):
     text = TEXT.replace("some/model", "${A}/${B:-b}/$${C}$D").replace("1.10", "${E:-}")
     recipe = only(read(text, environ={"A": "a", "C": "c"}))
     assert (recipe.gateway.model, recipe.groups[0].settings.revision) == ("a/b/${C}$D", "")
 
 
-def test_overrides_times_sweeps(read):
+def test_each_override_is_run_at_each_point_of_the_sweep(read):
     text = TEXT + "sweep: {long.page_size: 16x32}\n"
     text += (
         "overrides:\n  as-is:\n  alone: {prefill: null, sweep: null, decode: {page_size: null}}\n"
@@ -135,7 +135,7 @@ def test_overrides_times_sweeps(read):
     assert "it has as-is" in read(text, variant="other").findings.errors[0].remedy
 
 
-def test_the_command_line_wins_over_the_file_and_that_over_variables(read):
+def test_the_command_line_wins_over_the_file_and_the_file_over_variables(read):
     environ = {"PDMESH_PAGE_SIZE": "4", "PDMESH_MAX_RUNNING_REQUESTS": "5"}
     overrides = "decode.page-size=8", "workers.tp_size=1", "benchmark.concurrency=7"
     recipe = only(read(TEXT, *overrides, model="other", environ=environ))

@@ -15,9 +15,10 @@ prefill: {count: 1}
 decode: {count: 1}
 benchmark: {input_len: 1000, output_len: 100, concurrency: 64}
 """
-FAKE, GPUS = "prefill= decode.transport=fake", "resources.gpus_per_node=4 resources.nodes=2"
+FAKE = "prefill= decode.transport=fake"
+GPUS = "resources.gpus_per_node=4 resources.nodes=2"
 STATES = "decode.max_running_requests=250 decode.max_mamba_cache_size"
-# The rule, its severity, the settings that break it, and those that then mend it.
+# Each case has the rule, its severity, the settings that break it, and those that then mend it.
 CASES = [
     ("unknown-key", "error", "gateway.prot=1", "gateway.prot="),
     ("unknown-key", "error", "prefill.target_gap_ms=1", "prefill.target_gap_ms="),
@@ -121,7 +122,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("rule", "severity", "broken", "mended"), CASES)
-def test_a_rule_fails_and_passes(read, rule, severity, broken, mended):
+def test_a_rule_reports_a_broken_recipe_and_not_the_mended_one(
+    read, rule, severity, broken, mended
+):
     found = read(BASE, *broken.split()).findings.found
     assert {(finding.rule, finding.severity) for finding in found} == {(rule, severity)}
     assert not read(BASE, *broken.split(), *mended.split()).findings.found
@@ -150,7 +153,7 @@ def test_validate_exits_by_errors_alone_and_loads_no_torch(tmp_path):
         (["render", "slurm", "RECIPE", "--set=decode.context_length=64"], "context"),
     ],
 )
-def test_every_start_checks_them(tmp_path, arguments, rule):
+def test_every_command_that_starts_workers_checks_the_rules(tmp_path, arguments, rule):
     (recipe := tmp_path / "recipe.yaml").write_text(BASE)
     result = run_cli(*(recipe if argument == "RECIPE" else argument for argument in arguments))
     assert (result.returncode, f"[{rule}]" in result.stderr) == (2, True)

@@ -34,7 +34,7 @@ def sums(tmp_path_factory):
     return file
 
 
-def test_the_laptop_benchmark_with_its_sweep_and_a_profile(model, tmp_path):
+def test_the_laptop_benchmark_records_each_variant_and_a_profile(model, tmp_path):
     profile = "profiling.decode.start_step=2", "profiling.decode.stop_step=5"
     small = (
         "benchmark.output_len=8",
@@ -95,8 +95,8 @@ def test_a_worker_that_cannot_start_fails_the_run_and_says_why(model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blow", ["kill a worker", "interrupt"])
-def test_a_run_that_is_cut_short_fails_and_leaves_nothing_running(model, tmp_path, blow):
+@pytest.mark.parametrize("disruption", ["kill a worker", "interrupt"])
+def test_a_run_that_is_cut_short_fails_and_leaves_nothing_running(model, tmp_path, disruption):
     options = (
         "--model",
         model,
@@ -108,11 +108,11 @@ def test_a_run_that_is_cut_short_fails_and_leaves_nothing_running(model, tmp_pat
     with Process([*PDMESH, "run", LAPTOP / "disaggregated" / "1p1d.yaml", *options]) as process:
         process.expect("is ready at")
         children = psutil.Process(process.popen.pid).children(recursive=True)
-        if blow == "interrupt":
+        if disruption == "interrupt":
             process.send(signal.SIGINT)
         else:
             next(child for child in children if "pdmesh.services.prefill" in child.cmdline()).kill()
-        assert process.wait() == (130 if blow == "interrupt" else 1)
+        assert process.wait() == (130 if disruption == "interrupt" else 1)
     assert result(tmp_path)["status"] == "failed"
     eventually(lambda: all(map(has_ended, children)), timeout_s=5)
 

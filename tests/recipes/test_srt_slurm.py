@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from pdmesh.recipes import variants
-from pdmesh.recipes.load import Changes, load
+from pdmesh.recipes.load import RecipeOptions, load
 from pdmesh.recipes.tree import parse
 from tests.support.shared import shared_data
 
@@ -60,7 +60,7 @@ RECIPE = {
 }
 
 
-def changed(role, **options):
+def with_options(role, **options):
     recipe = copy.deepcopy(RECIPE)
     recipe["backend"]["sglang_config"][role] |= options
     return recipe
@@ -105,13 +105,15 @@ def test_keys_aliases_and_variables_become_settings(read):
         ),
     ],
 )
-def test_its_mistakes_are_found_at_their_own_lines(read, role, options, expected):
-    found = read(changed(role, **options)).findings.found
+def test_mistakes_in_an_srt_slurm_recipe_are_found_at_their_own_lines(
+    read, role, options, expected
+):
+    found = read(with_options(role, **options)).findings.found
     assert {(finding.severity, finding.rule) for finding in found} == expected
     assert all(finding.line > 1 for finding in found)
 
 
-def test_base_with_overrides_and_zipped_ones(read):
+def test_overrides_and_zip_overrides_of_a_base_become_variants(read):
     sizes = {
         "backend": {"sglang_config": {"decode": {"tensor-parallel-size": [1, 2], "page-size": 64}}}
     }
@@ -122,7 +124,8 @@ def test_base_with_overrides_and_zipped_ones(read):
     } == {"override_long": (900, 4), "zip_override_tp[0]": (100, 1), "zip_override_tp[1]": (100, 2)}
 
 
-# Beside the Qwen ones. A verdict is on the settings: a start refuses a model that pdmesh can't run.
+# The public recipes other than Qwen's, each with the error that it should get. Only their settings
+# are judged: a model that pdmesh can't run is refused at start-up.
 OTHERS = {
     "b200-fp4/1k1k.yaml": None,
     "b200-fp8/glm5.yaml": None,
@@ -144,9 +147,10 @@ def test_the_public_recipes_get_their_verdicts_and_no_key_is_dropped():
     qwen = [file for file in files if "qwen3" in str(file.relative_to(folder))]
     assert (len(qwen), {*files} - {*qwen}) == (52, {folder / "other" / name for name in OTHERS})
     for file in files:
-        findings = load(str(file), Changes(), {}).findings
+        findings = load(str(file), RecipeOptions(), {}).findings
         reason = None if file in qwen else OTHERS[str(file.relative_to(folder / "other"))]
-        assert [reason in error.message for error in findings.errors] == [True] * bool(reason), file
-        trees = variants.srt_slurm(parse(file.read_bytes()))
+        assert len(findings.errors) == (1 if reason else 0), file
+        assert all(reason in error.message for error in findings.errors), file
+        trees = variants.of_srt_slurm(parse(file.read_bytes()))
         lines = {node.line for _, tree in trees for _, node in tree.leaves()}
         assert {report.line for report in findings.keys} == lines, file

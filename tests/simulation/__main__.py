@@ -25,7 +25,8 @@ if __name__ == "__main__":
     if options.seed is not None:
         print(simulate(options.seed, verbose=True).digest)
         sys.exit()
-    totals, failures = Counter(), 0
+    totals = Counter()
+    failures = 0
     seeds = range(options.first, options.first + options.schedules)
     with multiprocessing.Pool() as pool:
         for seed, counts, error in pool.imap_unordered(attempt, seeds, 10):

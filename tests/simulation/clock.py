@@ -39,13 +39,13 @@ class Process:
 
 
 def later(delay_s, callback, *arguments):
-    """Runs it outside any process, as a network or a NIC would."""
+    """Runs the callback outside any process, as a network or a NIC would."""
     loop = asyncio.get_running_loop()
     loop.call_later(delay_s, callback, *arguments, context=loop.outside)
 
 
 class Task(asyncio.Task):
-    """Sets of tasks are then walked in the same order in every run."""
+    """Its hash is a serial number, so that sets of tasks have the same order in every run."""
 
     def __init__(self, coroutine, loop, context):
         self._number = next(loop.numbers)
@@ -70,7 +70,8 @@ class Loop(asyncio.BaseEventLoop):
         pass
 
     def _run_once(self):
-        ready, timers = self._ready, self._scheduled
+        ready = self._ready
+        timers = self._scheduled
         self.now += 1e-6
         while timers and (not ready or timers[0].when() <= self.now):
             timer = heapq.heappop(timers)

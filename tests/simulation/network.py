@@ -27,18 +27,21 @@ class Network:
         self.calls = {}
 
     def on_change(self, process):
-        """It has died, fallen silent or come back."""
+        """The process has died, fallen silent or come back."""
         for call in list(self.calls):
             if process in (call.client, call.server):
                 call.review()
 
 
 class Server:
-    """Stands for RpcServer."""
+    """It stands in for RpcServer."""
 
     def __init__(self, network, port):
-        self.server, self.port, self.process = self, port, PROCESS.get()
-        self._network, self.handlers = network, {}
+        self.server = self
+        self.port = port
+        self.process = PROCESS.get()
+        self._network = network
+        self.handlers = {}
 
     def add_generic_rpc_handlers(self, _):
         pass
@@ -62,7 +65,8 @@ class Server:
 
 class Channel:
     def __init__(self, network, address, heartbeat):
-        self.network, self.heartbeat = network, heartbeat
+        self.network = network
+        self.heartbeat = heartbeat
         self.port = int(address.rpartition(":")[2])
 
     def _method(self, method, request_serializer, response_deserializer, **_):
@@ -86,7 +90,9 @@ class Pipe:
     """One direction of a call."""
 
     def __init__(self, call):
-        self._call, self._in_flight, self._is_moving = call, deque(), False
+        self._call = call
+        self._in_flight = deque()
+        self._is_moving = False
 
     def send(self, deliver, *arguments):
         self._in_flight.append(partial(deliver, *arguments))
@@ -111,12 +117,18 @@ class Call:
     """The client's call, and the server's context."""
 
     def __init__(self, channel, method, serialize, parse, request, timeout=None, metadata=()):
-        self.channel, self.method, self.world = channel, method, channel.network.world
-        self._serialize, self._parse = serialize, parse
+        self.channel = channel
+        self.method = method
+        self.world = channel.network.world
+        self._serialize = serialize
+        self._parse = parse
         server = channel.network.servers.get(channel.port)
-        self.client, self.server = PROCESS.get(), server and server.process
-        self._up, self._down = Pipe(self), Pipe(self)
-        self._replies, self._requests = asyncio.Queue(), asyncio.Queue()
+        self.client = PROCESS.get()
+        self.server = server and server.process
+        self._up = Pipe(self)
+        self._down = Pipe(self)
+        self._replies = asyncio.Queue()
+        self._requests = asyncio.Queue()
         self._handler_task = self._sender = None
         self._has_ended = self._is_abandoned = False
         if server is None or self.server.is_dead or self.client.is_dead:
@@ -140,7 +152,8 @@ class Call:
         return self.client.is_cut_off or self.server.is_cut_off
 
     def review(self):
-        random, heartbeat = self.world.random, self.channel.heartbeat
+        random = self.world.random
+        heartbeat = self.channel.heartbeat
         if self.is_cut or self.server.is_frozen:
             later(heartbeat.timeout_s + random.random() * heartbeat.interval_s, self._ping_is_due)
         elif self.client.is_dead or self.server.is_dead:
@@ -229,7 +242,8 @@ class Call:
             yield self._handler.request_deserializer(data)
 
     async def _serve(self):
-        handler, outcome = self._handler, grpc.aio.EOF
+        handler = self._handler
+        outcome = grpc.aio.EOF
         behaviour = handler.unary_unary or handler.unary_stream or handler.stream_stream
         async with contextlib.aclosing(self._incoming()) as incoming:
             request = None if handler.request_streaming else await anext(incoming)

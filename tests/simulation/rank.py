@@ -4,10 +4,11 @@ So a step notices any page that isn't its sequence's own, and the next token dep
 """
 
 import asyncio
+import functools
 
-from pdmesh.engine.sequence import State
-from pdmesh.engine.steps import Outcome
-from pdmesh.transport.base import TransportError
+from pdmesh.engine.scheduler.sequence import SequenceState
+from pdmesh.engine.scheduler.steps import SequenceOutput
+from pdmesh.kv_transfer.transport.base import TransportError
 from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 from tests.simulation.clock import PROCESS, later
@@ -17,142 +18,193 @@ TOKEN_BYTES = 64
 GARBAGE = 0, 0
 
 
-def extend(before, token):
-    return token, hash((before[1], token))
+def next_kv(previous_kv, token):
+    return token, hash((previous_kv[1], token))
 
 
-def draw(kv, seed):
+def sample(kv, seed):
     return (hash((kv[1], seed)) >> 20) % VOCAB_SIZE
 
 
-def undisturbed(prompt, count, seed):
-    kv, answer = GARBAGE, []
-    for token in prompt:
-        kv = extend(kv, token)
+def undisturbed_answer(prompt, count, seed):
+    kv = functools.reduce(next_kv, prompt, GARBAGE)
+    answer = []
     for _ in range(count):
-        answer.append(draw(kv, seed))
-        kv = extend(kv, answer[-1])
+        answer.append(sample(kv, seed))
+        kv = next_kv(kv, answer[-1])
     return answer
 
 
-class Rank:
-    def __init__(self, world, scheduler):
-        self._world, self._scheduler, self.process = world, scheduler, PROCESS.get()
-        self._size = scheduler.geometry.page_size
-        self.pool, self.staging, self._peers = {}, {}, {}
-        self._number, self._packed_at = len(world.ranks), 0.0
-        self._stepped_at, self._drawn = 0.0, {}
-        world.ranks.append(self)
+def rank_call(method):
+    """The method is given `done`, which ends its call with a result or an error, at any time."""
 
-    def call(self, method, *arguments):
+    @functools.wraps(method)
+    def call(self, *arguments):
         future = asyncio.Future()
 
         def done(result=None):
-            if not future.done():
-                is_error = isinstance(result, Exception)
-                (future.set_exception if is_error else future.set_result)(result)
+            if future.done():
+                return
+            if isinstance(result, Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
 
-        getattr(self, method.removeprefix("mover."))(done, *arguments)
+        method(self, done, *arguments)
         return future
 
-    def places(self, pages, start, end):
+    return call
+
+
+class SimulatedRank:
+    """It is a replica's `Executor`, and that replica's only `TransferRank`."""
+
+    is_on_cpu = True
+
+    def __init__(self, world, scheduler):
+        self._world = world
+        self._scheduler = scheduler
+        self._page_size = scheduler.geometry.page_size
+        self.process = PROCESS.get()
+        self.transfer_ranks = [self]
+        self.kv = {}
+        """The KV in each slot, which is a page and an offset in it."""
+        self.staging = {}
+        self._peers = {}
+        self._number = len(world.ranks)
+        self._last_step_end = 0.0
+        self._last_pack_end = 0.0
+        self._last_sampled = {}
+        world.ranks.append(self)
+
+    def slots(self, pages, start, end):
         """`pages` begins with the one that holds `start`."""
-        size = self._size
+        size = self._page_size
         return [(pages[at // size - start // size], at % size) for at in range(start, end)]
 
-    def step(self, done, batch):
-        now = asyncio.get_running_loop().time()
-        self._stepped_at = max(now, self._stepped_at) + 0.002 + self._world.random.random() * 0.08
-        later(self._stepped_at - now, lambda: done(self._compute(batch)))
-
-    def _compute(self, batch):
-        if not self.process.is_dead:
-            self.check_pages()
-        outcomes = [self._outcome(entry) for entry in batch.entries]
-        self._drawn = {e.key: own.tokens for e, own in zip(batch.entries, outcomes, strict=True)}
-        return outcomes
-
-    def _outcome(self, entry):
-        span, kv, tokens = entry.span, GARBAGE, []
-        if self.process.is_dead:
-            return Outcome()
-        places = self.places(span.pages[0], 0, span.end)
-        for place in places[: span.start]:
-            found = self.pool.get(place, GARBAGE)
-            kv = extend(kv, found[0])
-            assert found == kv, "a step read KV that isn't its own"
-        self._world.counts["overlapped rows"] += not entry.token_ids
-        for at, token in enumerate(entry.token_ids or [self._drawn[entry.key][0].id], span.start):
-            self.pool[places[at]] = kv = extend(kv, token)
-            is_drawn = entry.sampling and at == span.end - span.num_guesses - 1 + len(tokens)
-            if is_drawn and (not tokens or tokens[-1] == token):
-                tokens.append(draw(kv, entry.sampling.seed))
-        return Outcome([Token(id=id_) for id_ in tokens])
-
     def check_pages(self):
-        scheduler, (pages,) = self._scheduler, self._scheduler.allocators
-        held = {page for s in [*scheduler.admitted, *scheduler._in_step] for page in s.pages[0]}
-        assert len(held) == pages.in_use, "a page is held by nobody, or by someone unrecorded"
-        assert not held & pages._quarantined, "a page in quarantine has an owner"
-        assert pages.free + pages.in_use + pages.cached + pages.quarantined == pages.total
+        scheduler = self._scheduler
+        (allocator,) = scheduler.allocators
+        sequences = [*scheduler.admitted, *scheduler.sequences_in_step]
+        held = {page for sequence in sequences for page in sequence.pages[0]}
+        assert len(held) == allocator.in_use, "a page is held by nobody, or by someone unrecorded"
+        assert not held & allocator.quarantined_pages, "a page in quarantine has an owner"
+        counts = allocator.free, allocator.in_use, allocator.cached, allocator.quarantined
+        assert sum(counts) == allocator.total
 
-    def prefault(self, done, pool, start, stop):
-        assert 0 <= start < stop <= self._scheduler.allocators[pool].total
+    # As an executor.
+
+    def execute(self, model_input):
+        return [self._step(model_input)]
+
+    @rank_call
+    def _step(self, done, model_input):
+        now = asyncio.get_running_loop().time()
+        duration_s = 0.002 + self._world.random.random() * 0.08
+        self._last_step_end = max(now, self._last_step_end) + duration_s
+        later(self._last_step_end - now, lambda: done(self._compute(model_input.sequences)))
+
+    def _compute(self, sequences):
+        if self.process.is_dead:
+            return [SequenceOutput() for _ in sequences]
+        self.check_pages()
+        outputs = [self._compute_sequence(sequence) for sequence in sequences]
+        self._last_sampled = {
+            sequence.key: output.tokens for sequence, output in zip(sequences, outputs, strict=True)
+        }
+        return outputs
+
+    def _compute_sequence(self, sequence):
+        span = sequence.span
+        slots = self.slots(span.pages[0], 0, span.end)
+        kv = GARBAGE
+        for slot in slots[: span.start]:
+            found = self.kv.get(slot, GARBAGE)
+            kv = next_kv(kv, found[0])
+            assert found == kv, "a step read KV that isn't its own"
+        token_ids = sequence.token_ids
+        if not token_ids:
+            self._world.counts["overlapped rows"] += 1
+            token_ids = [self._last_sampled[sequence.key][0].id]
+        first_sampled = span.end - span.num_draft_tokens - 1
+        sampled = []
+        for position, token in enumerate(token_ids, span.start):
+            kv = next_kv(kv, token)
+            self.kv[slots[position]] = kv
+            is_next_to_sample = sequence.sampling and position == first_sampled + len(sampled)
+            if is_next_to_sample and (not sampled or sampled[-1] == token):
+                sampled.append(sample(kv, sequence.sampling.seed))
+        return SequenceOutput([Token(id=token) for token in sampled])
+
+    # As a rank in handoffs.
+
+    @rank_call
+    def prefault(self, done, pool, start_page, end_page):
+        assert 0 <= start_page < end_page <= self._scheduler.allocators[pool].total
         later(0.001, done)
 
-    def endpoint(self, done, name):
-        done(TransportEndpoint(transport=name, metadata=str(self._number).encode()))
+    @rank_call
+    def endpoint(self, done, transport):
+        done(TransportEndpoint(transport=transport, metadata=str(self._number).encode()))
 
-    def connect(self, done, key, plan, endpoints, timeout_s):
-        self._peers[key] = self._world.ranks[int(endpoints[0].metadata)]
-        self.test(done, key, timeout_s)
+    def connect(self, connection_id, plan, endpoints, timeout_s):
+        self._peers[connection_id] = self._world.ranks[int(endpoints[0].metadata)]
+        return self.test_links(connection_id, timeout_s)
 
-    def test(self, done, key, timeout_s):
+    @rank_call
+    def test_links(self, done, connection_id, timeout_s):
         later(timeout_s, done, TransportError("the test read took too long"))
-        self._read(key, done, lambda source: None)
+        self._read(connection_id, done, lambda source: None)
 
-    def disconnect(self, done, key):
-        self._peers.pop(key, None)
+    @rank_call
+    def disconnect(self, done, connection_id):
+        self._peers.pop(connection_id, None)
+        done()
 
-    def prepare(self, done, leg, piece):
+    @rank_call
+    def prepare(self, done, pool_plan, chunk):
         def pack():
-            for at, place in enumerate(self.places(piece.source_pages, piece.start, piece.end)):
-                self.staging[piece.source_staging + at * TOKEN_BYTES] = self.pool.get(
-                    place, GARBAGE
+            for index, slot in enumerate(self.slots(chunk.source_pages, chunk.start, chunk.end)):
+                self.staging[chunk.source_staging + index * TOKEN_BYTES] = self.kv.get(
+                    slot, GARBAGE
                 )
             done({})
 
         now = asyncio.get_running_loop().time()  # Packs run in order, as on a real rank's thread.
-        self._packed_at = max(now, self._packed_at) + 1e-4 + self._world.random.random() * 0.01
-        later(self._packed_at - now, pack)
+        duration_s = 1e-4 + self._world.random.random() * 0.01
+        self._last_pack_end = max(now, self._last_pack_end) + duration_s
+        later(self._last_pack_end - now, pack)
 
-    def fetch(self, done, key, leg, piece):
-        targets = self.places(piece.destination_pages, piece.start, piece.end)
+    @rank_call
+    def fetch(self, done, connection_id, pool_plan, chunk):
+        targets = self.slots(chunk.destination_pages, chunk.start, chunk.end)
         offsets = range(0, len(targets) * TOKEN_BYTES, TOKEN_BYTES)
-        pages = set(piece.destination_pages)
+        pages = set(chunk.destination_pages)
         owner = next((s for s in self._scheduler.admitted if pages <= {*s.pages[0]}), None)
 
         def land(source):
             if source is None:
                 values = [GARBAGE] * len(targets)
-            elif leg.staged:
-                values = [source.staging.get(piece.source_staging + at, GARBAGE) for at in offsets]
+            elif pool_plan.staged:
+                values = [source.staging.get(chunk.source_staging + at, GARBAGE) for at in offsets]
             else:
-                places = source.places(piece.source_pages, piece.start, piece.end)
-                values = [source.pool.get(place, GARBAGE) for place in places]
-            is_withheld = pages <= self._scheduler.allocators[0]._quarantined
-            is_awaited = owner and owner.state is State.RECEIVING
-            assert is_withheld or is_awaited, "a read landed in pages that had been given away"
-            self.pool.update(zip(targets, values, strict=True))
+                slots = source.slots(chunk.source_pages, chunk.start, chunk.end)
+                values = [source.kv.get(slot, GARBAGE) for slot in slots]
+            is_quarantined = pages <= self._scheduler.allocators[0].quarantined_pages
+            is_awaited = owner and owner.state is SequenceState.RECEIVING
+            assert is_quarantined or is_awaited, "a read landed in pages that had been given away"
+            self.kv.update(zip(targets, values, strict=True))
             return 1
 
-        self._read(key, done, land)
+        self._read(connection_id, done, land)
 
-    def _read(self, key, done, land):
-        """It hangs while the peer is silent, and takes whatever the source then holds."""
-        world, source = self._world, self._peers.get(key)
+    def _read(self, connection_id, done, land):
+        """A read hangs while the peer is silent, and takes whatever the source then holds."""
+        world = self._world
+        source = self._peers.get(connection_id)
         if source is None:
-            return done(TransportError("there is no link"))
+            done(TransportError("there is no link"))
+            return
         ends = self.process, source.process
 
         def attempt():
@@ -167,4 +219,4 @@ class Rank:
                 done(land(source))
 
         is_late = world.happens("late read", *ends)
-        return later(world.random.uniform(1, 8) if is_late else world.latency_s(*ends), attempt)
+        later(world.random.uniform(1, 8) if is_late else world.latency_s(*ends), attempt)

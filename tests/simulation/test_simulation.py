@@ -6,12 +6,13 @@ import sys
 from collections import Counter
 
 import pytest
-from pdmesh.gateway.relay import Relay
 
-from pdmesh.engine.engine import Engine
-from pdmesh.engine.tables import Tables
-from pdmesh.handoff.receiver import Receiver
+from pdmesh.engine.core import EngineCore
+from pdmesh.engine.scheduler.kv_cache_manager import KvCacheManager
+from pdmesh.errors import RequestError
+from pdmesh.kv_transfer.protocol.receiver import Receiver
 from pdmesh.rpc.breaker import Breaker
+from tests.simulation.gateway import RESTARTED_ANSWER_BUG
 from tests.simulation.world import simulate
 
 SEEDS = range(100)
@@ -38,29 +39,32 @@ def accepts_a_failed_read(receiver, error, now, real=Receiver.on_read_end):
     return real(receiver, None, now)
 
 
-def forgets_the_answer_so_far(relay, route, real=Relay._to_decode):
-    message = real(relay, route)
-    message.ClearField("answer_token_ids")
-    return message
-
-
-def keeps_the_pages(tables, sequence, real=Tables.free):
+def keeps_the_pages(kv_cache, sequence, real=KvCacheManager.free):
     sequence.pages[0] = sequence.pages[0][:3]
-    real(tables, sequence)
+    real(kv_cache, sequence)
+
+
+def bans_for_ever(breaker, now):
+    breaker.open_until = 1e9
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "symptom"),
     [
-        (Engine, "quarantine", lambda *_: None, "a read landed in pages that had been given away"),
+        (
+            EngineCore,
+            "quarantine",
+            lambda *_: None,
+            "a read landed in pages that had been given away",
+        ),
         (Receiver, "on_read_end", accepts_a_failed_read, "a step read KV that isn't its own"),
-        (Relay, "_to_decode", forgets_the_answer_so_far, "was changed|max_retries"),
-        (Tables, "free", keeps_the_pages, "a page is held by nobody|a page leaked"),
-        (Breaker, "pause_left_s", lambda breaker, _: 1e9 * breaker._failures, "stayed banned|no "),
+        (*RESTARTED_ANSWER_BUG, "was changed|max_retries"),
+        (KvCacheManager, "free", keeps_the_pages, "a page is held by nobody|a page leaked"),
+        (Breaker, "on_failure", bans_for_ever, "stayed banned"),
     ],
     ids=["no quarantine", "failed read", "restarted answer", "leak", "permanent ban"],
 )
-def test_it_finds_a_bug_that_is_put_in(monkeypatch, owner, name, bug, symptom):
+def test_the_simulation_finds_an_injected_bug(monkeypatch, owner, name, bug, symptom):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(Exception, match=symptom):
+    with pytest.raises((AssertionError, RequestError), match=symptom):
         list(map(simulate, SEEDS))

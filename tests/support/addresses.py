@@ -1,30 +1,40 @@
-"""Where each element of a pool lies, by the table in docs/architecture.md and nothing else."""
+"""Where each element of a KV cache lies, by the documented layouts and not by pdmesh's views."""
 
 import numpy as np
 
 from pdmesh.kv.geometry import GroupKind, Layout
 
+VECTOR_BYTES = 16
+
 
 def element_indices(geometry, group, is_key, pages, tokens, heads):
-    """Indices into the group's region, in elements, as [layer, token, head, dim]."""
-    size, count, vector = geometry.page_size, group.num_heads, 16 // geometry.dtype.element_bytes
-    dims = group.key_dim if is_key else group.value_dim
-    layer, token, head, d = np.meshgrid(
-        range(group.num_layers), tokens, heads, range(dims), indexing="ij"
+    """Returns indices into the group's region, in elements, as [layer, token, head, dim]."""
+    page_size = geometry.page_size
+    num_heads = group.num_heads
+    head_dim = group.key_dim if is_key else group.value_dim
+    vector = VECTOR_BYTES // geometry.dtype.element_bytes
+    layer, position, model_head, dim = np.meshgrid(
+        range(group.num_layers), tokens, heads, range(head_dim), indexing="ij"
     )
-    page, t, h = np.array(pages)[token // size], token % size, head - group.first_head
+    page = np.array(pages)[position // page_size]
+    token = position % page_size
+    head = model_head - group.first_head
+
     if geometry.layout is Layout.NHD:
-        within = np.ravel_multi_index((t, h, d), (size, count, dims))
+        index = (token, head, dim)
+        shape = (page_size, num_heads, head_dim)
     elif geometry.layout is Layout.HND:
-        within = np.ravel_multi_index((h, t, d), (count, size, dims))
+        index = (head, token, dim)
+        shape = (num_heads, page_size, head_dim)
     elif is_key:
-        within = np.ravel_multi_index(
-            (h, d // vector, t, d % vector), (count, dims // vector, size, vector)
-        )
+        index = (head, dim // vector, token, dim % vector)
+        shape = (num_heads, head_dim // vector, page_size, vector)
     else:
-        within = np.ravel_multi_index(
-            (h, t // vector, d, t % vector), (count, size // vector, dims, vector)
-        )
-    stored = group.key_dim + (group.value_dim if group.kind is GroupKind.KV else 0)
-    item = (page * group.num_layers + layer) * size * count * stored
-    return item + (0 if is_key else size * count * group.key_dim) + within
+        index = (head, token // vector, dim, token % vector)
+        shape = (num_heads, page_size // vector, head_dim, vector)
+
+    key_elements = page_size * num_heads * group.key_dim
+    value_elements = page_size * num_heads * group.value_dim if group.kind is GroupKind.KV else 0
+    layer_start = (page * group.num_layers + layer) * (key_elements + value_elements)
+    item_start = layer_start if is_key else layer_start + key_elements
+    return item_start + np.ravel_multi_index(index, shape)

@@ -1,4 +1,7 @@
-"""One end of a transport in a process of its own. It runs the commands on its standard input."""
+"""One end of a transport in a process of its own.
+
+Each line of standard input is a command and its arguments as a JSON list, and gets a JSON reply.
+"""
 
 import base64
 import json
@@ -10,21 +13,22 @@ from concurrent.futures import wait
 import numpy as np
 import torch
 
-from pdmesh.kv.ranges import Ranges
-from pdmesh.transport.available import candidates
-from pdmesh.transport.base import Network, TransportError
-from pdmesh.transport.select import Transports
+from pdmesh.kv_transfer.transport.available import candidates
+from pdmesh.kv_transfer.transport.base import Network, TransportError
+from pdmesh.kv_transfer.transport.ranges import Ranges
+from pdmesh.kv_transfer.transport.select import Transports
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 
 
-class End:
+class Endpoint:
     def __init__(self, name, paths, ports):
         # The regions are shared files, so the test can see and set every byte.
         memory = [torch.from_numpy(np.memmap(path, mode="r+")) for path in paths]
         names = candidates(name, Counter())
         network = Network(ports=range(*ports) if ports else None)
-        self.transport = Transports(names, memory, network, Counter()).first(names)
-        self.links, self.reads = [], []
+        self.transport = Transports(names, memory, network, Counter()).start_first(names)
+        self.links = []
+        self.reads = []
 
     def endpoint(self):
         return base64.b64encode(self.transport.endpoint().SerializeToString()).decode()
@@ -37,8 +41,12 @@ class End:
     def close(self, link):
         self.links[link].close()
 
-    def start(self, link, plan):
-        ranges = [Ranges(r, at, *np.array(rows, np.int64).reshape(-1, 3).T) for r, at, rows in plan]
+    def start(self, link, batch):
+        """Each entry is a remote region, a local region, and rows of two offsets and a length."""
+        ranges = []
+        for remote_region, local_region, rows in batch:
+            columns = np.array(rows, np.int64).reshape(-1, 3).T
+            ranges.append(Ranges(remote_region, local_region, *columns))
         self.reads.append(self.links[link].read(ranges))
         return len(self.reads) - 1
 
@@ -52,10 +60,23 @@ class End:
         return "done"
 
 
-replies = os.fdopen(os.dup(1), "w", buffering=1)
-os.dup2(2, 1)  # The libraries print to standard output.
-end = End(*json.loads(sys.argv[1]))
-for line in sys.stdin:
-    method, *arguments = json.loads(line)
-    print(json.dumps(getattr(end, method)(*arguments)), file=replies)
-os._exit(0)
+def main():
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    # The transfer libraries print to standard output, which would corrupt the replies.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    endpoint = Endpoint(*json.loads(sys.argv[1]))
+    commands = {
+        "endpoint": endpoint.endpoint,
+        "link": endpoint.link,
+        "close": endpoint.close,
+        "start": endpoint.start,
+        "outcome": endpoint.outcome,
+    }
+    for line in sys.stdin:
+        command, *arguments = json.loads(line)
+        print(json.dumps(commands[command](*arguments)), file=replies)
+    os._exit(0)  # An ordinary exit would wait for any read that hangs.
+
+
+if __name__ == "__main__":
+    main()

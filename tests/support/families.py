@@ -1,7 +1,7 @@
 """Tiny random checkpoints of the large families, under their published names and keys.
 
-transformers saves no multi-token-prediction head. Each is a one-layer model of transformers',
-renamed, which is then also its reference.
+transformers saves no multi-token-prediction head. So each MTP head here is a one-layer
+transformers model with its tensors renamed, and that model is also the head's reference.
 """
 
 import json
@@ -34,46 +34,77 @@ YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
-QWEN_HEAD = "mtp.layers.0", "mtp.", ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]
+EMBEDDING_GAIN = 128
+
+
+@dataclass(frozen=True)
+class MtpNames:
+    """The prefixes of an MTP head's tensors."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
+QWEN_MTP_NAMES = MtpNames(
+    "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+)
+
+
+def _mtp_names_within(layer, final_norm):
+    around = ("enorm", "hnorm", "eh_proj", final_norm)
+    return MtpNames(layer, *(f"{layer}.{name}" for name in around))
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     config: dict
-    head_config: dict = field(default_factory=dict)
-    head_names: tuple = ()
-    """Its layer's prefix; and the prefix and names of its three norms and projection."""
+    mtp_config: dict = field(default_factory=dict)
+    mtp_names: MtpNames | None = None
+
+    @property
+    def is_qwen3_5(self):
+        return self.name.startswith("Qwen3_5")
 
     @property
     def norm_offset(self):
-        return float(self.name.startswith("Qwen3_5"))
+        return 1.0 if self.is_qwen3_5 else 0.0
 
     def build(self, seed, **changes):
-        kind = getattr(transformers, self.name + "Text" * bool(self.norm_offset) + "Config")
+        config_name = f"{self.name}TextConfig" if self.is_qwen3_5 else f"{self.name}Config"
         torch.manual_seed(seed)
-        model = getattr(transformers, f"{self.name}ForCausalLM")(
-            kind(**tiny.SHAPE | self.config | changes)
-        )
+        config = getattr(transformers, config_name)(**tiny.SHAPE | self.config | changes)
+        model = getattr(transformers, f"{self.name}ForCausalLM")(config)
         for name, tensor in model.state_dict().items():
-            is_offset = self.norm_offset and "linear_attn.norm" not in name
-            # A slow decay, or a state would forget before it could be found wrong.
-            mean = -3.0 if "A_log" in name else float("norm" in name and not is_offset)
-            is_loud = "sinks" in name or (self.norm_offset and "v_proj" in name)  # Behind a gate.
-            tensor.copy_(torch.normal(mean, 1.0 if is_loud else 0.2, tensor.shape).bfloat16())
+            tensor.copy_(torch.normal(self._mean(name), self._std(name), tensor.shape).bfloat16())
         return model.eval()
 
-    def head_model(self):
-        return self.build(1, num_hidden_layers=1, **self.head_config)
+    def build_mtp_model(self):
+        return self.build(1, num_hidden_layers=1, **self.mtp_config)
+
+    def _mean(self, tensor_name):
+        if "A_log" in tensor_name:
+            return -3.0  # With a faster decay, a state would forget before it could be found wrong.
+        if "linear_attn.norm" in tensor_name:
+            return 1.0
+        return 1.0 - self.norm_offset if "norm" in tensor_name else 0.0
+
+    def _std(self, tensor_name):
+        """Sinks, and values behind an output gate, must be large to affect the tokens."""
+        is_gated_value = self.is_qwen3_5 and "v_proj" in tensor_name
+        return 1.0 if "sinks" in tensor_name or is_gated_value else 0.2
 
 
 FAMILIES = {
-    "qwen3_5": Family("Qwen3_5", HYBRID, {"layer_types": ["full_attention"]}, QWEN_HEAD),
+    "qwen3_5": Family("Qwen3_5", HYBRID, {"layer_types": ["full_attention"]}, QWEN_MTP_NAMES),
     "qwen3_5_moe": Family(
         "Qwen3_5Moe",
         HYBRID | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 48},
         {"layer_types": ["full_attention"]},
-        QWEN_HEAD,
+        QWEN_MTP_NAMES,
     ),
     "qwen3_moe": Family(
         "Qwen3Moe", EXPERTS | {"num_experts": 6, "norm_topk_prob": True, "mlp_only_layers": [1]}
@@ -83,11 +114,7 @@ FAMILIES = {
         EXPERTS
         | {"n_routed_experts": 8, "head_dim": 48, "v_head_dim": 32, "sliding_window": WINDOW},
         {"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]},
-        (
-            "model.mtp.layers.0",
-            "model.mtp.layers.0.",
-            ["enorm", "hnorm", "eh_proj", "final_layernorm"],
-        ),
+        _mtp_names_within("model.mtp.layers.0", "final_layernorm"),
     ),
     "deepseek": Family(
         "DeepseekV3",
@@ -96,7 +123,7 @@ FAMILIES = {
         | {"q_lora_rank": 48, "kv_lora_rank": 32, "num_key_value_heads": 4, "rope_parameters": YARN}
         | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20},
         {"first_k_dense_replace": 0},
-        ("model.layers.3", "model.layers.3.", ["enorm", "hnorm", "eh_proj", "shared_head.norm"]),
+        _mtp_names_within("model.layers.3", "shared_head.norm"),
     ),
 }
 
@@ -108,31 +135,37 @@ def _tensors(model):
     return {name.replace("language_model.", ""): x.clone() for name, x in tensors.items()}
 
 
-def _head_tensors(family):
-    layer, prefix, names = family.head_names
-    saved, width = _tensors(family.head_model()), tiny.SHAPE["hidden_size"]
-    norms = torch.normal(1 - family.norm_offset, 0.2, (2, width))
-    around = *norms, torch.normal(0, 0.2, (width, 2 * width)), saved["model.norm.weight"]
-    tensors = {f"{prefix}{name}.weight": x for name, x in zip(names, around, strict=True)}
+def _mtp_tensors(family):
+    names = family.mtp_names
+    saved = _tensors(family.build_mtp_model())
+    width = tiny.SHAPE["hidden_size"]
+    embedding_norm, hidden_norm = torch.normal(1 - family.norm_offset, 0.2, (2, width))
+    tensors = {
+        f"{names.embedding_norm}.weight": embedding_norm,
+        f"{names.hidden_norm}.weight": hidden_norm,
+        f"{names.projection}.weight": torch.normal(0, 0.2, (width, 2 * width)),
+        f"{names.final_norm}.weight": saved["model.norm.weight"],
+    }
     for name, tensor in saved.items():
         if family.name == "MiMoV2Flash":
             name = name.replace("post_attention_layernorm", "pre_mlp_layernorm")
         if name.startswith("model.layers.0."):
-            tensors[name.replace("model.layers.0", layer)] = tensor
+            tensors[name.replace("model.layers.0", names.layer)] = tensor
     return tensors
 
 
-def _make_guessable(family, tensors):
-    """Lets a token nearly decide the next, and has the head apply that same rule."""
-    _, prefix, (embedding_norm, _, projection, final_norm) = family.head_names
+def _make_predictable(family, tensors):
+    """Lets a token nearly decide the next, and has the MTP head apply that same rule."""
+    names = family.mtp_names
     width = tiny.SHAPE["hidden_size"]
-    tensors["model.embed_tokens.weight"] *= 128
-    tensors[f"{prefix}{embedding_norm}.weight"] = torch.full([width], 1 - family.norm_offset)
-    tensors[f"{prefix}{projection}.weight"] = torch.eye(width, 2 * width) * 128
-    tensors[f"{prefix}{final_norm}.weight"] = tensors["model.norm.weight"]
+    tensors["model.embed_tokens.weight"] *= EMBEDDING_GAIN
+    tensors[f"{names.embedding_norm}.weight"] = torch.full([width], 1 - family.norm_offset)
+    tensors[f"{names.projection}.weight"] = torch.eye(width, 2 * width) * EMBEDDING_GAIN
+    tensors[f"{names.final_norm}.weight"] = tensors["model.norm.weight"]
 
 
 def publish_mimo_keys(config):
+    """Rewrites, in place, the keys that transformers saves as those of the published config."""
     ropes = config.pop("rope_parameters")
     config["rope_theta"] = ropes["full_attention"]["rope_theta"]
     config["swa_rope_theta"] = ropes["sliding_attention"]["rope_theta"]
@@ -146,7 +179,7 @@ def publish_mimo_keys(config):
 
 
 def _as_multimodal(folder, model, tensors):
-    """With a vision tower, as Qwen3.5 is published."""
+    """Adds a vision tower, as Qwen3.5 is published, and returns all the tensors."""
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 4, "patch_size": 2}
     config = transformers.Qwen3_5Config(text_config=model.config.to_dict(), vision_config=vision)
@@ -155,13 +188,16 @@ def _as_multimodal(folder, model, tensors):
     return load_file(folder / "model.safetensors") | renamed
 
 
-def save(folder, name, guessable=False, **changes):
+def save(folder, name, predictable=False, **changes):
+    """Saves a checkpoint. In a `predictable` one, most draft tokens are accepted."""
     family = FAMILIES[name]
     model = family.build(0, **changes)
     model.save_pretrained(folder)
-    tensors = _tensors(model) | (_head_tensors(family) if family.head_names else {})
-    if guessable:
-        _make_guessable(family, tensors)
+    tensors = _tensors(model)
+    if family.mtp_names:
+        tensors |= _mtp_tensors(family)
+    if predictable:
+        _make_predictable(family, tensors)
     if name == "qwen3_5":
         tensors = _as_multimodal(folder, model, tensors)
     if name == "mimo" and not changes:  # transformers would take its defaults for these keys.
@@ -176,24 +212,25 @@ def save(folder, name, guessable=False, **changes):
 
 @torch.no_grad()
 def reference_drafts(folder, name, tokens, count):
-    """What the head guesses after `tokens`, each time over the whole sequence and with no cache."""
-    family, main = FAMILIES[name], tiny.Reference(folder).model
-    head, stored = family.head_model().model, load_file(folder / "model.safetensors")
-    _, prefix, names = family.head_names
-    *norms, projection = (stored[f"{prefix}{name}.weight"].float() for name in names[:3])
-    hidden, tokens = main.model(torch.tensor([tokens[:-1]])).last_hidden_state[0], list(tokens)
+    """Returns the MTP head's draft tokens after `tokens`, each computed with no cache."""
+    family = FAMILIES[name]
+    names = family.mtp_names
+    main = tiny.Reference(folder).model
+    mtp_model = family.build_mtp_model().model
+    stored = load_file(folder / "model.safetensors")
+    projection = stored[f"{names.projection}.weight"].float()
+
+    def norm(x, norm_name):
+        weight = stored[f"{norm_name}.weight"].float() + family.norm_offset
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, main.config.rms_norm_eps)
+
+    tokens = list(tokens)
+    hidden = main.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
     for _ in range(count):
-        both = [
-            torch.nn.functional.rms_norm(
-                x, [64], weight + family.norm_offset, main.config.rms_norm_eps
-            )
-            for x, weight in zip(
-                (main.model.embed_tokens.weight[tokens[1:]], hidden), norms, strict=True
-            )
-        ]
-        last = head(inputs_embeds=(torch.cat(both, 1) @ projection.T)[None]).last_hidden_state[
-            0, -1:
-        ]
+        embedded = main.get_input_embeddings().weight[tokens[1:]]
+        normed = [norm(embedded, names.embedding_norm), norm(hidden, names.hidden_norm)]
+        inputs = torch.cat(normed, 1) @ projection.T
+        last = mtp_model(inputs_embeds=inputs[None]).last_hidden_state[0, -1:]
         hidden = torch.cat([hidden, last])
         tokens.append(int(main.lm_head(last).argmax()))
     return tokens[-count:]

@@ -1,4 +1,4 @@
-"""A mesh whose workers run under faulty.py."""
+"""A mesh whose workers run under faulty.py, so that a test can inject faults into them."""
 
 import json
 import socket
@@ -8,20 +8,23 @@ from urllib.parse import urlsplit
 from tests.support.processes import FAULTY, Client, Cluster, eventually
 
 
-class Faulty(Cluster):
+class FaultyMesh(Cluster):
+    """A fault is active for as long as a file with its name exists in `folder`."""
+
     def __init__(self, model, folder, transport, **env):
         super().__init__(model)
         self.folder = folder
         env["FAULTS"] = str(folder)
-        self.common = {"program": FAULTY, "env": env, "transport": transport}
+        self.worker_options = {"program": FAULTY, "env": env, "transport": transport}
 
-    def begin(self, chunk_tokens=32, **decode):
+    def start_all(self, chunk_tokens=32, **decode):
+        """Starts one worker of each role, and gateways with and without local prefill."""
         self.bootstrap()
         self.gateway(local_prefill="fallback")
         self.with_fallback = Client(self.url)
         self.gateway()
         self.start_prefill(chunk_tokens)
-        self.decode = self.worker("decode-0", max_total_tokens=256, **self.common, **decode)
+        self.decode = self.worker("decode-0", max_total_tokens=256, **self.worker_options, **decode)
         self.await_paired("decode-0", "prefill-0")
 
     def start_prefill(self, chunk_tokens=32, **settings):
@@ -30,13 +33,14 @@ class Faulty(Cluster):
             "chunked_prefill_size": chunk_tokens,
             "hold_timeout_s": 3,
         }
-        self.prefill = self.worker("prefill-0", **limits, **self.common, **settings)
+        self.prefill = self.worker("prefill-0", **limits, **self.worker_options, **settings)
 
     @contextmanager
     def fault(self, name, value=""):
         (self.folder / "holding").unlink(missing_ok=True)
+        # The file is renamed into place, so that a worker never reads it half written.
         (self.folder / "next").write_text(str(value))
-        (self.folder / "next").rename(self.folder / name)  # So it is never seen half written.
+        (self.folder / "next").rename(self.folder / name)
         try:
             yield
         finally:
@@ -45,11 +49,12 @@ class Faulty(Cluster):
     def await_held_read(self):
         eventually((self.folder / "holding").exists, "a read to start")
 
-    def count(self, worker, name):
-        return self.workers()[f"{worker}-0"][name]
+    def worker_field(self, role, name):
+        """Returns one `/mesh` field of the first worker of that role."""
+        return self.workers()[f"{role}-0"][name]
 
     def connect_and_ask(self, prompt, **options):
-        """A raw connection, so that the test can hang up before any reply."""
+        """Sends a request on a raw socket, so that the test can disconnect before any response."""
         body = json.dumps({"prompt": prompt, "max_tokens": 150, "ignore_eos": True, **options})
         connection = socket.create_connection(("127.0.0.1", urlsplit(self.url).port))
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"

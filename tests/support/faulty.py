@@ -17,11 +17,12 @@ import sys
 import time
 from pathlib import Path
 
-from pdmesh.engine.runner import Runner
-from pdmesh.transport.base import Transport, TransportError
+from pdmesh.engine.runner.model_runner import ModelRunner
+from pdmesh.kv_transfer.transport.base import Transport, TransportError
 
 FAULTS = Path(os.environ["FAULTS"])
-real_run, real_link = Runner.run, Transport.link
+real_run = ModelRunner.run
+real_link = Transport.link
 
 
 def is_stuck(step):
@@ -29,7 +30,7 @@ def is_stuck(step):
         limit = (FAULTS / "stuck").read_text()
     except FileNotFoundError:
         return False
-    return not limit or any(entry.span.end > int(limit) for entry in step.entries)
+    return not limit or any(entry.span.end > int(limit) for entry in step.sequences)
 
 
 def run(self, step):
@@ -41,7 +42,7 @@ def run(self, step):
         ctypes.PyDLL(None).sleep(seconds)
     while is_stuck(step):
         time.sleep(0.05)
-    if (FAULTS / "poison").exists() and any(299 in entry.token_ids for entry in step.entries):
+    if (FAULTS / "poison").exists() and any(299 in entry.token_ids for entry in step.sequences):
         os._exit(1)
     return real_run(self, step)
 
@@ -69,5 +70,6 @@ def link(transport, peer):
     return result
 
 
-Runner.run, Transport.link = run, link
+ModelRunner.run = run
+Transport.link = link
 runpy.run_module(f"pdmesh.services.{sys.argv.pop(1)}", run_name="__main__")

@@ -1,4 +1,4 @@
-"""Hosts on one switch: network namespaces on a bridge, with no route out."""
+"""Simulated hosts on one switch: network namespaces on a bridge, with no route out."""
 
 import contextlib
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import PDMESH, Process
 
 SWITCH = "10.78.0.1"
-# UCX finds interfaces in /sys, which shows those of the namespace that mounted it.
+# UCX finds interfaces in /sys, which shows the interfaces of the namespace that mounted it.
 WITH_OWN_SYSFS = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
 
 
@@ -19,7 +19,7 @@ def ip(command, prefix=()):
 
 def need_own_network():
     if list(psutil.net_if_stats()) != ["lo"]:
-        pytest.skip("needs a network namespace of its own, which `make` makes where it can")
+        pytest.skip("needs a network namespace of its own, which `make` creates where it can")
 
 
 class Host:
@@ -29,7 +29,8 @@ class Host:
         )
         holder.expect("made")
         self._enter = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]
-        self._port, self.address = f"port{number}", f"10.78.0.{10 + number}"
+        self._port = f"port{number}"
+        self.address = f"10.78.0.{10 + number}"
         self.enter = [*self._enter, *WITH_OWN_SYSFS]
         self.program = [*self.enter, *PDMESH]
         ip(f"link add {self._port} type veth peer name eth0 netns {holder.popen.pid}")
@@ -44,13 +45,14 @@ class Host:
 
     @contextlib.contextmanager
     def cut_off(self):
-        """Its packets vanish, and nobody is told."""
+        """Drops all of this host's packets. Neither end gets an error."""
         ip(f"link set {self._port} nomaster")
         yield
         ip(f"link set {self._port} master switch")
 
     @contextlib.contextmanager
     def cut_from(self, address):
+        """Drops only this host's packets to `address`."""
         ip(f"route add blackhole {address}/32", self._enter)
         yield
         ip(f"route delete blackhole {address}/32", self._enter)

@@ -1,4 +1,4 @@
-"""A whole model in this process, with no engine around it."""
+"""Loads a whole model into this process, with no engine around it."""
 
 import json
 import shutil
@@ -8,15 +8,14 @@ import torch
 
 from pdmesh.config.settings import DecodeSettings
 from pdmesh.engine import build
-from pdmesh.kv.pool import KvPool
-from pdmesh.kv.spans import Span
-from pdmesh.models.decoder import Decoder
+from pdmesh.kv.memory import KvMemory
+from pdmesh.kv.spans import TokenSpan
+from pdmesh.layers.parallel import Parallel
 from pdmesh.models.families import fetch
-from pdmesh.models.parallel import Parallel
-from pdmesh.models.parts import Parts
-from pdmesh.models.weights import Weights
+from pdmesh.models.loader import load_model
 
-PAGES = 300
+NUM_PAGES = 300
+CONTEXT_LENGTH = 256
 
 
 class Loaded:
@@ -26,33 +25,53 @@ class Loaded:
         spec = build.choose_spec(settings, spec)
         self.kernels, attention = build.choose_kernels(settings, 0, Counter())
         (self.geometry,) = build.choose_geometries(settings, spec, self.kernels)
-        weights, in_int8 = Weights(folder, spec.scale_block), settings.weight_dtype == "int8"
-        parts = Parts(spec, weights, self.kernels, Parallel(), 256, in_int8)
-        self.model = Decoder(parts, attention, drafts=True)
-        sizes = [PAGES] * len(self.geometry.pools)
-        self.pool = KvPool(self.geometry, sizes, self.kernels.device, self.model.kv_scales)
+        self.model = load_model(
+            folder,
+            spec,
+            self.kernels,
+            attention,
+            Parallel(),
+            CONTEXT_LENGTH,
+            weight_dtype=settings.weight_dtype,
+            drafts=True,
+        )
+        pool_pages = [NUM_PAGES] * len(self.geometry.pools)
+        self.kv_memory = KvMemory(
+            self.geometry, pool_pages, self.kernels.device, self.model.kv_scales
+        )
 
-    def table(self, pages):
+    def page_table(self, pages):
+        """Gives a sequence these pages in each pool, or the first of them as its state slot."""
         return [pages[:1] if pool.is_state else pages for pool in self.geometry.pools]
 
     def forward(self, token_ids, spans):
-        return self.model.forward(self.model.begin(self.pool, spans), token_ids, range(len(spans)))[
-            1
-        ]
+        """Returns the logits at the end of each token span."""
+        batch = self.model.prepare_batch(self.kv_memory, spans)
+        _, logits = self.model.forward(batch, token_ids, range(len(spans)))
+        return logits
 
     def logits(self, sequences, ends):
-        """The first sequence's logits after each of `ends`, with all the sequences in each step."""
-        room = PAGES // len(sequences)
-        tables = [self.table(range(i * room, (i + 1) * room)) for i in range(len(sequences))]
-        out, start = [], 0
+        """Returns the first sequence's logits after each of `ends`.
+
+        Each step takes all the sequences up to the next of `ends`.
+        """
+        pages_each = NUM_PAGES // len(sequences)
+        tables = [
+            self.page_table(range(i * pages_each, (i + 1) * pages_each))
+            for i in range(len(sequences))
+        ]
+        logits = []
+        start = 0
         for end in ends:
-            ids = [token for tokens in sequences for token in tokens[start:end]]
-            out.append(self.forward(ids, [Span(start, end, table) for table in tables])[0])
+            token_ids = [token for tokens in sequences for token in tokens[start:end]]
+            spans = [TokenSpan(start, end, table) for table in tables]
+            logits.append(self.forward(token_ids, spans)[0])
             start = end
-        return torch.stack(out).float()
+        return torch.stack(logits).float()
 
 
 def edit_config(source, folder, change):
+    """Copies a checkpoint to `folder`, and lets `change` edit the copy's config in place."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     change(config)

@@ -1,4 +1,4 @@
-"""What a test may lack on a developer's machine, and must have in CI."""
+"""Skips a test whose dependency is missing on a developer's machine, and fails it in CI."""
 
 import importlib.util
 import os
@@ -6,17 +6,23 @@ import os
 import pytest
 
 TRANSPORTS = ["mooncake", "mooncake_tcp", "nixl", "grpc"]
+# Without an RDMA device, `mooncake` falls back to `mooncake_tcp`, and so would repeat it.
 DISTINCT_TRANSPORTS = TRANSPORTS[1:]
 
 
 def quick(values, *kept):
-    """Parameters of which `make test` takes only `kept`, and `make test-slow` the others."""
-    return [x if x in kept else pytest.param(x, marks=pytest.mark.slow) for x in values]
+    """Marks every parameter but those in `kept` as slow, so that `make test` skips it."""
+    return [
+        value if value in kept else pytest.param(value, marks=pytest.mark.slow) for value in values
+    ]
 
 
 def need(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    if present:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(f"needs {what}")
+    pytest.skip(f"needs {what}")
 
 
 def need_transport(name):

@@ -1,4 +1,4 @@
-"""A real Jaeger, and a real browser."""
+"""Starts a real Jaeger and a real browser, for tests that observe a mesh through them."""
 
 import contextlib
 import shutil
@@ -27,21 +27,25 @@ class Jaeger(Process):
     def __init__(self):
         need(shutil.which("jaeger-all-in-one"), "Jaeger")
         addresses = {name: f"127.0.0.1:{free_port()}" for name in JAEGER_PORTS}
-        super().__init__(["jaeger-all-in-one", *(f"--{k}={v}" for k, v in addresses.items())])
+        options = [f"--{name}={address}" for name, address in addresses.items()]
+        super().__init__(["jaeger-all-in-one", *options])
         self.url = f"http://{addresses['query.http-server.host-port']}"
         endpoint = f"http://{addresses['collector.zipkin.host-port']}/api/v2/spans"
         self.env = {"OTEL_EXPORTER_ZIPKIN_ENDPOINT": endpoint}
         self.expect(r'"status":"ready"')
 
     def trace(self, trace_id, is_complete):
-        """Its spans, each with its service's name and with its tags as a dictionary."""
+        """Waits for a trace's spans. Each gets its service's name, and its tags as a dictionary."""
 
         def spans():
             found = requests.get(f"{self.url}/api/traces/{trace_id}", timeout=30).json()["data"]
-            for span in found[0]["spans"] if found else ():
-                span["service"] = found[0]["processes"][span["processID"]]["serviceName"]
+            if not found:
+                return None
+            trace = found[0]
+            for span in trace["spans"]:
+                span["service"] = trace["processes"][span["processID"]]["serviceName"]
                 span["tags"] = {tag["key"]: tag["value"] for tag in span["tags"]}
-            return found and is_complete(found[0]["spans"]) and found[0]["spans"]
+            return trace["spans"] if is_complete(trace["spans"]) else None
 
         return eventually(spans, "the trace", timeout_s=30)
 

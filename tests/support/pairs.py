@@ -1,4 +1,4 @@
-"""Sends the same prompts through every pair of a set of unlike workers."""
+"""Sends the same prompts through chosen pairs of heterogeneous workers."""
 
 import grpc
 
@@ -7,7 +7,7 @@ from pdmesh.v1.decode_pb2_grpc import DecodeStub
 
 
 def start_workers(cluster, prefills, decodes, **common):
-    """Each argument maps a name to that worker's settings."""
+    """`prefills` and `decodes` each map a worker's name to its settings."""
     cluster.bootstrap(lease_s=60)  # Many processes are about to load at once.
     cluster.gateway()
     for role, workers in (("prefill", prefills), ("decode", decodes)):
@@ -18,7 +18,7 @@ def start_workers(cluster, prefills, decodes, **common):
 
 
 def through(cluster, prefill, decode, prompts, count, **sampling):
-    """The tokens, all asked for at once, from a named pair, and with no fallback."""
+    """Sends all the prompts at once to one pair, with no fallback, and returns their tokens."""
     workers = cluster.workers()
     with grpc.insecure_channel(workers[f"decode-{decode}"]["address"]) as channel:
         calls = [
@@ -37,10 +37,8 @@ def through(cluster, prefill, decode, prompts, count, **sampling):
 
 
 def check_pair(cluster, reference, prefill, decode, prompts, count):
-    found = [
-        [token.id for token in answer]
-        for answer in through(cluster, prefill, decode, prompts, count)
-    ]
+    answers = through(cluster, prefill, decode, prompts, count)
+    found = [[token.id for token in answer] for answer in answers]
     assert found == [reference.greedy(prompt, count) for prompt in prompts], (prefill, decode)
 
 
@@ -50,10 +48,12 @@ def terms(cluster, prefill, decode):
 
 
 def logprob_errors(cluster, reference, prefill, decode, prompts, count):
-    """How far each token's logprob is from what transformers gives that token there."""
+    """Returns each generated token's absolute logprob error against transformers."""
     errors = []
     answers = through(cluster, prefill, decode, prompts, count, logprobs=0)
     for prompt, answer in zip(prompts, answers, strict=True):
-        exact = reference.logits(prompt + [t.id for t in answer])[len(prompt) - 1 :].log_softmax(1)
-        errors += [abs(t.logprob - float(exact[at, t.id])) for at, t in enumerate(answer)]
+        logits = reference.logits(prompt + [token.id for token in answer])
+        exact = logits[len(prompt) - 1 :].log_softmax(1)
+        for position, token in enumerate(answer):
+            errors.append(abs(token.logprob - float(exact[position, token.id])))
     return errors

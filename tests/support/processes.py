@@ -1,4 +1,4 @@
-"""Real pdmesh processes, and a client for their gateway."""
+"""Starts real pdmesh processes, and has an HTTP client for their gateway."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdmesh.rpc.access import Access
+from pdmesh.rpc.credentials import ClusterCredentials
 
 PDMESH = [sys.executable, "-m", "pdmesh"]
 FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
@@ -24,7 +24,7 @@ PATIENCE_S = 90
 
 
 def eventually(probe, what="the condition", timeout_s=PATIENCE_S):
-    """The first true value that `probe` returns."""
+    """Polls `probe`, and returns the first true value that it gives."""
     deadline = time.monotonic() + timeout_s
     while not (value := probe()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -40,12 +40,13 @@ def has_ended(process):
 
 
 def borrowed_threads(pid):
+    """Returns the ids of the threads that core sharing runs on another worker's cores."""
     names = Path(f"/proc/{pid}/task").glob("*/comm")
     return [int(name.parent.name) for name in names if name.read_text() == "borrowed\n"]
 
 
 def freeze(pid):
-    """Returns once every thread has stopped. Until then one may still answer a peer."""
+    """Returns once every thread has stopped. Until then a thread may still answer a peer."""
     process = psutil.Process(pid)
     process.suspend()
 
@@ -109,7 +110,7 @@ class Process:
             self.popen.wait(20)
         finally:
             self.popen.kill()
-            print(self.output)  # Shown if the test failed.
+            print(self.output)  # pytest shows this if the test failed.
             self._log.close()
 
 
@@ -141,18 +142,20 @@ class Client:
         return {worker["id"]: worker for worker in self.get("/mesh").json()["workers"]}
 
     def metric(self, name, **labels):
-        """The sum of the samples with these labels."""
+        """Returns the sum of the metric's samples that have these labels."""
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
         return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+            sample.value
+            for sample in samples
+            if sample.name == name and labels.items() <= sample.labels.items()
         )
 
     def is_ready(self):
         return self.get("/ready").status_code == 200
 
     def await_idle(self):
-        """Waits until every pool is back at its baseline."""
+        """Waits until no worker holds a request, a page or staging memory."""
         held = ("requests_active", "pages_in_use", "pages_quarantined", "staging_bytes_in_use")
         eventually(
             lambda: not any(worker[key] for worker in self.workers().values() for key in held),
@@ -162,21 +165,21 @@ class Client:
 
 
 def events(response):
-    """The data of a stream's events; [DONE] is None."""
+    """Yields the data of each server-sent event, and None for [DONE]."""
     for line in response.iter_lines(chunk_size=None):
         if line:
             yield None if line == b"data: [DONE]" else json.loads(line.removeprefix(b"data: "))
 
 
 def streamed_ids(stream):
-    """The tokens of a response, or of its remaining events. It must end well."""
+    """Returns the token ids of a streamed response or a list of events. [DONE] must end it."""
     *chunks, end = events(stream) if isinstance(stream, requests.Response) else stream
     assert end is None, end
     return [id_ for chunk in chunks for choice in chunk["choices"] for id_ in choice["token_ids"]]
 
 
 class Up(Process, Client):
-    """`pdmesh up`, with fallback off unless the test says otherwise."""
+    """Runs `pdmesh up`, with local prefill off unless the test says otherwise."""
 
     def __init__(self, model, *options, program=PDMESH, env=None, cwd=None, **settings):
         settings = {"gateway__local_prefill": "never"} | settings
@@ -187,7 +190,7 @@ class Up(Process, Client):
         try:
             self.url = self.expect(r"OpenAI API +(\S+)/v1")[1]
             self.token_path = Path(self.expect(r"with the token in (\S+)")[1])
-            self.access = Access(self.token_path.read_text())
+            self.credentials = ClusterCredentials(self.token_path.read_text())
         except BaseException:
             self.__exit__()
             raise
@@ -198,7 +201,7 @@ class Up(Process, Client):
 
 
 class Cluster(contextlib.ExitStack, Client):
-    """Processes that are started one by one, as an operator would."""
+    """A mesh whose processes the test starts one by one, as an operator would."""
 
     def __init__(self, model):
         super().__init__()
@@ -210,11 +213,12 @@ class Cluster(contextlib.ExitStack, Client):
         if role != "bootstrap":
             shared = {"bootstrap": self.address, "model": self.model, "served_model_name": "tiny"}
             settings = shared | settings
-        self._started.append(self.enter_context(Process([*program, role, *flags(settings)], env)))
-        return self._started[-1]
+        process = self.enter_context(Process([*program, role, *flags(settings)], env))
+        self._started.append(process)
+        return process
 
     def thaw(self):
-        """So that a test which fails with a process frozen doesn't fail those after it."""
+        """Resumes every process, so that a test that failed mid-freeze doesn't fail later tests."""
         for process in self._started:
             process.send(signal.SIGCONT)
 
@@ -239,4 +243,5 @@ class Cluster(contextlib.ExitStack, Client):
             return agreed == sorted(prefills) and self.is_ready()
 
         eventually(paired, f"{decode} to pair with {prefills}")
-        time.sleep(0.3)  # /mesh asks the workers, and is ahead of the reports that routing uses.
+        # /mesh queries the workers directly, so it is ahead of the reports that routing uses.
+        time.sleep(0.3)

@@ -49,7 +49,7 @@ def save_model(folder, family="Llama", seed=0, dtype=torch.bfloat16, shard_size=
     config = getattr(transformers, f"{family}Config")(**SHAPE | config)
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     for name, parameter in model.named_parameters():
-        # Large enough that a wrong cache, bias or norm changes the tokens.
+        # The weights are large enough that a wrong cache, bias or norm changes the tokens.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
@@ -71,7 +71,7 @@ class Reference:
         return self.model(torch.tensor([tokens])).logits[0]
 
     def greedy(self, prompt, count):
-        """The next tokens, end-of-sequence tokens included."""
+        """Returns the next tokens. It doesn't stop at an end-of-sequence token."""
         return self._greedy(tuple(prompt), count)
 
     def reply(self, content, count):
@@ -81,7 +81,8 @@ class Reference:
 
     @torch.no_grad()
     def _generate(self, prompt, count):
-        answer, cache = [], None
+        answer = []
+        cache = None
         for _ in range(count):
             ids = torch.tensor([answer[-1:] or prompt])
             output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)

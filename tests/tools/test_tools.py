@@ -26,7 +26,7 @@ def run(program, *arguments, cwd):
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
-def test_guidellm(mesh, tmp_path):
+def test_guidellm_completes_a_benchmark_without_errors(mesh, tmp_path):
     run(
         *("guidellm", "run", "--backend", f"kind=openai_http,target={mesh.url}"),
         *("--profile", "kind=concurrent,streams=2", "--constraint", "kind=max_requests,count=6"),
@@ -36,14 +36,12 @@ def test_guidellm(mesh, tmp_path):
     )
     (benchmark,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
     requests = benchmark["requests"]
-    assert ([r["output_tokens"] for r in requests["successful"]], requests["errored"]) == (
-        [16] * 6,
-        [],
-    )
+    assert [request["output_tokens"] for request in requests["successful"]] == [16] * 6
+    assert requests["errored"] == []
 
 
 def evaluate(folder, name, model, arguments):
-    """For each task, what the model answered to each item."""
+    """Runs lm-eval, and returns the model's response to each item, by task."""
     run(
         *("lm_eval", "--model", model, "--model_args", arguments, "--include_path", folder),
         *(
@@ -57,14 +55,15 @@ def evaluate(folder, name, model, arguments):
         *(["--device=cpu"] if model == "hf" else []),
         cwd=folder,
     )
-    files = {task: next((folder / name).rglob(f"samples_{task}_*")) for task in ("choose", "say")}
-    return {
-        t: [json.loads(x)["filtered_resps"] for x in f.read_text().splitlines()]
-        for t, f in files.items()
-    }
+    responses = {}
+    for task in ("choose", "say"):
+        samples = next((folder / name).rglob(f"samples_{task}_*"))
+        lines = samples.read_text().splitlines()
+        responses[task] = [json.loads(line)["filtered_resps"] for line in lines]
+    return responses
 
 
-def test_lm_eval_gets_what_it_gets_from_transformers(mesh, tmp_path):
+def test_lm_eval_gets_the_same_results_from_the_mesh_as_from_transformers(mesh, tmp_path):
     items = [{"country": country, "capital": capital} for country, capital in CAPITALS.items()]
     (tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, items)))
     common = {

@@ -1,6 +1,6 @@
 import pytest
 
-from pdmesh.kernels.native import NativeKernels, instruction_sets
+from pdmesh.kernels.cpu.kernels import NativeKernels, instruction_sets
 from tests.support.needs import need
 
 

@@ -3,8 +3,8 @@ import functools
 import pytest
 from safetensors.torch import load_file, save_file
 
-from pdmesh.engine.costs import StepCosts
-from pdmesh.kernels.native import instruction_sets
+from pdmesh.engine.scheduler.costs import StepCosts
+from pdmesh.kernels.cpu.kernels import instruction_sets
 from tests.support import tiny
 from tests.support.in_process import Pair
 from tests.support.needs import need
@@ -21,14 +21,14 @@ def pair():
 
 
 @pytest.fixture(autouse=True)
-def guesses_are_free(monkeypatch):
-    """Otherwise how much is guessed would depend on this machine's timing."""
+def draft_tokens_are_free(monkeypatch):
+    """Otherwise how many tokens are drafted would depend on this machine's timing."""
     monkeypatch.setattr(StepCosts, "break_even", lambda *_: 0.0)
 
 
 @pytest.fixture(scope="package")
-def guessable(checkpoint, tmp_path_factory):
-    """By kind of cache, models in which a token nearly decides the next."""
+def predictable(checkpoint, tmp_path_factory):
+    """Models in which a token nearly decides the next, by their kind of cache."""
     dense = tiny.save_model(tmp_path_factory.mktemp("dense"))
     tensors = {name: x.clone() for name, x in load_file(dense / "model.safetensors").items()}
     tensors["model.embed_tokens.weight"] *= 128

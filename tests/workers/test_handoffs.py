@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from pdmesh.engine.speculation import Speculator
-from pdmesh.transport.base import Link
+from pdmesh.engine.scheduler.speculation import Speculator
+from pdmesh.kv_transfer.transport.base import Link
 from tests.support import families, tiny
 from tests.support.in_process import until
 
@@ -20,7 +20,8 @@ def ids(tokens):
 @pytest.fixture
 def dropped(monkeypatch):
     """Reads into the regions in this set report success, and bring nothing."""
-    regions, read = set(), Link.read
+    regions = set()
+    read = Link.read
     monkeypatch.setattr(
         Link,
         "read",
@@ -45,10 +46,11 @@ async def test_dropping_any_one_cache_group_changes_the_tokens(
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "mimo", "deepseek"])
-async def test_a_head_on_decode_alone_gets_its_cache_from_prefill(
+async def test_an_mtp_head_on_decode_alone_gets_its_cache_from_prefill(
     pair, checkpoint, dropped, monkeypatch, name
 ):
-    drafts, learn = [], Speculator.learn
+    drafts = []
+    learn = Speculator.learn
     monkeypatch.setattr(Speculator, "learn", lambda *own: drafts.append(own[-1]) or learn(*own))
     decode = {"speculative_algorithm": "nextn", "speculative_num_draft_tokens": 3}
     async with pair(checkpoint(name), {"chunked_prefill_size": 30}, decode) as mesh:
@@ -61,9 +63,9 @@ async def test_a_head_on_decode_alone_gets_its_cache_from_prefill(
             dropped.add(len(mesh.decode.info.geometries[0].groups) - 1)
 
 
-async def test_a_head_that_guesses_right_is_accepted_and_stops_at_a_stop_token(pair, guessable):
-    expected = tiny.Reference(guessable["hybrid"]).greedy(PROMPT, 60)
-    async with pair(guessable["hybrid"], {}, {"speculative_algorithm": "nextn"}) as mesh:
+async def test_an_mtp_heads_right_drafts_are_accepted_up_to_a_stop_token(pair, predictable):
+    expected = tiny.Reference(predictable["hybrid"]).greedy(PROMPT, 60)
+    async with pair(predictable["hybrid"], {}, {"speculative_algorithm": "nextn"}) as mesh:
         assert ids((await mesh.answers([PROMPT], 60))[0]) == expected
         assert mesh.status.guesses_accepted > 20
         for stop in expected[:8]:
@@ -75,31 +77,37 @@ async def test_only_the_live_window_travels_and_stays(pair, checkpoint):
     async with pair(checkpoint("mimo"), {}, {"prefix_cache": False}) as mesh:
         async for _ in mesh.call(tiny.prompt_of(1000), 80):
             assert mesh.status.pools[1].in_use <= 3
-        geometry = mesh.decode.lanes[0].engine.scheduler.geometry
+        geometry = mesh.decode.scheduler.geometry
         full, window = map(geometry.pool_page_bytes, geometry.pools)
         assert mesh.status.kv_bytes_received == 63 * full + 2 * window
 
 
 @pytest.mark.parametrize("forgets", [None, "prefill", "decode"])
-async def test_each_side_skips_what_it_has_whatever_the_other_has(pair, model, reference, forgets):
+async def test_each_side_skips_its_own_cached_prefix_whatever_the_other_has_cached(
+    pair, model, reference, forgets
+):
     prefill = {"page_size": 32, "chunked_prefill_size": 64}
     async with pair(model, prefill, {"page_size": 24, "kv_checksum": True}) as mesh:
         await mesh.replies(PROMPT, 2)
         if forgets:
-            await getattr(mesh, forgets).FlushCache(None, None)
-        before, longer = mesh.status.kv_bytes_received, PROMPT + tiny.prompt_of(28)
+            await getattr(mesh, forgets).flush_cache()
+        before = mesh.status.kv_bytes_received
+        longer = PROMPT + tiny.prompt_of(28)
         replies = await mesh.replies(longer, 6)
         assert [reply.token.id for reply in replies] == reference.greedy(longer, 6)
-        cached, pages = 0 if forgets == "prefill" else 96, 6 if forgets == "decode" else 2
+        cached = 0 if forgets == "prefill" else 96
+        pages = 6 if forgets == "decode" else 2
         assert replies[-1].cached_tokens == cached
-        assert mesh.prefill.record().status.prompt_tokens_computed == 100 + 128 - cached
+        assert mesh.prefill.status.load().prompt_tokens_computed == 100 + 128 - cached
         assert mesh.status.kv_bytes_received - before == pages * before // 5
 
 
 @pytest.mark.parametrize("kind", ["dense", "window", "hybrid"])
-async def test_with_auto_a_next_turn_is_computed_from_the_earlier_answer(pair, guessable, kind):
+async def test_with_local_prefill_auto_a_next_turn_is_computed_from_the_earlier_answer(
+    pair, predictable, kind
+):
     decode = {"mamba_track_interval": 32} if kind == "hybrid" else {}
-    async with pair(guessable[kind], {}, decode | {"speculative_algorithm": "ngram"}) as mesh:
+    async with pair(predictable[kind], {}, decode | {"speculative_algorithm": "ngram"}) as mesh:
         (answer,) = await mesh.answers([PROMPT], 70, **AUTO)
         assert mesh.status.prompt_tokens_computed == 0
         turn = PROMPT + ids(answer) + [5, 6, 7]
@@ -110,7 +118,7 @@ async def test_with_auto_a_next_turn_is_computed_from_the_earlier_answer(pair, g
 
 
 @pytest.mark.parametrize(
-    ("gap_ms", "is_streaming", "length", "backlog", "is_local"),
+    ("itl_ms", "is_streaming", "length", "backlog", "is_local"),
     [
         (100, False, 99, 0, False),
         (100, False, 99, 50, False),
@@ -121,10 +129,10 @@ async def test_with_auto_a_next_turn_is_computed_from_the_earlier_answer(pair, g
         (1e6, True, 20, 0, False),
     ],
 )
-async def test_with_auto_decode_takes_a_prompt_that_it_would_finish_sooner(
-    pair, model, gap_ms, is_streaming, length, backlog, is_local
+async def test_with_local_prefill_auto_decode_takes_a_prompt_that_it_would_finish_sooner(
+    pair, model, itl_ms, is_streaming, length, backlog, is_local
 ):
-    async with pair(model, {}, {"target_gap_ms": gap_ms}) as mesh:
+    async with pair(model, {}, {"target_gap_ms": itl_ms}) as mesh:
         stream = mesh.call([5], 4000 if is_streaming else 3)
         for _ in range(3):
             await stream.read()
@@ -134,7 +142,7 @@ async def test_with_auto_decode_takes_a_prompt_that_it_would_finish_sooner(
         stream.cancel()
 
 
-async def test_with_auto_a_burst_is_shared_between_the_two_sides(pair, model):
+async def test_with_local_prefill_auto_a_burst_is_shared_between_the_two_sides(pair, model):
     async with pair(model, {}, {"target_gap_ms": 1e6, "chunked_prefill_size": 16}) as mesh:
         choices = [{"uncached_tokens": 800, "backlog_tokens": 800 * i} for i in range(6)]
         await asyncio.gather(
@@ -146,20 +154,20 @@ async def test_with_auto_a_burst_is_shared_between_the_two_sides(pair, model):
         assert 0 < mesh.status.prompt_tokens_computed <= 3 * 800
 
 
-@pytest.mark.parametrize(("gap_ms", "steps"), [(0.001, 53), (1e6, 2)])
-async def test_such_a_prompt_is_sliced_to_keep_the_target_gap(
-    pair, model, monkeypatch, gap_ms, steps
+@pytest.mark.parametrize(("itl_ms", "steps"), [(0.001, 53), (1e6, 2)])
+async def test_with_local_prefill_auto_a_local_prompt_is_sliced_to_keep_the_target_itl(
+    pair, model, monkeypatch, itl_ms, steps
 ):
-    async with pair(model, {}, {"target_gap_ms": gap_ms}) as mesh:
-        engine, slices = mesh.decode.lanes[0].engine, []
-        finish = engine.scheduler.finish
+    async with pair(model, {}, {"target_gap_ms": itl_ms}) as mesh:
+        slices = []
+        finish = mesh.decode.scheduler.finish
         monkeypatch.setattr(
-            engine.scheduler,
+            mesh.decode.scheduler,
             "finish",
-            lambda work, ids: slices.append(work.span.is_prompt) or finish(work, ids),
+            lambda step, ids: slices.append(step.span.is_prompt) or finish(step, ids),
         )
         streaming = asyncio.ensure_future(mesh.replies([5], 4000))
-        await until(lambda: engine.answering)
+        await until(lambda: mesh.decode.replica.is_decoding)
         await mesh.replies(tiny.prompt_of(60), 1, choice={"uncached_tokens": 99}, **AUTO)
         streaming.cancel()
         assert sum(slices) == steps  # The first slice is 8 tokens, whose cost sizes the others.
@@ -169,7 +177,8 @@ async def test_a_handoffs_second_token_shares_its_step_with_no_paced_prompt(
     pair, model, monkeypatch
 ):
     async with pair(model, {}, {"target_gap_ms": 0.001}) as mesh:
-        scheduler, steps = mesh.decode.lanes[0].engine.scheduler, []
+        scheduler = mesh.decode.scheduler
+        steps = []
         schedule = scheduler.schedule
 
         def recorded(paced_tokens):
@@ -180,9 +189,13 @@ async def test_a_handoffs_second_token_shares_its_step_with_no_paced_prompt(
         streaming = mesh.call([5], 4000)
         await streaming.read()
         paced = mesh.call(tiny.prompt_of(2000), 1, choice={"uncached_tokens": 10**9}, **AUTO)
-        monkeypatch.setattr(type(mesh.decode.lanes[0].engine), "spare_share", 1.0)
+        monkeypatch.setattr(type(mesh.decode.replica), "spare_share", 1.0)
         await until(lambda: scheduler.prompt_tokens_pending)
         await mesh.replies(PROMPT, 3)
         paced.cancel(), streaming.cancel()
-        own = [s for s in steps if any(w.sequence.tokens[:100] == PROMPT for w in s.works)]
-        assert [any(w.span.is_prompt for w in s.works) for s in own] == [False, True]
+        own = [
+            s
+            for s in steps
+            if any(w.sequence.tokens[:100] == PROMPT for w in s.scheduled_sequences)
+        ]
+        assert [any(w.span.is_prompt for w in s.scheduled_sequences) for s in own] == [False, True]

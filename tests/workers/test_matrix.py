@@ -6,8 +6,8 @@ import itertools
 
 import pytest
 
-from pdmesh.engine.scheduler import Scheduler
-from pdmesh.engine.sequence import Sequence
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Sequence
 from tests.support import tiny
 from tests.support.in_process import until
 from tests.support.needs import quick
@@ -21,7 +21,7 @@ PENALISED = SEEDED | {"frequency_penalty": 0.01, "repetition_penalty": 1.01, "lo
 PLAIN = {"prefix_cache": False}
 GEOMETRIES = {
     "same": ({"page_size": 8}, {"page_size": 8}),
-    "unlike": (
+    "heterogeneous": (
         {"page_size": 8, "kv_layout": "hnd"},
         {"page_size": 12, "kv_layout": "vectorized_5d"},
     ),
@@ -30,10 +30,11 @@ EXPECTED = {}
 
 
 def cases():
-    kinds, algorithms = ["dense", "window", "hybrid", "latent"], ["none", "ngram", "nextn"]
+    kinds = ["dense", "window", "hybrid", "latent"]
+    algorithms = ["none", "ngram", "nextn"]
     for case in itertools.product(kinds, ["cache", ""], algorithms, ["retract", ""], GEOMETRIES):
         kind, cache, algorithm, retract, geometry = case
-        is_hardest = cache and retract and algorithm != "none" and geometry == "unlike"
+        is_hardest = cache and retract and algorithm != "none" and geometry == "heterogeneous"
         if (kind, algorithm) != ("dense", "nextn"):
             marks = () if is_hardest else pytest.mark.slow
             yield pytest.param(*case, marks=marks, id="-".join(filter(None, case)))
@@ -53,9 +54,9 @@ async def conversation(mesh):
     return first, sampled, later, await mesh.answers([TEXT[5:8], TEXT[9:12]], 125, PENALISED)
 
 
-async def expected(pair, guessable, kind):
+async def expected(pair, predictable, kind):
     if kind not in EXPECTED:
-        async with pair(guessable[kind], None, PLAIN) as aggregated:
+        async with pair(predictable[kind], None, PLAIN) as aggregated:
             EXPECTED[kind] = await conversation(aggregated)
         assert EXPECTED[kind][0] != EXPECTED[kind][1][:-2]
         assert len(EXPECTED[kind][1][-1][0].prompt) == len(PROMPTS[-1]) - 1
@@ -77,41 +78,45 @@ def check_counts(status, algorithm, retract):
 
 
 @pytest.mark.parametrize(("kind", "cache", "algorithm", "retract", "geometry"), list(cases()))
-async def test_a_mesh_says_what_the_plain_aggregated_run_says(
-    pair, guessable, kind, cache, algorithm, retract, geometry
+async def test_a_mesh_gives_the_same_bits_as_a_plain_aggregated_worker(
+    pair, predictable, kind, cache, algorithm, retract, geometry
 ):
     sides = map(dict.__or__, settings(kind, cache, algorithm, retract), GEOMETRIES[geometry])
-    async with pair(guessable[kind], *sides) as mesh:
-        assert await conversation(mesh) == await expected(pair, guessable, kind)
+    async with pair(predictable[kind], *sides) as mesh:
+        assert await conversation(mesh) == await expected(pair, predictable, kind)
         await mesh.at_baseline()
         check_counts(mesh.status, algorithm, retract)
         assert mesh.status.prompt_tokens_computed == 0
-        assert bool(mesh.prefill.record().status.prompt_tokens_cached) == bool(cache)
+        assert bool(mesh.prefill.status.load().prompt_tokens_cached) == bool(cache)
         assert bool(mesh.status.pages_cached) == bool(cache)
 
 
 @pytest.mark.parametrize(
     ("kind", "algorithm"), [("dense", "ngram"), *itertools.product(["window", "hybrid"], ["nextn"])]
 )
-async def test_so_does_an_aggregated_worker_with_everything_on(pair, guessable, kind, algorithm):
+async def test_an_aggregated_worker_with_everything_on_gives_the_same_bits(
+    pair, predictable, kind, algorithm
+):
     decode = settings(kind, True, algorithm, True)[1] | {"page_size": 4}
-    async with pair(guessable[kind], None, decode) as mesh:
-        assert await conversation(mesh) == await expected(pair, guessable, kind)
+    async with pair(predictable[kind], None, decode) as mesh:
+        assert await conversation(mesh) == await expected(pair, predictable, kind)
         await mesh.at_baseline()
         check_counts(mesh.status, algorithm, True)
         assert mesh.status.prompt_tokens_cached
 
 
 @pytest.mark.parametrize("kind", quick(["dense", "window", "hybrid", "latent"], "hybrid"))
-async def test_so_do_steps_that_are_queued_ahead(pair, guessable, monkeypatch, kind):
-    queued, queue = [], Scheduler.queue
-    monkeypatch.setattr(Scheduler, "queue", lambda *own: queued.append(1) or queue(*own))
+async def test_overlap_scheduling_gives_the_same_bits(pair, predictable, monkeypatch, kind):
+    queued = []
+    queue = Scheduler.queue_overlapped
+    monkeypatch.setattr(Scheduler, "queue_overlapped", lambda *own: queued.append(1) or queue(*own))
     prefill, decode = settings(kind, True, "none", True)
-    prefill, decode = prefill | {"page_size": 8}, decode | {"page_size": 4}
+    prefill = prefill | {"page_size": 8}
+    decode = decode | {"page_size": 4}
     decode["overlap_scheduling"] = True
-    plain = await expected(pair, guessable, kind)
+    plain = await expected(pair, predictable, kind)
     assert not queued
-    async with pair(guessable[kind], prefill, decode) as mesh:
+    async with pair(predictable[kind], prefill, decode) as mesh:
         assert await conversation(mesh) == plain
         assert len(queued) > COUNT
         check_counts(mesh.status, "none", True)
@@ -122,29 +127,30 @@ async def test_so_do_steps_that_are_queued_ahead(pair, guessable, monkeypatch, k
         await mesh.at_baseline()
 
 
-async def test_seven_pages_serve_prompts_of_four_and_three_with_speculation(pair, guessable):
-    prompts, decode = [TEXT, tiny.prompt_of(48)], {"max_total_tokens": 7 * 16}
+async def test_seven_pages_serve_prompts_of_four_and_three_with_speculation(pair, predictable):
+    prompts = [TEXT, tiny.prompt_of(48)]
+    decode = {"max_total_tokens": 7 * 16}
     async with (
-        pair(guessable["hybrid"], None, PLAIN) as aggregated,
-        pair(guessable["hybrid"], {}, decode | {"speculative_algorithm": "nextn"}) as mesh,
+        pair(predictable["hybrid"], None, PLAIN) as aggregated,
+        pair(predictable["hybrid"], {}, decode | {"speculative_algorithm": "nextn"}) as mesh,
     ):
         assert await mesh.answers(prompts, 48) == await aggregated.answers(prompts, 48)
         await mesh.at_baseline()
 
 
-async def test_an_answer_that_outgrows_the_prefill_worker_resumes_on_decode(pair, guessable):
+async def test_an_answer_that_outgrows_the_prefill_worker_resumes_on_decode(pair, predictable):
     prompts = [tiny.prompt_of(10, seed) for seed in range(2)]
     async with (
-        pair(guessable["dense"], None, PLAIN) as aggregated,
-        pair(guessable["dense"], {"context_length": 16}, {"max_total_tokens": 256}) as mesh,
+        pair(predictable["dense"], None, PLAIN) as aggregated,
+        pair(predictable["dense"], {"context_length": 16}, {"max_total_tokens": 256}) as mesh,
     ):
         assert await mesh.answers(prompts, 200) == await aggregated.answers(prompts, 200)
         assert mesh.status.requests_retracted == mesh.status.fallbacks["local_prefill"] > 0
 
 
-async def test_abandoning_retracted_requests_leaves_nothing_behind(pair, guessable):
+async def test_abandoning_retracted_requests_leaves_nothing_behind(pair, predictable):
     decode = {"max_total_tokens": 128, "speculative_algorithm": "nextn"}
-    async with pair(guessable["hybrid"], {}, decode) as mesh:
+    async with pair(predictable["hybrid"], {}, decode) as mesh:
         for turn in range(4):
             before = mesh.status.requests_retracted
             asking = asyncio.ensure_future(mesh.answers([[turn + 3], [turn + 9]], 126))

@@ -1,13 +1,14 @@
-"""What keeps a handoff from stalling the answers under way, or its own."""
+"""What keeps a handoff from stalling the running requests, or its own."""
 
 import asyncio
 import contextlib
 
 import pytest
 
-from pdmesh.kv.pool import KvPool
-from pdmesh.transport.base import Link
-from pdmesh.worker import prefault, receiving
+from pdmesh.kv.memory import KvMemory
+from pdmesh.kv_transfer import pacing
+from pdmesh.kv_transfer.connection import PeerConnection
+from pdmesh.kv_transfer.transport.base import Link
 from tests.support import tiny
 from tests.support.in_process import until
 
@@ -16,20 +17,21 @@ CHUNKS = {"chunked_prefill_size": 96}
 
 
 @contextlib.asynccontextmanager
-async def beside_an_answer(mesh):
+async def beside_a_running_request(mesh):
     call = mesh.call(tiny.prompt_of(5, "other"), 2000)
     await call.read()
-    await until(lambda: mesh.decode.lanes[0].engine.answering)
+    await until(lambda: mesh.decode.replica.is_decoding)
     yield
-    assert mesh.decode.lanes[0].engine.answering
+    assert mesh.decode.replica.is_decoding
     call.cancel()
 
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The size of each."""
-    sizes, read = [], Link.read
-    monkeypatch.setattr(receiving, "SLICE_BYTES", 1)
+    """Records the size of each read."""
+    sizes = []
+    read = Link.read
+    monkeypatch.setattr(pacing, "MIN_SLICE_BYTES", 1)
     monkeypatch.setattr(
         Link, "read", lambda link, plan: sizes.append(plan[0].num_bytes) or read(link, plan)
     )
@@ -37,11 +39,12 @@ def reads(monkeypatch):
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(16, 16), (64, 16), (16, 48), (24, 16)])
-async def test_a_chunk_is_read_in_slices_only_beside_answers(
+async def test_a_chunk_is_read_in_slices_only_beside_running_requests(
     pair, model, reference, reads, ours, theirs
 ):
     both = {"kv_staging": "never", "prefix_cache": False}
-    prefill, decode = both | CHUNKS | {"page_size": ours}, both | {"page_size": theirs}
+    prefill = both | CHUNKS | {"page_size": ours}
+    decode = both | {"page_size": theirs}
     async with pair(model, prefill, decode) as mesh:
 
         async def sizes_read():
@@ -50,7 +53,7 @@ async def test_a_chunk_is_read_in_slices_only_beside_answers(
             assert [token.id for token in answer] == reference.greedy(PROMPT, 4)
             return list(reads)
 
-        async with beside_an_answer(mesh):
+        async with beside_a_running_request(mesh):
             sliced = await sizes_read()
         await mesh.at_baseline()
         whole = await sizes_read()
@@ -64,16 +67,16 @@ async def test_a_held_first_token_is_sent_once_its_prompt_has_arrived(
 ):
     gate = asyncio.Event()
 
-    async def late(self, piece, fetch=receiving.Receiving._fetch):
+    async def late(*arguments, fetch=PeerConnection.fetch):
         await gate.wait()
-        return await fetch(self, piece)
+        return await fetch(*arguments)
 
     async with pair(model, {}, {"hold_first_token": True, "prefix_cache": False}) as mesh:
-        async with beside_an_answer(mesh):
-            monkeypatch.setattr(receiving.Receiving, "_fetch", late)
+        async with beside_a_running_request(mesh):
+            monkeypatch.setattr(PeerConnection, "fetch", late)
             call = mesh.call(PROMPT, 4)
             first = asyncio.ensure_future(call.read())
-            admitted = mesh.decode.lanes[0].engine.scheduler.admitted
+            admitted = mesh.decode.scheduler.admitted
             await until(lambda: any(len(s.tokens) == len(PROMPT) + 1 for s in admitted[1:]))
             assert not (await asyncio.wait([first], timeout=0.05))[0]
             gate.set()
@@ -89,20 +92,22 @@ async def test_a_held_first_token_is_sent_once_its_prompt_has_arrived(
 async def test_only_an_idle_worker_faults_pages_in_before_a_read_and_only_once(
     pair, model, reference, monkeypatch
 ):
-    asked, real, pages = [], KvPool.prefault, -(-len(PROMPT) // 16)
+    asked = []
+    real = KvMemory.prefault
+    pages = -(-len(PROMPT) // 16)
 
-    async def late(self, piece, fetch=receiving.Receiving._fetch):
+    async def late(*arguments, fetch=PeerConnection.fetch):
         await until(lambda: len(asked) >= pages)
-        return await fetch(self, piece)
+        return await fetch(*arguments)
 
-    monkeypatch.setattr(prefault, "SLICE_BYTES", 1)
-    monkeypatch.setattr(KvPool, "prefault", lambda *call: asked.append(call[1:]) or real(*call))
+    monkeypatch.setattr(pacing, "PREFAULT_BYTES", 1)
+    monkeypatch.setattr(KvMemory, "prefault", lambda *call: asked.append(call[1:]) or real(*call))
     async with pair(model, {}, {"page_size": 16, "prefix_cache": False}) as mesh:
-        async with beside_an_answer(mesh):
+        async with beside_a_running_request(mesh):
             await mesh.answers([PROMPT], 4)
-            assert asked == [(0, 0, 1)]  # The other answer's, which came to an idle worker.
+            assert asked == [(0, 0, 1)]  # The other request came to an idle worker.
         await mesh.at_baseline()
-        monkeypatch.setattr(receiving.Receiving, "_fetch", late)
+        monkeypatch.setattr(PeerConnection, "fetch", late)
         for _ in range(2):
             (answer,) = await mesh.answers([PROMPT], 4)
             assert [token.id for token in answer] == reference.greedy(PROMPT, 4)

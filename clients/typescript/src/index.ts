@@ -10,7 +10,7 @@ export * from "./gen/pdmesh/v1/inference_pb.js";
 export * from "./gen/pdmesh/v1/sampling_pb.js";
 
 export interface Options {
-  /** By default PDMESH_API_KEY. */
+  /** The gateway's API key. The default is PDMESH_API_KEY. */
   apiKey?: string;
   /** True to trust the usual authorities, or the PEM text of the one to trust. */
   tls?: boolean | string;

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,145 +10,217 @@ from triton import cdiv, next_power_of_2
 
 from pdmesh.kernels.gpu import attention_kernels as kernels
 from pdmesh.kernels.gpu.launch import Launch
-from pdmesh.kernels.gpu.views import view_of
+from pdmesh.kernels.gpu.views import HEAD_AXIS, view_of
 from pdmesh.kv.device import to_device
-from pdmesh.kv.pool import LayerCache
-from pdmesh.kv.spans import Span, checked_pages
+from pdmesh.kv.memory import LayerCache
+from pdmesh.kv.spans import TokenSpan, checked_pages
 from pdmesh.kv.views import FP8, convert
 
-BLOCK_TOKENS = 16
-SMALLEST_TILE = 16
-"""What a matrix product's sides must reach."""
+BLOCK_FIELDS: int = kernels.BLOCK_FIELDS.value
+PREFILL_BLOCK_TOKENS = 16
+"""The tokens in a block, unless every sequence of the batch has a single token."""
+MIN_TILE = 16
+"""Each side of a matrix product in Triton must be at least this long."""
+MAX_TILE_QUERIES = 128
+MAX_TILE_KEYS = 64
 TILE_ELEMENTS = 8192
-"""Bounds the running sums, which live in registers, and a tile of K or V."""
+"""This bounds the running sums, which live in registers, and a tile of K or V."""
 ENOUGH_PROGRAMS = 256
-"""With fewer, a batch of answers is also split along its keys, to fill the GPU."""
-MOST_SPLITS = 16
+"""A decode batch with fewer programs is also split along its keys, to fill the GPU."""
+MAX_SPLITS = 16
+
+
+class _Tiling(NamedTuple):
+    """How much of the work one program of `kernels.attend` takes at a time."""
+
+    heads: int
+    """The query heads in a program, all of one KV head."""
+    keys: int
+    key_dims: int
+    value_dims: int
+    num_warps: int
+
+
+def _tile(size: int) -> int:
+    return max(MIN_TILE, int(next_power_of_2(size)))
+
+
+def _choose_tiling(
+    tokens: int, heads_per_kv: int, key_width: int, value_width: int, element_bytes: int
+) -> _Tiling:
+    value_dims = _tile(value_width)
+    # A query here is one head of one token.
+    max_queries = max(MIN_TILE, min(MAX_TILE_QUERIES, 2 * TILE_ELEMENTS // value_dims))
+    queries = min(max_queries, _tile(next_power_of_2(heads_per_kv) * tokens))
+    keys_that_fit = 2 * TILE_ELEMENTS // _tile(max(key_width, value_width)) // element_bytes
+    return _Tiling(
+        heads=queries // tokens,
+        keys=max(MIN_TILE, min(MAX_TILE_KEYS, keys_that_fit)),
+        key_dims=min(_tile(key_width), 64 if key_width % 128 else 128),
+        value_dims=value_dims,
+        num_warps=8 if queries * value_dims > TILE_ELEMENTS else 4,
+    )
 
 
 class TritonAttention:
     def __init__(
-        self, launch: Launch, spans: Sequence[Span], page_size: int, room: int | None = None
+        self,
+        launch: Launch,
+        spans: Sequence[TokenSpan],
+        page_size: int,
+        max_pages: int | None = None,
     ) -> None:
-        """With `room` for this many pages, it can be refilled with as many other single tokens."""
+        """With `max_pages`, `refill` takes batches whose page tables total that many pages."""
         self._launch = launch
         self._page_size = page_size
-        self._room = room
+        self._max_pages = max_pages
         self._spans = spans
-        self._tokens = 1 if all(span.rows == 1 for span in spans) else BLOCK_TOKENS
+        self._block_tokens = 1 if all(span.rows == 1 for span in spans) else PREFILL_BLOCK_TOKENS
         self._rows = sum(span.rows for span in spans)
-        self._num_blocks = sum(cdiv(span.rows, self._tokens) for span in spans)
-        self._tables: dict[int, tuple[LayerCache, Tensor]] = {}
+        self._num_blocks = sum(cdiv(span.rows, self._block_tokens) for span in spans)
+        self._metadata_by_pool: dict[int, tuple[LayerCache, Tensor]] = {}
 
     def _describe(self, cache: LayerCache) -> Tensor:
-        """Its blocks, and then its spans' page tables."""
-        blocks, pages, row = array("i"), array("i"), 0
+        """Returns the batch's metadata: its blocks, and then each token span's page table."""
+        pages_start = BLOCK_FIELDS * self._num_blocks
+        blocks = array("i")
+        pages = array("i")
+        first_row = 0
         for span in self._spans:
-            for done in range(0, span.rows, self._tokens):
-                rows = min(self._tokens, span.rows - done)
-                blocks.extend(
-                    (row + done, rows, span.start + done, 4 * self._num_blocks + len(pages))
-                )
+            page_table_start = pages_start + len(pages)
+            for done in range(0, span.rows, self._block_tokens):
+                rows = min(self._block_tokens, span.rows - done)
+                blocks.extend((first_row + done, rows, span.start + done, page_table_start))
             pages.extend(
                 checked_pages(span, cache.pool, cache.window, self._page_size, len(cache.keys))
             )
-            row += span.rows
-        blocks.extend([0] * (4 * self._num_blocks - len(blocks)))
+            first_row += span.rows
+        blocks.extend([0] * (pages_start - len(blocks)))  # Blocks with no rows pad the batch.
         return to_device(torch.frombuffer(blocks + pages, dtype=torch.int32), cache.keys.device)
 
-    def _table(self, cache: LayerCache) -> Tensor:
-        if cache.pool not in self._tables:
+    def _metadata(self, cache: LayerCache) -> Tensor:
+        """Returns the metadata for the cache's pool, which all layers of that pool share."""
+        if cache.pool not in self._metadata_by_pool:
             if view_of(cache.keys).page_size != self._page_size:
                 raise ValueError("the batch's pages are not in this cache")
-            if self._room is None:
-                table = self._describe(cache)
+            if self._max_pages is None:
+                metadata = self._describe(cache)
             else:
-                table = cache.keys.new_zeros(4 * self._num_blocks + self._room, dtype=torch.int32)
-            self._tables[cache.pool] = cache, table
-        return self._tables[cache.pool][1]
+                length = BLOCK_FIELDS * self._num_blocks + self._max_pages
+                metadata = cache.keys.new_zeros(length, dtype=torch.int32)
+            self._metadata_by_pool[cache.pool] = (cache, metadata)
+        _, metadata = self._metadata_by_pool[cache.pool]
+        return metadata
 
-    def refill(self, spans: Sequence[Span]) -> None:
+    def refill(self, spans: Sequence[TokenSpan]) -> None:
         if len(spans) > self._num_blocks or any(span.rows != 1 for span in spans):
-            raise ValueError(f"it has room for {self._num_blocks} single tokens")
+            raise ValueError(f"the batch has room only for {self._num_blocks} single tokens")
         self._spans = spans
-        for cache, table in self._tables.values():
+        for cache, metadata in self._metadata_by_pool.values():
             described = self._describe(cache)
-            table.narrow(0, 0, len(described)).copy_(described)
+            metadata.narrow(0, 0, len(described)).copy_(described)
 
-    def _dense(self, x: Tensor, heads: int, width: int) -> Tensor:
+    def _checked_rows(self, x: Tensor, heads: int, width: int) -> Tensor:
+        """Checks the shape of [row, head, dim], and makes each row contiguous."""
         if x.shape != (self._rows, heads, width):
             raise ValueError(f"expected {(self._rows, heads, width)}, found {tuple(x.shape)}")
         return x if x.stride()[1:] == (width, 1) else x.contiguous()
 
     def write(self, cache: LayerCache, keys: Tensor, values: Tensor | None) -> None:
-        table = self._table(cache)
-        halves = (cache.keys, keys, cache.key_scale), (cache.values, values, cache.value_scale)
-        for pages, x, scale in halves:
-            if x is not None:
-                view, heads = view_of(pages), pages.shape[3]
-                x = self._dense(convert(x, pages.dtype, scale), heads, view.width)
-                if x.dtype is FP8:
-                    x, pages = x.view(torch.uint8), pages.view(torch.uint8)
-                self._launch(
-                    kernels.write_rows,
-                    (self._num_blocks, heads),
-                    *(x, pages, table, table, x.stride(0), view),
-                    TOKENS=self._tokens,
-                    DIMS=next_power_of_2(view.width),
-                )
+        metadata = self._metadata(cache)
+        self._write(cache.keys, metadata, convert(keys, cache.keys.dtype, cache.key_scale))
+        if values is not None:
+            values = convert(values, cache.values.dtype, cache.value_scale)
+            self._write(cache.values, metadata, values)
+
+    def _write(self, pages: Tensor, metadata: Tensor, x: Tensor) -> None:
+        view = view_of(pages)
+        heads = pages.shape[HEAD_AXIS]
+        x = self._checked_rows(x, heads, view.width)
+        if x.dtype is FP8:
+            x = x.view(torch.uint8)
+            pages = pages.view(torch.uint8)
+        self._launch(
+            kernels.write_rows,
+            (self._num_blocks, heads),
+            x,
+            pages,
+            metadata,
+            x.stride(0),
+            view,
+            TOKENS=self._block_tokens,
+            DIMS=next_power_of_2(view.width),
+        )
+
+    def _num_splits(self, num_programs: int) -> int:
+        """Returns into how many parts each sequence's keys are split."""
+        if self._block_tokens > 1:
+            return 1
+        return min(MAX_SPLITS, int(next_power_of_2(cdiv(ENOUGH_PROGRAMS, num_programs))))
 
     def attend(
         self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        key_view, value_view, table = view_of(cache.keys), view_of(cache.values), self._table(cache)
-        kv_heads, width = cache.keys.shape[3], value_view.width
-        share = queries.shape[1] // kv_heads
-        queries = self._dense(queries, heads := share * kv_heads, key_view.width)
-        dims, tokens = _tile(width), self._tokens
-        most_rows = max(SMALLEST_TILE, min(128, 2 * TILE_ELEMENTS // dims))
-        tile_heads = min(most_rows, _tile(next_power_of_2(share) * tokens)) // tokens
-        groups = kv_heads * cdiv(share, tile_heads)
-        splits = next_power_of_2(cdiv(ENOUGH_PROGRAMS, self._num_blocks * groups))
-        splits = min(splits, MOST_SPLITS) if tokens == 1 else 1
+        key_view = view_of(cache.keys)
+        value_view = view_of(cache.values)
+        metadata = self._metadata(cache)
+        width = value_view.width
+        kv_heads = cache.keys.shape[HEAD_AXIS]
+        heads_per_kv = queries.shape[1] // kv_heads
+        heads = heads_per_kv * kv_heads
+        queries = self._checked_rows(queries, heads, key_view.width)
+        tiling = _choose_tiling(
+            self._block_tokens, heads_per_kv, key_view.width, width, queries.element_size()
+        )
+        head_tiles = kv_heads * cdiv(heads_per_kv, tiling.heads)
+        splits = self._num_splits(self._num_blocks * head_tiles)
 
         # Rows that only pad a batch are never written, and must stay finite.
-        allocate = queries.new_empty if self._room is None else queries.new_zeros
+        allocate = queries.new_empty if self._max_pages is None else queries.new_zeros
         needs_merge = splits > 1 or sinks is not None
-        kind = torch.float32 if needs_merge else queries.dtype
-        means = allocate((self._rows, heads * splits * width), dtype=kind)
+        means_dtype = torch.float32 if needs_merge else queries.dtype
+        means = allocate((self._rows, heads * splits * width), dtype=means_dtype)
         log_totals = allocate(self._rows * heads * splits, dtype=torch.float32)
         is_fp8 = cache.keys.dtype is FP8
         self._launch(
             kernels.attend,
-            (self._num_blocks, groups, splits),
-            *(queries, cache.keys, cache.values, table, table, means, log_totals),
-            *((scale * cache.key_scale, cache.value_scale) if is_fp8 else (scale, 1.0)),
-            *(queries.stride(0), heads, share, cache.window, key_view, value_view),
-            TOKENS=tokens,
-            HEADS=tile_heads,
-            KEYS=max(
-                SMALLEST_TILE,
-                min(
-                    64,
-                    2
-                    * TILE_ELEMENTS
-                    // _tile(max(width, key_view.width))
-                    // queries.element_size(),
-                ),
-            ),
-            KEY_DIMS=min(_tile(key_view.width), 64 if key_view.width % 128 else 128),
-            VALUE_DIMS=dims,
+            (self._num_blocks, head_tiles, splits),
+            queries,
+            cache.keys,
+            cache.values,
+            metadata,
+            means,
+            log_totals,
+            scale * cache.key_scale if is_fp8 else scale,
+            cache.value_scale if is_fp8 else 1.0,
+            queries.stride(0),
+            heads,
+            heads_per_kv,
+            cache.window,
+            key_view,
+            value_view,
+            TOKENS=self._block_tokens,
+            HEADS=tiling.heads,
+            KEYS=tiling.keys,
+            KEY_DIMS=tiling.key_dims,
+            VALUE_DIMS=tiling.value_dims,
             SPLITS=splits,
-            num_warps=8 if tokens * tile_heads * dims > TILE_ELEMENTS else 4,
+            num_warps=tiling.num_warps,
             num_stages=2,
         )
         if not needs_merge:
             return means
         out = queries.new_empty((self._rows, heads * width))
-        parts = means, log_totals, sinks, out, heads, width
-        self._launch(kernels.merge, (self._rows * heads,), *parts, DIMS=dims, SPLITS=splits)
+        self._launch(
+            kernels.merge,
+            (self._rows * heads,),
+            means,
+            log_totals,
+            sinks,
+            out,
+            heads,
+            width,
+            DIMS=tiling.value_dims,
+            SPLITS=splits,
+        )
         return out
-
-
-def _tile(size: int) -> int:
-    return max(SMALLEST_TILE, int(next_power_of_2(size)))

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import triton
 
-_interpreter = threading.Lock()
-"""It patches `triton.language` for the length of a launch, so threads must take turns."""
+_interpreter_lock = threading.Lock()
+"""Triton's interpreter patches `triton.language` during a launch, so threads must take turns."""
 
 
 class Launch(Protocol):
@@ -19,6 +19,7 @@ def is_interpreted() -> bool:
 
 
 def run(kernel: Any, grid: tuple[int, ...], *values: Any, **sizes: int) -> None:
+    """Launches the kernel, unless the grid is empty."""
     if all(grid):
-        with _interpreter if is_interpreted() else nullcontext():
+        with _interpreter_lock if is_interpreted() else nullcontext():
             kernel[grid](*values, **sizes)

@@ -14,10 +14,11 @@ def rms_norm(
     DIMS: tl.constexpr,
 ) -> None:
     dims = tl.arange(0, DIMS)
-    places, has_dim = tl.program_id(0).to(tl.int64) * width + dims, dims < width
-    wide = tl.load(x + places, has_dim, 0.0).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * width + dims
+    has_dim = dims < width
+    wide = tl.load(x + offsets, has_dim, 0.0).to(tl.float32)
     normed = (wide * tl.rsqrt(tl.sum(wide * wide, 0) / width + epsilon)).to(x.dtype.element_ty)
-    tl.store(out + places, normed * tl.load(weight + dims, has_dim), has_dim)
+    tl.store(out + offsets, normed * tl.load(weight + dims, has_dim), has_dim)
 
 
 @triton.jit
@@ -31,24 +32,29 @@ def rotate(
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    row, head, pair = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS), tl.arange(0, PAIRS)
+    """Applies RoPE to one row, in place. Element i is paired with element i + `pairs`."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, HEADS)
+    pair = tl.arange(0, PAIRS)
     angles = cos_sin + row * 2 * pairs + pair
     cos = tl.load(angles, pair < pairs).to(tl.float32)[None, :]
     sin = tl.load(angles + pairs, pair < pairs).to(tl.float32)[None, :]
-    places = x + row * row_stride + head[:, None] * head_stride + pair[None, :]
+    pointers = x + row * row_stride + head[:, None] * head_stride + pair[None, :]
     mask = (head < heads)[:, None] & (pair < pairs)[None, :]
-    first = tl.load(places, mask).to(tl.float32)
-    second = tl.load(places + pairs, mask).to(tl.float32)
-    tl.store(places, (first * cos - second * sin).to(x.dtype.element_ty), mask)
-    tl.store(places + pairs, (second * cos + first * sin).to(x.dtype.element_ty), mask)
+    first = tl.load(pointers, mask).to(tl.float32)
+    second = tl.load(pointers + pairs, mask).to(tl.float32)
+    tl.store(pointers, (first * cos - second * sin).to(x.dtype.element_ty), mask)
+    tl.store(pointers + pairs, (second * cos + first * sin).to(x.dtype.element_ty), mask)
 
 
 @triton.jit
 def gate(x: tl.tensor, out: tl.tensor, width: tl.constexpr, DIMS: tl.constexpr) -> None:
-    """silu of each row's first half, times its second."""
-    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * DIMS + tl.arange(0, DIMS)
-    places, has_dim = x + row * 2 * width + dims, dims < width
-    first = tl.load(places, has_dim, 0.0).to(tl.float32)
-    second = tl.load(places + width, has_dim, 0.0).to(tl.float32)
+    """Multiplies silu of each row's first half by its second half."""
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    pointers = x + row * 2 * width + dims
+    has_dim = dims < width
+    first = tl.load(pointers, has_dim, 0.0).to(tl.float32)
+    second = tl.load(pointers + width, has_dim, 0.0).to(tl.float32)
     gated = first * tl.sigmoid(first) * second
     tl.store(out + row * width + dims, gated.to(x.dtype.element_ty), has_dim)

@@ -1,6 +1,6 @@
 version: 1
 name: mimo-tp8-tp8-5d
-description: Full and windowed attention, both in the vectorized layout.
+description: Full and sliding-window attention both use the vectorized layout.
 model: XiaomiMiMo/MiMo-V2-Flash
 
 resources:

@@ -1,6 +1,6 @@
 version: 1
 name: qwen3.5-aggregated-tp4
-description: Four GPUs that do both jobs, with and without the checkpoint's own draft head.
+description: Four GPUs run both prefill and decode, with and without the checkpoint's MTP head.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
 resources:

@@ -1,6 +1,6 @@
 version: 1
 name: qwen3.5-tp4-tp4-nextn
-description: Decode drafts with the checkpoint's own head, whose cache prefill fills.
+description: Decode drafts with the checkpoint's MTP head, whose KV cache prefill fills.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
 resources:

@@ -1,6 +1,6 @@
 version: 1
 name: qwen3.5-tp4-tp4
-description: Equal geometries, so decode reads prefill's pool in place.
+description: Both sides have the same geometry, so decode reads prefill's pool in place.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
 resources:

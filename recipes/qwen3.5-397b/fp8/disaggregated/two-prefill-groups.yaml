@@ -1,6 +1,6 @@
 version: 1
 name: qwen3.5-two-prefill-groups
-description: Two unlike prefill workers feed one decode worker. Long prompts fit only the second.
+description: Two heterogeneous prefill workers serve one decode worker. Only `long` takes long prompts.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
 resources:

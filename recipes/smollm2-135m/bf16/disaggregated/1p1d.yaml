@@ -1,6 +1,6 @@
 version: 1
 name: smollm2-1p1d
-description: Two cores are enough. It compares two ways of using them.
+description: Two cores are enough. The sweep compares local_prefill never with auto.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 prefill:

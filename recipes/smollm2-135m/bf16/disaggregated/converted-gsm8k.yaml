@@ -1,6 +1,6 @@
 version: 1
 name: smollm2-converted
-description: Unlike pages on the two sides. Its replies must equal aggregated/gsm8k.yaml's.
+description: The two sides differ in page size and layout. The replies must equal aggregated/gsm8k.yaml's.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 prefill:
@@ -14,7 +14,7 @@ gateway:
 
 evaluation:
   task: gsm8k
-  data: ${GSM8K:-}  # A local file. Without one, the hub's.
+  data: ${GSM8K:-}  # GSM8K names a local file. Without it, the data comes from the hub.
   chat: true
   examples: 100
   max_tokens: 128

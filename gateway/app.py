@@ -1,0 +1,115 @@
+"""Puts the gateway together, and runs its two servers."""
+
+import asyncio
+import gc
+import logging
+
+from pdmesh.checkpoint.files import locate
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.config.values import join_address
+from pdmesh.errors import StartupError
+from pdmesh.membership.registry import WorkerRegistry
+from pdmesh.rpc.addresses import advertised_host
+from pdmesh.rpc.credentials import ClusterCredentials
+from pdmesh.rpc.options import Heartbeat, listen
+from pdmesh.rpc.server import RpcServer
+from pdmesh.runtime.process import announce
+from pdmesh.tasks import together, until
+from pdmesh.v1 import inference_pb2, inference_pb2_grpc
+
+from .admission import Admission
+from .auth import GatewayAuth
+from .http.admin import AdminRoutes
+from .http.endpoints import Endpoints
+from .http.routes import http_app
+from .http.server import FLUSH_TIMEOUT_S, HttpServer
+from .limits import MAX_BODY_BYTES
+from .openai.routes import OpenAiApi
+from .pipeline import ServingPipeline
+from .routing.router import Router
+from .rpc.service import InferenceService
+from .served_model import ServedModel
+from .telemetry.metrics import Metrics
+from .telemetry.timelines import Timelines
+
+log = logging.getLogger(__name__)
+
+CLIENT_APIS = [OpenAiApi]
+"""Each is a `ClientApi` with a folder of its own. Other routes have the first one's error shape."""
+
+
+async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
+    auth = GatewayAuth(settings)
+    credentials = ClusterCredentials.of(settings, settings.bootstrap)
+    try:
+        listener = listen(settings.host, settings.port)
+    except OSError as error:
+        raise StartupError(f"{error.strerror}; see --host and --port") from None
+    rpc = RpcServer(
+        settings.host, settings.grpc_port, auth.client_keys, auth.tls, "--grpc-port", MAX_BODY_BYTES
+    )
+    auth.warn_if_exposed(settings.host)
+    host = advertised_host(settings)
+    scheme = "https" if auth.tls else "http"
+    url = f"{scheme}://{join_address(host, listener.getsockname()[1])}"
+    grpc_address = join_address(host, rpc.port)
+
+    folder = await asyncio.to_thread(locate, settings.model, weights=False)
+    model = ServedModel(settings, folder)
+    log.info(
+        "%s has a vocabulary of %d tokens, and its context limit is %s",
+        model.name,
+        model.vocab_size,
+        model.max_context_length or "not stated",
+    )
+    router = model.router
+    admission = Admission(router, settings.max_queued_requests)
+    metrics = Metrics()
+    timelines = Timelines(metrics)
+    generate = ServingPipeline(settings, model, admission, timelines).generate
+    heartbeat = Heartbeat(settings.heartbeat_s, settings.heartbeat_timeout_s)
+    registry = WorkerRegistry(
+        settings.bootstrap, credentials, heartbeat, router.on_worker, follows_loads=True
+    )
+
+    service = InferenceService(model, generate, admission, metrics, settings.client_timeout_s)
+    inference_pb2_grpc.add_InferenceServicer_to_server(service, rpc.server)
+    await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
+
+    endpoints = Endpoints(auth, admission, generate, metrics)
+    apis = [api(model, endpoints) for api in CLIENT_APIS]
+    admin = AdminRoutes(settings, grpc_address, auth, router, admission, metrics, timelines)
+    http = HttpServer(http_app(apis, admin.routes(), metrics), settings)
+
+    gc.freeze()  # Later collections, which stall every stream, then have little to walk.
+    log.info("listening on %s, and for gRPC on %s", url, grpc_address)
+    announce(http=url, grpc=grpc_address)
+
+    async def stop_when_drained() -> None:
+        await drain.wait()
+        await admission.drain(settings.drain_timeout_s)
+        http.should_exit = True
+        await rpc.stop(FLUSH_TIMEOUT_S)
+
+    try:
+        await until(
+            together(http.serve([listener]), stop_when_drained()),
+            registry.run(),
+            _follow_workers(router, admission, rpc),
+            admission.run_handovers(settings.handover_delay_s),
+        )
+    finally:
+        await rpc.stop()
+
+
+async def _follow_workers(router: Router, admission: Admission, rpc: RpcServer) -> None:
+    """Watches new workers' caches, and keeps gRPC health saying what `/ready` says."""
+    was_ready = False
+    while True:
+        await router.changed.wait()
+        router.changed.clear()
+        router.watch_caches()
+        is_ready = admission.why_not_ready() is None
+        if is_ready != was_ready:
+            was_ready = is_ready
+            await rpc.set_serving(is_ready)

@@ -1,0 +1,46 @@
+"""Checks the API keys of clients and of operators, and holds the gateway's TLS certificate."""
+
+import logging
+
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.config.values import split_keys
+from pdmesh.errors import Code, RequestError, StartupError
+from pdmesh.rpc.addresses import is_loopback
+from pdmesh.rpc.auth import ApiKeys
+from pdmesh.rpc.tls import Tls
+
+log = logging.getLogger(__name__)
+
+REFUSAL = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+
+
+class GatewayAuth:
+    def __init__(self, settings: GatewaySettings) -> None:
+        keys = split_keys(settings.api_key)
+        admin_keys = split_keys(settings.admin_api_key)
+        if set(keys) & set(admin_keys):
+            raise StartupError("--api-key and --admin-api-key must have no key in common")
+        # An admin key also works as a client key. Without client keys, the client APIs are open.
+        self.client_keys = ApiKeys(keys + admin_keys if keys else (), REFUSAL)
+        self._admin_keys = ApiKeys(admin_keys)
+        self.tls = Tls.read(tls_cert=settings.tls_cert, tls_key=settings.tls_key)
+
+    def warn_if_exposed(self, host: str) -> None:
+        if is_loopback(host):
+            return
+        if not self.client_keys.keys:
+            log.warning("whoever reaches %s can use this gateway; set PDMESH_API_KEY", host)
+        elif not self.tls:
+            log.warning("API keys and prompts cross the network unencrypted; see --tls-cert")
+
+    def check_client(self, authorization: str | None) -> None:
+        if not self.client_keys.accepts(authorization):
+            raise RequestError(Code.UNAUTHENTICATED, REFUSAL)
+
+    def check_admin(self, authorization: str | None) -> None:
+        self.check_client(authorization)
+        if self.client_keys.keys and not self._admin_keys.keys:
+            raise RequestError(Code.FORBIDDEN, "admin routes are closed; see --admin-api-key")
+        if not self._admin_keys.accepts(authorization):
+            code = Code.FORBIDDEN if self.client_keys.keys else Code.UNAUTHENTICATED
+            raise RequestError(code, "this route needs the admin key (PDMESH_ADMIN_API_KEY)")

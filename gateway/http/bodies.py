@@ -1,0 +1,71 @@
+"""Reads and validates request bodies, and writes JSON and server-sent events."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import orjson
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from pdmesh.errors import Code, RequestError, invalid
+
+from ..limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES, MAX_QUOTED_CHARACTERS
+from ..request import Json
+
+Handler = Callable[[HttpRequest], Awaitable[Response]]
+Schema = TypeVar("Schema", bound=BaseModel)
+
+UNSUPPORTED = "this parameter is not supported"
+
+
+def json_response(body: Json, status: int = 200) -> Response:
+    return Response(orjson.dumps(body), status, media_type="application/json")
+
+
+def data_event(body: Json) -> bytes:
+    """Encodes a server-sent event that has no name."""
+    return b"data: " + orjson.dumps(body) + b"\n\n"
+
+
+def validate(schema: type[Schema], body: Json) -> Schema:
+    """Turns the first validation problem into an error that names its field, as in `a[0].b`."""
+    try:
+        return schema.model_validate(body)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]]
+    field = "".join(steps).removeprefix(".")[:MAX_QUOTED_CHARACTERS]
+    if problem["type"] == "extra_forbidden":
+        raise invalid(field, UNSUPPORTED)
+    reason = problem["msg"].removeprefix("Value error, ")
+    raise invalid(field, reason[0].lower() + reason[1:])
+
+
+class BodyReader:
+    """Reads request bodies, within one limit on each and another on all that are arriving."""
+
+    def __init__(self) -> None:
+        self._buffered_bytes = 0
+
+    async def read(self, http: HttpRequest) -> bytes:
+        _check_size(int(http.headers.get("content-length", 0)))
+        data = bytearray()
+        try:
+            async for part in http.stream():
+                # A body that comes in one part is never refused for the sake of larger ones.
+                is_later_part = bool(data and part)
+                data += part
+                self._buffered_bytes += len(part)
+                _check_size(len(data))
+                if is_later_part and self._buffered_bytes > MAX_BUFFERED_BYTES:
+                    raise RequestError(Code.OVERLOADED, "too many large requests are arriving")
+            return bytes(data)
+        finally:
+            self._buffered_bytes -= len(data)
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")

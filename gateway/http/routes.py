@@ -1,0 +1,73 @@
+"""Gathers all HTTP routes and the status page into one app, and turns exceptions into replies."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pdmesh.errors import RequestError
+
+from ..limits import MAX_QUOTED_CHARACTERS
+from ..telemetry.metrics import Metrics
+from .bodies import Handler
+from .client_api import ClientApi, HttpFailure
+
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+def http_app(apis: Sequence[ClientApi], admin_routes: list[Route], metrics: Metrics) -> Starlette:
+    """An error has the shape of the API whose route it came from, or else that of the first API."""
+    api_routes = [(route, api) for api in apis for route in api.routes()]
+
+    def api_at(path: str) -> ClientApi:
+        return next((api for route, api in api_routes if route.path_regex.match(path)), apis[0])
+
+    async def on_error(http: HttpRequest, error: Exception) -> Response:
+        if isinstance(error, RequestError):
+            metrics.count_error(error)
+        return _error_response(api_at(http.scope["path"]), http, error)
+
+    routes = [route for route, _ in api_routes] + admin_routes + _page_routes()
+    handled = [RequestError, HTTPException, ClientDisconnect, Exception]
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, on_error))
+
+
+def _error_response(api: ClientApi, http: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, RequestError):
+        return api.error_response(HttpFailure.of(error))
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)
+    if isinstance(error, HTTPException):
+        path = http.scope["path"][:MAX_QUOTED_CHARACTERS]
+        message = f"{http.method} {path}: {error.detail}"
+        response = api.error_response(HttpFailure(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+    return api.error_response(HttpFailure(500, "the gateway failed; its log has the cause"))
+
+
+def _page_routes() -> list[Route]:
+    """The page's files hold no data, so they need no key."""
+    return [
+        Route("/", _page_file("index.html", "text/html")),
+        Route("/page.css", _page_file("page.css", "text/css")),
+        Route("/page.js", _page_file("page.js", "text/javascript")),
+    ]
+
+
+def _page_file(name: str, media_type: str) -> Handler:
+    content = (files(__package__) / "page" / name).read_bytes()
+
+    async def serve(_: HttpRequest) -> Response:
+        return Response(content, headers=PAGE_HEADERS, media_type=media_type)
+
+    return serve

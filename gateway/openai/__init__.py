@@ -1,0 +1,1 @@
+"""OpenAI's API: its routes, requests and replies."""

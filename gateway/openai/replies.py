@@ -1,0 +1,191 @@
+"""Writes answers in OpenAI's shapes, for completions and for chat."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from pdmesh.v1.inference_pb2 import GenerateResponse, ToolCall, Usage
+from pdmesh.v1.sampling_pb2 import Token, TokenLogprob
+
+from ..http.bodies import data_event
+from ..http.client_api import ReplyWriter
+from ..request import Json
+from ..telemetry.timelines import reason_name
+from ..text.tokenizer import Tokenizer
+from .requests import GenerateBody
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+DONE_EVENT = b"data: [DONE]\n\n"
+
+
+class OpenAiWriter(ReplyWriter):
+    """What the replies to completions and to chat share."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: GenerateBody, model_name: str, tokenizer: Tokenizer) -> None:
+        self.request = body.to_request()
+        self.is_streamed = body.stream
+        self._body = body
+        self._wants_logprobs = self.request.sampling.logprobs is not None
+        self._tokenizer = tokenizer
+        self._header = {"id": self.request.id, "created": int(time.time()), "model": model_name}
+        self._usages: dict[int, Usage] = {}
+        self._text_offsets: dict[int, int] = {}
+        """For each choice that has begun, the characters in its tokens that have had logprobs."""
+
+    @abstractmethod
+    def _content(self, outputs: Sequence[GenerateResponse]) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json: ...
+
+    def whole(self, outputs: Sequence[GenerateResponse]) -> Json:
+        by_choice: dict[int, list[GenerateResponse]] = {}
+        for output in outputs:
+            by_choice.setdefault(output.index, []).append(output)
+        return {
+            **self._header,
+            "object": self.whole_object,
+            "choices": [self._choice(by_choice[index]) for index in sorted(by_choice)],
+            "usage": self._usage(),
+            **_fake_marks(outputs[-1]),
+        }
+
+    def events(self, output: GenerateResponse) -> bytes:
+        return data_event(self._chunk(output))
+
+    def closing_events(self) -> bytes:
+        if not self._body.stream_options.include_usage:
+            return DONE_EVENT
+        chunk = {**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return data_event(chunk) + DONE_EVENT
+
+    def _chunk(self, output: GenerateResponse) -> Json:
+        chunk = {**self._header, "object": self.chunk_object, **_fake_marks(output)}
+        chunk["choices"] = [self._choice([output])]
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _choice(self, outputs: Sequence[GenerateResponse]) -> Json:
+        """Joins consecutive outputs of one choice, and notes its usage for `_usage`."""
+        last = outputs[-1]
+        choice = {"index": last.index, **self._content(outputs), "logprobs": None}
+        choice["finish_reason"] = reason_name(last.finish_reason) if last.finish_reason else None
+        self._text_offsets.setdefault(last.index, 0)
+        if self._wants_logprobs:
+            choice["logprobs"] = self._logprobs(last.index, [*outputs[0].prompt, *_tokens(outputs)])
+        if self._body.return_token_ids:
+            choice["token_ids"] = [token.id for token in _tokens(outputs)]
+        if last.HasField("usage"):
+            self._usages[last.index] = last.usage
+        return choice
+
+    def _usage(self) -> Json:
+        """A prompt counts once, as its first choice reports it, however many choices it has."""
+        by_prompt: dict[int, Usage] = {}
+        for index in sorted(self._usages):
+            by_prompt.setdefault(index // self._body.n, self._usages[index])
+        prompt_tokens = sum(usage.prompt_tokens for usage in by_prompt.values())
+        cached_tokens = sum(usage.cached_tokens for usage in by_prompt.values())
+        completion_tokens = sum(usage.completion_tokens for usage in self._usages.values())
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+    def _token_text(self, token: Token | TokenLogprob) -> str:
+        return self._tokenizer.token_bytes(token.id).decode(errors="replace")
+
+
+class CompletionWriter(OpenAiWriter):
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def _content(self, outputs: Sequence[GenerateResponse]) -> Json:
+        return {"text": "".join([output.text for output in outputs])}
+
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
+        """Nothing predicts a prompt's first token, so its logprobs are null."""
+        texts = [self._token_text(token) for token in tokens]
+        offsets = []
+        for text in texts:
+            offsets.append(self._text_offsets[index])
+            self._text_offsets[index] += len(text)
+        return {
+            "tokens": texts,
+            "token_logprobs": [_logprob(t) if t.HasField("logprob") else None for t in tokens],
+            "top_logprobs": [self._likeliest(t) if t.HasField("logprob") else None for t in tokens],
+            "text_offset": offsets,
+        }
+
+    def _likeliest(self, token: Token) -> dict[str, float]:
+        by_text: dict[str, float] = {}
+        entries: list[Token | TokenLogprob] = [*token.top, token]
+        for entry in entries:  # Of two tokens with the same text, the likelier stays.
+            by_text.setdefault(self._token_text(entry), _logprob(entry))
+        return by_text
+
+
+class ChatWriter(OpenAiWriter):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def events(self, output: GenerateResponse) -> bytes:
+        """Choices begin in order, if need be empty: the openai package appends each to a list."""
+        openings = b""
+        for index in range(len(self._text_offsets), output.index):
+            openings += data_event(self._chunk(GenerateResponse(index=index, fake=output.fake)))
+        return openings + data_event(self._chunk(output))
+
+    def _content(self, outputs: Sequence[GenerateResponse]) -> Json:
+        has_begun = outputs[0].index in self._text_offsets
+        message: Json = {} if has_begun else {"role": "assistant"}
+        message["content"] = "".join(output.text for output in outputs)
+        if reasoning := "".join(output.reasoning for output in outputs):
+            message["reasoning_content"] = reasoning
+        if calls := [self._tool_call(call) for output in outputs for call in output.tool_calls]:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = calls
+        if self.is_streamed:
+            return {"delta": message}
+        return {"message": message | {"refusal": None}}
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": call.arguments}
+        position = {"index": call.index} if self.is_streamed else {}
+        return {**position, "id": call.id, "type": "function", "function": function}
+
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
+        content = [
+            self._logprob_entry(token) | {"top_logprobs": list(map(self._logprob_entry, token.top))}
+            for token in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+    def _logprob_entry(self, token: Token | TokenLogprob) -> Json:
+        encoded = list(self._tokenizer.token_bytes(token.id))
+        return {"token": self._token_text(token), "logprob": _logprob(token), "bytes": encoded}
+
+
+def _tokens(outputs: Iterable[GenerateResponse]) -> list[Token]:
+    tokens: list[Token] = []
+    for output in outputs:
+        if output.HasField("token"):
+            tokens += output.earlier_tokens
+            tokens.append(output.token)
+    return tokens
+
+
+def _logprob(token: Token | TokenLogprob) -> float:
+    return max(LOWEST_LOGPROB, token.logprob)
+
+
+def _fake_marks(output: GenerateResponse) -> Json:
+    """A worker with the fake transport writes nonsense, and its replies say so."""
+    return {"fake": True, "system_fingerprint": "fake"} if output.fake else {}

@@ -1,0 +1,91 @@
+"""The routes of OpenAI's API, with vLLM's `/tokenize` and `/detokenize`, which share its bodies."""
+
+import time
+
+from starlette.requests import Request as HttpRequest
+from starlette.routing import Route
+
+from pdmesh.errors import Code
+
+from ..http.bodies import data_event
+from ..http.client_api import ClientApi, HttpFailure
+from ..http.endpoints import Endpoints
+from ..request import Json
+from ..served_model import ServedModel
+from .replies import ChatWriter, CompletionWriter
+from .requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+
+ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
+"""OpenAI has its own names for these. Any other code goes by its name in lower case."""
+
+
+class OpenAiApi(ClientApi):
+    def __init__(self, model: ServedModel, endpoints: Endpoints) -> None:
+        self._model = model
+        self._endpoints = endpoints
+        self._started = int(time.time())
+
+    def routes(self) -> list[Route]:
+        endpoints = self._endpoints
+        post = ["POST"]
+        return [
+            Route("/v1/completions", endpoints.generating(self, self._completion), methods=post),
+            Route("/v1/chat/completions", endpoints.generating(self, self._chat), methods=post),
+            Route("/v1/models", endpoints.without_body(self, self._list_models)),
+            Route("/v1/models/{name:path}", endpoints.without_body(self, self._get_model)),
+            Route("/tokenize", endpoints.with_body(self, self._tokenize), methods=post),
+            Route("/detokenize", endpoints.with_body(self, self._detokenize), methods=post),
+        ]
+
+    def error_body(self, failure: HttpFailure) -> Json:
+        if failure.status == 429:
+            kind = "rate_limit_error"
+        elif failure.status < 500:
+            kind = "invalid_request_error"
+        else:
+            kind = "server_error"
+        code = None
+        if failure.code:
+            code = ERROR_CODES.get(failure.code, failure.code.name.lower())
+        error = {"message": failure.message, "type": kind, "param": failure.field, "code": code}
+        return {"error": error}
+
+    def error_event(self, failure: HttpFailure) -> bytes:
+        return data_event(self.error_body(failure))
+
+    def _completion(self, data: bytes) -> CompletionWriter:
+        return CompletionWriter(CompletionBody.parse(data), self._model.name, self._model.tokenizer)
+
+    def _chat(self, data: bytes) -> ChatWriter:
+        return ChatWriter(ChatBody.parse(data), self._model.name, self._model.tokenizer)
+
+    def _max_model_len(self) -> int | None:
+        return self._model.context_length() or None
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "pdmesh",
+            "max_model_len": self._max_model_len(),
+        }
+
+    def _list_models(self, _: HttpRequest) -> Json:
+        return {"object": "list", "data": [self._model_card()]}
+
+    def _get_model(self, http: HttpRequest) -> Json:
+        self._model.check_name(http.path_params["name"])
+        return self._model_card()
+
+    async def _tokenize(self, data: bytes) -> Json:
+        body = TokenizeBody.parse(data)
+        self._model.check_name(body.model)
+        prompt, field = body.to_prompt()
+        tokens = await self._model.tokenize(prompt, field, body.add_special_tokens)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._max_model_len()}
+
+    async def _detokenize(self, data: bytes) -> Json:
+        body = DetokenizeBody.parse(data)
+        self._model.check_name(body.model)
+        return {"prompt": await self._model.detokenize(body.tokens, "tokens")}

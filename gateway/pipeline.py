@@ -1,0 +1,210 @@
+"""Takes a request from its prompts to its outputs, whichever API it came by.
+
+Each prompt is tokenized. Each choice then gets a failover stream, which brings its tokens from
+decode workers, and an output processor, which turns those tokens into outputs.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from opentelemetry.trace import Span
+
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.errors import RequestError, invalid
+from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
+from pdmesh.v1.inference_pb2 import GenerateResponse
+
+from .admission import Admission
+from .request import NUM_SEEDS, Request
+from .served_model import ServedModel
+from .streaming.failover import ContextTooShortError, FailoverStream
+from .telemetry import span_attributes
+from .telemetry.timelines import Timeline, Timelines
+from .text.grammar import grammar_of, is_constrained
+from .text.output_parser import THINK, Thinking
+from .text.output_processor import OutputProcessor
+
+MAX_UINT32 = 2**32 - 1
+THINK_LOOKBACK_TOKENS = 2 * len(THINK)
+"""This many tokens hold THINK and the white space after it, even at one character each."""
+
+Outputs = AsyncGenerator[GenerateResponse]
+
+
+@dataclass(slots=True)
+class Backlog:
+    """Tells a reader that it is behind, so that it can send several outputs in one write."""
+
+    has_next: bool = False
+    """Whether the next output, or an error, will come without waiting."""
+
+
+Generate = Callable[[Request, Span, Backlog | None], Outputs]
+"""`ServingPipeline.generate`, which is all that a server needs of the pipeline."""
+
+
+class ServingPipeline:
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        model: ServedModel,
+        admission: Admission,
+        timelines: Timelines,
+    ) -> None:
+        self._settings = settings
+        self._model = model
+        self._admission = admission
+        self._timelines = timelines
+
+    async def generate(self, request: Request, span: Span, backlog: Backlog | None) -> Outputs:
+        """Yields the choices' outputs as they come. Closing it cancels the request everywhere."""
+        model = self._model
+        span_attributes.describe_request(span, request, model.name)
+        model.check_name(request.model)
+        model.check_token_ids(request.stop_token_ids, "stop_token_ids")
+        model.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
+        if backlog is None or request.num_choices > 1:
+            backlog = Backlog()  # One choice can't tell when the next of several will come.
+        with (
+            self._admission.admitted(request.num_choices),
+            self._timelines.recording(request, span) as timelines,
+        ):
+            prompts = await self._tokenize(request)
+            thinking = self._thinking(request, prompts[0])
+            grammar = ""
+            if is_constrained(request):
+                grammar = await asyncio.to_thread(grammar_of, request, thinking, model.grammars)
+            interval = request.stream_interval or self._settings.stream_interval
+            choices = []
+            for index, timeline in enumerate(timelines):
+                prompt = prompts[index // request.n]
+                processor = OutputProcessor(
+                    request, index, prompt, model.tokenizer, thinking, interval
+                )
+                choices.append(self._choice(request, processor, grammar, timeline, span, backlog))
+            try:
+                async with aclosing(merged(choices) if len(choices) > 1 else choices[0]) as outputs:
+                    async for output in outputs:
+                        yield output
+            finally:
+                span_attributes.describe_outcome(span, prompts, timelines)
+
+    async def _tokenize(self, request: Request) -> list[Sequence[int]]:
+        context = self._model.context_length()
+        prompts = []
+        for prompt in request.prompts:
+            token_ids = await self._model.tokenize(prompt, request.prompt_field)
+            if not token_ids:
+                raise invalid(request.prompt_field, "is empty")
+            if context and len(token_ids) + (request.max_tokens or 1) > context:
+                raise self._too_long(request, len(token_ids))
+            prompts.append(token_ids)
+        return prompts
+
+    def _thinking(self, request: Request, prompt: Sequence[int]) -> Thinking:
+        if self._settings.reasoning_parser == "none" or not request.chat:
+            return Thinking.OFF
+        ending = self._model.tokenizer.decode(prompt[-THINK_LOOKBACK_TOKENS:])
+        return Thinking.BEGUN if ending.rstrip().endswith(THINK) else Thinking.OPTIONAL
+
+    async def _choice(
+        self,
+        request: Request,
+        processor: OutputProcessor,
+        grammar: str,
+        timeline: Timeline,
+        span: Span,
+        backlog: Backlog,
+    ) -> Outputs:
+        """Yields one choice's outputs. The last comes after its worker has been released."""
+        model = self._model
+        message = self._decode_request(request, processor, grammar)
+        timeline.on_tokenized(len(processor.prompt))
+        stream = FailoverStream(
+            model.router, self._settings, message, model.vocab_size, span, timeline
+        )
+        try:
+            with self._admission.tracking(stream):
+                async with aclosing(stream.tokens()) as replies:
+                    async for reply in replies:
+                        if (output := processor.push(reply)) is None:
+                            continue
+                        if output.finish_reason:
+                            break
+                        backlog.has_next = stream.num_ready >= processor.stream_interval
+                        yield output
+        except ContextTooShortError:
+            if timeline.num_tokens:
+                raise
+            raise self._too_long(request, len(processor.prompt)) from None
+        assert output is not None
+        backlog.has_next = False
+        timeline.on_finish(output.finish_reason)
+        yield output
+
+    def _too_long(self, request: Request, num_prompt_tokens: int) -> RequestError:
+        context = self._model.context_length()
+        if num_prompt_tokens >= context:
+            reason = f"its {num_prompt_tokens} tokens leave no room in the context of {context}"
+            return invalid(request.prompt_field, reason)
+        if num_prompt_tokens + (request.max_tokens or 1) > context:
+            reason = (
+                f"{request.max_tokens} tokens after a prompt of {num_prompt_tokens} exceed the "
+                f"context of {context}"
+            )
+            return invalid(request.max_tokens_field, reason)
+        reason = f"its {num_prompt_tokens} tokens exceed the context of every prefill worker"
+        return invalid(request.prompt_field, reason)
+
+    def _decode_request(
+        self, request: Request, processor: OutputProcessor, grammar: str
+    ) -> DecodeGenerateRequest:
+        sampling = replace(
+            request.sampling,
+            seed=(request.sampling.seed + processor.index % request.n) % NUM_SEEDS,
+            grammar=grammar,
+            score_prompt=request.echo and request.sampling.logprobs is not None,
+        )
+        eos_ids = set() if request.ignore_eos else self._model.tokenizer.eos_ids
+        max_tokens = 0  # The failover stream takes zero for whatever the context leaves.
+        if request.max_tokens is not None:
+            # A worker samples one token even when the client wants only its prompt scored.
+            max_tokens = max(1, min(request.max_tokens, MAX_UINT32))
+        return DecodeGenerateRequest(
+            request_id=request.id,
+            token_ids=processor.prompt,
+            sampling=sampling.to_proto(),
+            max_tokens=max_tokens,
+            stop_token_ids=eos_ids.union(request.stop_token_ids),
+            cache_salt=request.cache_salt,
+        )
+
+
+async def merged(choices: Sequence[Outputs]) -> Outputs:
+    """Yields the outputs of all choices as they come. The first choice to fail ends them all."""
+    # None marks the end of one choice.
+    queue: asyncio.Queue[GenerateResponse | Exception | None] = asyncio.Queue(len(choices))
+
+    async def forward(choice: Outputs) -> None:
+        try:
+            async with aclosing(choice):
+                async for output in choice:
+                    await queue.put(output)
+        except Exception as error:  # noqa: BLE001 - it is raised below
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    tasks = [asyncio.create_task(forward(choice)) for choice in choices]
+    try:
+        for _ in tasks:
+            while (item := await queue.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

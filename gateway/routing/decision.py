@@ -1,0 +1,69 @@
+"""What the router is told about a request's past, and what it decides for the next attempt."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
+from pdmesh.v1.worker_pb2 import ModelFingerprint
+
+from .workers import Replica
+
+
+@dataclass
+class RequestHistory:
+    """What has happened to a request, as far as its next attempt depends on that."""
+
+    answer_token_ids: list[int] = field(default_factory=list)
+    fingerprint: ModelFingerprint | None = None
+    """This identifies the model that began the answer. No other model may continue it."""
+    tried: set[str] = field(default_factory=set)
+    """The incarnations that the request has been sent to, which become its last choices."""
+    was_admitted: bool = False
+    """A request that a worker has once admitted goes ahead of new ones."""
+    num_failures: int = 0
+    """Lost workers and failed handoffs both count against `max_retries`."""
+
+
+class RoutingDecision:
+    """The chosen replicas. Within a `with` block, the request counts towards their load."""
+
+    def __init__(
+        self,
+        decode: Replica,
+        uncached_tokens: dict[Replica, int],
+        local_prefill: LocalPrefill.ValueType,
+    ) -> None:
+        """`uncached_tokens` has the prefill replicas, best first, with the tokens each lacks."""
+        self.decode = decode
+        self.decode_worker = decode.worker
+        self.local_prefill = local_prefill
+        self.prefills = list(uncached_tokens)
+        self.prefill_choices = [
+            PrefillChoice(
+                incarnation=replica.worker.incarnation,
+                replica=replica.index,
+                backlog_tokens=replica.load,
+                uncached_tokens=num_tokens,
+            )
+            for replica, num_tokens in uncached_tokens.items()
+        ]
+        self._charged_prompt_tokens = 0
+        """These count towards the load of the best prefill replica until the first token."""
+
+    def __enter__(self) -> Self:
+        self.decode.add_load(1)
+        self.decode.mark_chosen()
+        if self.prefills:
+            self._charged_prompt_tokens = self.prefill_choices[0].uncached_tokens
+            self.prefills[0].add_load(self._charged_prompt_tokens)
+            self.prefills[0].mark_chosen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.on_prompt_done()
+        self.decode.add_load(-1)
+
+    def on_prompt_done(self) -> None:
+        if self._charged_prompt_tokens:
+            self.prefills[0].add_load(-self._charged_prompt_tokens)
+            self._charged_prompt_tokens = 0

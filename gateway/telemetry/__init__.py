@@ -1,0 +1,1 @@
+"""The gateway's metrics, request timelines and span attributes."""

@@ -1,0 +1,161 @@
+"""What `/metrics` reports: this gateway's own figures, and each worker's."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from pdmesh.errors import RequestError
+
+from ..request import Json
+
+STEPS_IN_A_DECADE = (1, 1.5, 2, 3, 5, 7)
+SECONDS_BUCKETS = [float(f"{step}e{power}") for power in range(-3, 3) for step in STEPS_IN_A_DECADE]
+BYTES_BUCKETS = [4**power for power in range(6, 16)]
+FAILOVER_KINDS = ("worker_lost", "handoff_failed", "handed_over")
+
+WORKER_LABELS = ("worker", "role")
+# The keys of these two tables are the figures' names in `/mesh`.
+WORKER_GAUGES = {
+    "requests_active": "Requests that run or wait.",
+    "requests_waiting": "Requests that wait for pages.",
+    "prompt_tokens_pending": "Prompt tokens yet to be computed.",
+    "staging_bytes_in_use": "Bytes of the staging buffers that handoffs hold.",
+}
+WORKER_COUNTERS = {
+    "prompt_tokens_computed": "Prompt tokens computed.",
+    "prompt_tokens_cached": "Prompt tokens found in the prefix cache instead.",
+    "kv_bytes_received": "KV bytes read from prefill workers.",
+    "handoffs_failed": "Handoffs that failed.",
+    "requests_retracted": "Requests set aside for want of pages.",
+    "guesses_checked": "Draft tokens that were checked.",
+    "guesses_accepted": "Draft tokens that were accepted.",
+}
+
+
+class TokenMetrics(Collector):
+    """The figures that every token updates. The library's types would take three locks for it."""
+
+    def __init__(self) -> None:
+        self.num_first_tokens = 0
+        self._itl_counts = [0] * (len(SECONDS_BUCKETS) + 1)
+        self._itl_total_s = 0.0
+
+    def observe_itl(self, seconds: float) -> None:
+        self._itl_counts[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        self._itl_total_s += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        bounds = map(floatToGoString, [*SECONDS_BUCKETS, math.inf])
+        buckets = list(zip(bounds, accumulate(self._itl_counts), strict=True))
+        meaning = "ITL: the time between two tokens of an answer."
+        yield HistogramMetricFamily("pdmesh_token_gap_seconds", meaning, buckets, self._itl_total_s)
+        count = self.num_first_tokens + sum(self._itl_counts)
+        yield CounterMetricFamily("pdmesh_answer_tokens", "Tokens generated.", count)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = CollectorRegistry()
+        self._registry = registry
+        ProcessCollector(registry=registry)
+        counter = partial(Counter, namespace="pdmesh", registry=registry)
+        gauge = partial(Gauge, namespace="pdmesh", registry=registry)
+        histogram = partial(
+            Histogram, namespace="pdmesh", registry=registry, buckets=SECONDS_BUCKETS
+        )
+        self.ttft_s = histogram("time_to_first_token_seconds", "TTFT: the time to the first token.")
+        self.ttft_stage_s = histogram(
+            "first_token_stage_seconds", "The parts of the time to first token.", ["stage"]
+        )
+        self.tokens = TokenMetrics()
+        registry.register(self.tokens)
+        self.answer_s = histogram("answer_seconds", "From a request to its answer's end.")
+        self.transfer_s = histogram("kv_transfer_seconds", "The time of one read of KV.")
+        self.transfer_bytes = histogram(
+            "kv_transfer_bytes", "The size of one read of KV.", buckets=BYTES_BUCKETS
+        )
+        self.answers = counter("answers", "Answers that ended.", ["outcome"])
+        self._errors = counter("request_errors", "Requests that got an error.", ["code"])
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the answers that began.")
+        self.cached_tokens = counter(
+            "cached_prompt_tokens", "Prompt tokens found in a prefix cache."
+        )
+        self.failovers = counter("failovers", "Times that an answer had to move on.", ["kind"])
+        self._active = gauge("answers_active", "Answers running or waiting.")
+        self._ready = gauge("ready", "1 while /ready answers 200.")
+        for kind in FAILOVER_KINDS:
+            self.failovers.labels(kind)
+
+    def count_error(self, error: RequestError) -> None:
+        self._errors.labels(error.code.name.lower()).inc()
+
+    def render(self, workers: Sequence[Json], num_answers: int, is_ready: bool) -> bytes:
+        self._active.set(num_answers)
+        self._ready.set(1 if is_ready else 0)
+        return generate_latest(self._registry) + generate_latest(_WorkerMetrics(workers))
+
+
+@dataclass
+class _WorkerMetrics(Collector):
+    """Turns the workers' entries in `/mesh` into metrics."""
+
+    workers: Sequence[Json]
+
+    def collect(self) -> Iterator[Metric]:
+        figures: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        figures |= {name: _worker_gauge(name, text) for name, text in WORKER_GAUGES.items()}
+        figures |= {name: _worker_counter(name, text) for name, text in WORKER_COUNTERS.items()}
+        ready = _worker_gauge("ready", "1 while the worker answers and takes requests.")
+        pages = _worker_gauge("pages", "Pages or state slots.", "pool", "state")
+        pairings = _worker_gauge("pairings", "A decode worker's prefill peers.", "state")
+        fallbacks = _worker_counter("fallbacks", "Times that the worker fell back.", "kind")
+        # Two incarnations can share an id for a moment. A series must appear once, so a ready
+        # incarnation, which sorts last, replaces the other.
+        ready_last = sorted(self.workers, key=_is_ready)
+        by_labels = {(worker["id"], worker["role"]): worker for worker in ready_last}
+        for labels, worker in by_labels.items():
+            ready.add_metric(labels, 1 if _is_ready(worker) else 0)
+            for name, family in figures.items():
+                family.add_metric(labels, worker[name])
+            for pool in worker["pools"]:
+                for state, count in _pages_by_state(pool).items():
+                    pages.add_metric([*labels, pool["name"], state], count)
+            states = [pairing["state"] for pairing in worker["pairings"]]
+            for state in set(states):
+                pairings.add_metric([*labels, state], states.count(state))
+            for kind, count in worker["fallbacks"].items():
+                fallbacks.add_metric([*labels, kind], count)
+        yield from (ready, *figures.values(), pages, pairings, fallbacks)
+
+
+def _worker_gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"pdmesh_worker_{name}", meaning, labels=[*WORKER_LABELS, *labels])
+
+
+def _worker_counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"pdmesh_worker_{name}", meaning, labels=[*WORKER_LABELS, *labels])
+
+
+def _pages_by_state(pool: Json) -> dict[str, int]:
+    held = {state: pool[state] for state in ("in_use", "cached", "quarantined")}
+    return held | {"free": pool["total"] - sum(held.values())}
+
+
+def _is_ready(worker: Json) -> bool:
+    return bool(worker["state"] == "ready")

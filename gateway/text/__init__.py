@@ -1,0 +1,1 @@
+"""From text to tokens, and from tokens back to text, reasoning and tool calls."""

@@ -1,0 +1,293 @@
+"""The settings of prefill and decode workers, and the sizes that follow from them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from pdmesh.config.common import ServingSettings
+from pdmesh.config.topics import Topic
+from pdmesh.config.values import (
+    Count,
+    CpuList,
+    NameList,
+    NumberList,
+    PortRange,
+    Seconds,
+    StepRange,
+    Text,
+    Whole,
+)
+
+Ranks = Annotated[int, Field(gt=0, le=1024)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+DraftSteps = Annotated[int, Field(gt=0, le=64)]
+VerifiedTokens = Annotated[int, Field(gt=1, le=65)]
+TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc", "fake"]
+Backend = Literal["auto", "torch", "native", "triton"]
+FloatType = Literal["auto", "float32", "bfloat16", "float16"]
+StateStrategy = Literal["auto", "no_buffer", "extra_buffer"]
+
+DEFAULT_DRAFT_TOKENS = {"none": 0, "nextn": 3, "ngram": 7}
+SLOTS_WITH_CHECKPOINTS = 3
+
+
+def _divide_up(total: int, parts: int) -> int:
+    return (total + parts - 1) // parts
+
+
+class WorkerSettings(ServingSettings):
+    """The settings that prefill and decode workers share.
+
+    A validator sees only the settings that are declared above its own, so their order matters.
+    """
+
+    worker_id: Annotated[Text | None, Topic.LOGS] = None
+    """Logs, traces and `/mesh` call the worker by this name. By default it is the role and a random
+    suffix."""
+    revision: Annotated[str, Topic.MODEL] = ""
+    """Only workers with the same label pair, so that new weights can run beside old ones. It does
+    not choose a revision on the hub."""
+    device: Annotated[Text, Topic.HARDWARE] = "cpu"
+    """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a
+    GPU."""
+    dtype: Annotated[FloatType, Topic.MODEL] = "auto"
+    """The model computes in this type. `auto` is float32 on a CPU and bfloat16 elsewhere."""
+    weight_dtype: Annotated[Literal["auto", "int8"], Topic.MODEL] = "auto"
+    """`auto` keeps the weights as they are stored. `int8` quantises float weights as they load,
+    which decodes faster on a CPU. Only workers with the same value pair."""
+    attention_backend: Annotated[Backend, Topic.HARDWARE] = "auto"
+    """These kernels run attention and the linear layers. `auto` is `native` on a CPU and `triton`
+    on a GPU."""
+    prefill_attention_backend: Annotated[Backend, Topic.HARDWARE] = "auto"
+    """These kernels run attention over prompts. `auto` follows `attention_backend`."""
+    decode_attention_backend: Annotated[Backend, Topic.HARDWARE] = "auto"
+    """These kernels run attention in decode steps. `auto` follows `attention_backend`."""
+    tensor_parallel_size: Annotated[Ranks, Topic.PARALLELISM] = 1
+    """The model is split over this many ranks, each of which is a process. On GPUs, rank r takes
+    the r-th device from `device` on."""
+    data_parallel_size: Annotated[Ranks, Topic.PARALLELISM] = 1
+    """The worker runs this many replicas. Each has `tensor_parallel_size` ranks, and the worker's
+    limits in full."""
+    enable_dp_attention: Annotated[bool, Topic.PARALLELISM] = False
+    """The replicas divide the `tensor_parallel_size` ranks and the worker's limits among
+    themselves, instead of each having them in full."""
+    expert_parallel_size: Annotated[Ranks, Topic.PARALLELISM] = 1
+    """The experts are divided into this many sets. Each set is split over its share of the
+    `tensor_parallel_size` ranks."""
+    ranks_per_node: Annotated[Ranks | None, Topic.PARALLELISM] = None
+    """Under Ray, a node runs at most this many of the worker's ranks. By default it runs one for
+    each of its GPUs."""
+    cpus: Annotated[CpuList | None, Topic.HARDWARE] = None
+    """The worker is pinned to these CPUs, such as `0-3,8` (Linux only). By default it may use
+    any."""
+    num_threads: Annotated[Count | None, Topic.HARDWARE] = None
+    """The worker's ranks share this many compute threads. By default there is one for each core
+    that the worker may use."""
+    borrow_cores: Annotated[bool, Topic.HARDWARE] = True
+    """The worker also computes on another worker's cores while that one is
+    [idle](running.md#idle-cores)."""
+    page_size: Annotated[Count, Topic.KV_CACHE] = 16
+    """A page of the KV cache holds this many tokens."""
+    kv_layout: Annotated[Literal["nhd", "hnd", "vectorized_5d"], Topic.KV_CACHE] = "nhd"
+    """A page of the KV cache keeps its elements in this order."""
+    kv_cache_dtype: Annotated[Literal[FloatType, "fp8_e4m3"], Topic.KV_CACHE] = "auto"
+    """The KV cache is stored in this type. `auto` follows `dtype`."""
+    mem_fraction_static: Annotated[Fraction | None, Topic.KV_CACHE] = None
+    """A rank's weights and pools fill this fraction of its memory. By default they stay within
+    0.85, and on a CPU the KV pool also stays within 65,536 tokens."""
+    host_ranks: Annotated[Count | None, Topic.KV_CACHE] = None
+    """This many ranks, counting those of all workers, share the host's memory. By default a worker
+    counts only its own, and `up` counts those of all its CPU workers."""
+    max_total_tokens: Annotated[Count | None, Topic.KV_CACHE] = None
+    """The KV pool holds this many tokens. By default it takes the memory that
+    `mem_fraction_static` leaves."""
+    prefix_cache: Annotated[bool, Topic.KV_CACHE] = True
+    """The worker keeps computed pages for later prompts with the same prefix."""
+    max_mamba_cache_size: Annotated[Count | None, Topic.STATES] = None
+    """The pool of recurrent states has this many slots. By default `mamba_full_memory_ratio` sizes
+    it."""
+    mamba_full_memory_ratio: Annotated[Ratio | None, Topic.STATES] = None
+    """The state pool gets this many times the KV cache's memory. By default the ratio is 0.9, and
+    on a CPU there are no more slots than `max_running_requests` need."""
+    mamba_scheduler_strategy: Annotated[StateStrategy, Topic.STATES] = "auto"
+    """`no_buffer` gives a request 1 state slot. `extra_buffer` gives it 3, so that it can
+    checkpoint its state for the prefix cache. `auto` is `extra_buffer` if `prefix_cache` is on."""
+    mamba_track_interval: Annotated[Count | None, Topic.STATES] = None
+    """A state is checkpointed every so many tokens, which must be a multiple of `page_size`. The
+    default is 256, rounded up to whole pages."""
+    mamba_ssm_dtype: Annotated[FloatType, Topic.STATES] = "auto"
+    """The recurrent state is stored in this type. `auto` is the checkpoint's type, or float32."""
+    speculative_algorithm: Annotated[Literal["none", "ngram", "nextn"], Topic.SPECULATION] = "none"
+    """`ngram` looks draft tokens up in the request's own text, and `nextn` takes them from the
+    checkpoint's MTP head. Only decode workers draft, and prefill workers need no setting for it."""
+    speculative_num_steps: Annotated[DraftSteps | None, Topic.SPECULATION] = None
+    """A request gets at most this many draft tokens in one step. The default is 3 for `nextn` and 7
+    for `ngram`."""
+    speculative_num_draft_tokens: Annotated[VerifiedTokens | None, Topic.SPECULATION] = None
+    """One step verifies at most this many tokens of a request, counting the token before its draft
+    tokens. So it is `speculative_num_steps` plus 1, and the stricter of the two holds."""
+    context_length: Annotated[Count | None, Topic.MODEL] = None
+    """A request's prompt and output together have at most this many tokens. The default is the
+    model's limit. The size of the KV pool also caps it."""
+    chunked_prefill_size: Annotated[Count | None, Topic.SCHEDULING] = None
+    """One step computes at most this many prompt tokens. The default is 256 on a CPU and 8,192
+    elsewhere."""
+    max_running_requests: Annotated[Count, Topic.SCHEDULING] = 64
+    """At most this many requests run at once, and the others wait."""
+    max_queued_requests: Annotated[Count, Topic.SCHEDULING] = 1024
+    """At most this many requests wait on the worker, and further ones are refused."""
+    queue_timeout_s: Annotated[Seconds, Topic.SCHEDULING] = 600.0
+    """A request that has waited this long for pages is refused."""
+    watchdog_timeout_s: Annotated[Seconds, Topic.FAILURES] = 300.0
+    """The worker exits if one model step, or its event loop, is stuck for this long."""
+    drain_timeout_s: Annotated[Seconds, Topic.FAILURES] = 600.0
+    """After SIGTERM, requests that can't move to another worker have this long to finish."""
+    transport: Annotated[TransportName, Topic.KV_TRANSFER] = "auto"
+    """KV pages move over this transport. `auto` prefers RDMA, then NIXL, then Mooncake over TCP,
+    then gRPC. With `fake`, which is for benchmarks, a decode worker skips prompts and generates
+    nonsense."""
+    transport_ports: Annotated[PortRange | None, Topic.KV_TRANSFER] = None
+    """The transport listens only on these ports, given as FIRST-LAST. By default it may use any."""
+    rdma_devices: Annotated[NameList | None, Topic.KV_TRANSFER] = None
+    """The ranks take these RDMA devices in turn, such as `mlx5_0,mlx5_1`. By default each rank may
+    use every device."""
+    rdma_gid_index: Annotated[NumberList | None, Topic.KV_TRANSFER] = None
+    """RDMA uses this GID index, or the ranks take a list of them in turn. By default the transfer
+    library chooses."""
+    kv_conversion: Annotated[Literal["auto", "refuse"], Topic.KV_TRANSFER] = "auto"
+    """`auto` converts KV for a peer with another page size, layout, type or parallelism. `refuse`
+    doesn't pair with such a peer."""
+    kv_staging: Annotated[Literal["auto", "always", "never"], Topic.KV_TRANSFER] = "auto"
+    """This says whether KV is packed into a staging buffer before it moves. `auto` takes the
+    cheaper way."""
+    staging_buffer_mb: Annotated[Count, Topic.KV_TRANSFER] = 128
+    """Each rank's staging buffer has this many MiB."""
+    kv_checksum: Annotated[bool, Topic.KV_TRANSFER] = False
+    """The decode worker verifies each handoff's KV by checksum, once it is in the pool. Either side
+    can turn this on."""
+    profile_steps: Annotated[StepRange | None, Topic.LOGS] = None
+    """The worker profiles these model steps, given as START-STOP. Steps count from zero, and STOP
+    is left out."""
+    profile_dir: Annotated[Text, Topic.LOGS] = "."
+    """Each rank writes its profile of `profile_steps` to this folder."""
+    profiler: Annotated[Literal["torch", "nsys"], Topic.LOGS] = "torch"
+    """This profiler records `profile_steps`. With `nsys` the worker only marks those steps, for the
+    `nsys profile` command that runs it."""
+
+    @property
+    def num_ranks(self) -> int:
+        copies = 1 if self.enable_dp_attention else self.data_parallel_size
+        return self.tensor_parallel_size * copies
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.num_ranks // self.data_parallel_size
+
+    @property
+    def ranks_on_a_node(self) -> int:
+        return min(self.num_ranks, self.ranks_per_node or self.num_ranks)
+
+    @property
+    def num_nodes(self) -> int:
+        return _divide_up(self.num_ranks, self.ranks_on_a_node)
+
+    def per_replica(self, limit: int) -> int:
+        """Returns one replica's share of a limit that was set for the worker."""
+        return _divide_up(limit, self.data_parallel_size) if self.enable_dp_attention else limit
+
+    @property
+    def slots_per_request(self) -> int:
+        strategy = self.mamba_scheduler_strategy
+        if strategy == "extra_buffer" or (strategy == "auto" and self.prefix_cache):
+            return SLOTS_WITH_CHECKPOINTS
+        return 1
+
+    @property
+    def max_draft_tokens(self) -> int:
+        limits = []
+        if self.speculative_num_steps:
+            limits.append(self.speculative_num_steps)
+        if self.speculative_num_draft_tokens:
+            limits.append(self.speculative_num_draft_tokens - 1)
+        return min(limits, default=DEFAULT_DRAFT_TOKENS[self.speculative_algorithm])
+
+    @field_validator("speculative_num_steps", "speculative_num_draft_tokens")
+    @classmethod
+    def _has_algorithm(cls, count: int | None, known: ValidationInfo) -> int | None:
+        if count and known.data.get("speculative_algorithm") == "none":
+            raise ValueError("it needs --speculative-algorithm")
+        return count
+
+    @field_validator("expert_parallel_size")
+    @classmethod
+    def _expert_sets_divide_ranks(cls, sets: int, known: ValidationInfo) -> int:
+        ranks = known.data.get("tensor_parallel_size", sets)
+        if ranks % sets:
+            raise ValueError(f"it must divide --tensor-parallel-size {ranks}")
+        return sets
+
+    @field_validator("enable_dp_attention")
+    @classmethod
+    def _replicas_divide_ranks(cls, enabled: bool, known: ValidationInfo) -> bool:
+        ranks = known.data.get("tensor_parallel_size", 1)
+        replicas = known.data.get("data_parallel_size", 1)
+        if enabled and ranks % replicas:
+            raise ValueError(
+                f"--data-parallel-size {replicas} must then divide --tensor-parallel-size {ranks}"
+            )
+        return enabled
+
+
+class PrefillSettings(WorkerSettings):
+    """Computes prompts for decode workers."""
+
+    hold_timeout_s: Annotated[Seconds, Topic.FAILURES] = 60.0
+    """Computed pages are held this long for a decode worker that has stopped reading them."""
+
+    @field_validator("transport")
+    @classmethod
+    def _not_fake(cls, transport: str) -> str:
+        if transport == "fake":
+            raise ValueError("that is for decode workers only; with `up`, add --prefill 0")
+        return transport
+
+
+class DecodeSettings(WorkerSettings):
+    """Generates tokens, from prompts that a prefill worker or this worker has computed."""
+
+    max_pending_handoffs: Annotated[Count, Topic.SCHEDULING] = 16
+    """At most this many requests hold pages while they wait for a prefill worker."""
+    decode_extra_slots: Annotated[Whole | None, Topic.SCHEDULING] = None
+    """Beside the running requests, this many may hold pages and a state slot while their KV is in
+    transfer. The default is twice a replica's batch size if that is at most 32, and otherwise 0."""
+    short_prompt_tokens: Annotated[Whole, Topic.ROUTING] = 64
+    """With `gateway.local_prefill=auto`, a prompt counts as short if at most this many of its
+    tokens are not in the decode worker's cache. The worker computes a longer prompt itself only if
+    that saves at least the time of this many prompt tokens."""
+    target_gap_ms: Annotated[Seconds, Topic.ROUTING] = 100.0
+    """With `gateway.local_prefill=auto`, the decode worker paces the prompts that it computes
+    itself, to keep the ITL of running requests within this time."""
+    hold_first_token: Annotated[bool, Topic.SCHEDULING] = False
+    """While other requests are decoding, the first token from a prefill worker is sent only when
+    its request joins the batch. The wait for the transfer and for a step then adds to TTFT, and not
+    to the first ITL."""
+    overlap_scheduling: Annotated[bool | None, Topic.SCHEDULING] = None
+    """Each decode step is queued while the one before it runs, so a new request may wait one step
+    longer. By default this is on for a GPU, unless the worker speculates."""
+    cuda_graphs: Annotated[bool, Topic.HARDWARE] = True
+    """On a GPU, decode steps are replayed as CUDA graphs where the model allows it."""
+    handshake_timeout_s: Annotated[Seconds, Topic.FAILURES] = 15.0
+    """A handshake with a prefill worker, with its test read, fails after this long."""
+    handoff_timeout_s: Annotated[Seconds, Topic.FAILURES] = 600.0
+    """A handoff fails if its prefill worker sends nothing for this long, which includes the time in
+    that worker's queue."""
+    transfer_timeout_s: Annotated[Seconds, Topic.FAILURES] = 30.0
+    """A handoff fails if one chunk of KV takes this long to arrive."""
+
+    @field_validator("overlap_scheduling")
+    @classmethod
+    def _not_speculating(cls, overlaps: bool | None, known: ValidationInfo) -> bool | None:
+        if overlaps and known.data.get("speculative_algorithm", "none") != "none":
+            raise ValueError("with speculative_algorithm, a step depends on the one before it")
+        return overlaps

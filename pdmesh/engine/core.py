@@ -1,0 +1,242 @@
+"""One replica's engine core: it admits requests, and begins and ends their steps.
+
+The core and its scheduler are used only from the event loop. Steps are computed on the ranks'
+threads, so requests are admitted, received and streamed while a step runs.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdmesh.engine.interface import EngineCounters, Progress, RetractedError
+from pdmesh.engine.request import RequestKind
+from pdmesh.engine.scheduler.costs import StepCosts
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Sequence, SequenceState
+from pdmesh.engine.scheduler.speculation import Speculator
+from pdmesh.engine.scheduler.steps import ScheduledSequence, SchedulerOutput, SequenceOutput
+from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.kv.spans import PageTable
+from pdmesh.v1.sampling_pb2 import FinishReason, Token
+
+
+class RequestHandle:
+    """The built-in engine's `AdmittedRequest`."""
+
+    def __init__(self, core: "EngineCore", sequence: Sequence) -> None:
+        self._core = core
+        self.sequence = sequence
+        self.has_pages = asyncio.Event()
+        self.updates: asyncio.Queue[Progress | Exception] = asyncio.Queue()
+        """The request's prompt chunks and its token limit bound this queue."""
+
+    @property
+    def pages(self) -> PageTable:
+        return self.sequence.pages
+
+    @property
+    def num_cached(self) -> int:
+        return self.sequence.num_cached
+
+    @property
+    def from_tokens(self) -> list[int]:
+        return self.sequence.from_tokens
+
+    async def progress(self) -> Progress:
+        update = await self.updates.get()
+        if isinstance(update, Exception):
+            raise update
+        return update
+
+    def add_first_token(self, token_id: int) -> FinishReason.ValueType:
+        self.sequence.tokens.append(token_id)
+        return self.sequence.finish_reason
+
+    def resume(self) -> None:
+        self._core.resume(self.sequence)
+
+    async def wait_until_running(self) -> None:
+        await self._core.wait_until_running(self.sequence)
+
+    def quarantine(self, pool: int, pages: list[int], read: asyncio.Future[Any]) -> None:
+        self._core.quarantine(self.sequence, pool, pages, read)
+
+
+@dataclass
+class EngineCore:
+    """`run_step_loop` in loop.py drives it."""
+
+    scheduler: Scheduler
+    queue_timeout_s: float
+    speculator: Speculator | None = None
+    target_itl_s: float = 0.1
+    """Paced prompts are sliced so that a step takes no longer than this."""
+    overlap_scheduling: bool = False
+    """Whether the next step may be queued on the ranks behind the one under way."""
+    on_load_change: Callable[[], None] = lambda: None
+    while_idle: Callable[[], AbstractContextManager[None]] = nullcontext
+    """It surrounds each wait for work, so that the worker's cores can be lent meanwhile."""
+    speedup: Callable[[], float] = lambda: 1.0
+    """The gain from borrowed cores. They can go at any time, so step costs leave it out."""
+    has_work: asyncio.Event = field(default_factory=asyncio.Event)
+    counters: EngineCounters = field(default_factory=EngineCounters)
+    current_step: SchedulerOutput | None = None
+    _costs: StepCosts = field(default_factory=StepCosts)
+    _step_ended: asyncio.Event = field(default_factory=asyncio.Event)
+    _handles: dict[Sequence, RequestHandle] = field(default_factory=dict)
+
+    @property
+    def decoding(self) -> list[Sequence]:
+        """The running sequences that are past their prompts."""
+        return [
+            sequence
+            for sequence in self.scheduler.admitted
+            if sequence.state is SequenceState.RUNNING and not sequence.prompt_tokens_pending
+        ]
+
+    @property
+    def spare_share(self) -> float:
+        """The share of a step of `target_itl_s` that the decoding sequences leave for prompts."""
+        return self._costs.spare_share(len(self.decoding), self.target_itl_s)
+
+    # Requests.
+
+    @asynccontextmanager
+    async def admit(self, sequence: Sequence) -> AsyncIterator[RequestHandle]:
+        """Waits for pages. Leaving the block, in any way, releases the sequence."""
+        self.scheduler.submit(sequence)
+        handle = RequestHandle(self, sequence)
+        self._handles[sequence] = handle
+        try:
+            self._admit_waiting()
+            try:
+                async with asyncio.timeout(self.queue_timeout_s):
+                    await handle.has_pages.wait()
+            except TimeoutError:
+                message = f"no room after {self.queue_timeout_s:g} s in the queue (queue_timeout_s)"
+                raise RequestError(Code.OVERLOADED, message) from None
+            yield handle
+        finally:
+            del self._handles[sequence]
+            self.scheduler.release(sequence)
+            self._admit_waiting()
+
+    def resume(self, sequence: Sequence) -> None:
+        self.scheduler.resume(sequence)
+        self._admit_waiting()
+
+    async def wait_until_running(self, sequence: Sequence) -> None:
+        while self.current_step and sequence.state is not SequenceState.RELEASED:
+            if self.scheduler.is_in_step(sequence):
+                return
+            await self._step_ended.wait()
+
+    def quarantine(
+        self, sequence: Sequence, pool: int, pages: list[int], read: asyncio.Future[Any]
+    ) -> None:
+        """Ends the sequence, and withholds `pages` until `read` has really ended."""
+
+        def lift(_: object) -> None:
+            self.scheduler.allocators[pool].lift_quarantine(pages)
+            self._admit_waiting()
+
+        self.scheduler.quarantine(sequence, pool, pages)
+        read.add_done_callback(lift)
+
+    def _admit_waiting(self) -> None:
+        for sequence in self.scheduler.admit():
+            self.counters.prompt_tokens_cached += sequence.num_cached
+            self._handles[sequence].has_pages.set()
+        self.has_work.set()
+        self.on_load_change()
+
+    # Steps.
+
+    def begin_step(self) -> SchedulerOutput:
+        decoding = self.decoding
+        if self.speculator:
+            break_even = self._costs.break_even(len(decoding))
+            for sequence in decoding:
+                self.speculator.prepare(sequence, break_even)
+        step = self.scheduler.schedule(self._paced_token_budget(decoding))
+        for sequence in self.scheduler.retracted:
+            self._handles[sequence].updates.put_nowait(RetractedError())
+            self.counters.requests_retracted += 1
+        self.scheduler.retracted.clear()
+        return step
+
+    def _paced_token_budget(self, decoding: list[Sequence]) -> int | None:
+        """Returns how many tokens of paced prompts the next step may have, or None for any number.
+
+        After a handoff, the second token has already waited for the step that was under way. So
+        its own step takes none.
+        """
+        for sequence in decoding:
+            is_received = sequence.kind is RequestKind.RECEIVED
+            if is_received and sequence.num_computed == sequence.num_prompt_tokens:
+                return 0
+        if decoding or any(s.kind is RequestKind.RECEIVED for s in self.scheduler.admitted):
+            decode_rows = sum(1 + len(sequence.draft_tokens) for sequence in decoding)
+            return self._costs.prompt_budget(decode_rows, self.target_itl_s)
+        return None
+
+    def end_step(
+        self,
+        step: SchedulerOutput,
+        outputs: list[SequenceOutput],
+        started_ns: int,
+        duration_s: float,
+    ) -> None:
+        ended_ns = time.time_ns()
+        self.current_step = None
+        self._step_ended.set()
+        self._step_ended.clear()
+        decode_rows = 0
+        prompt_tokens = 0
+        has_released = False
+        for scheduled, output in zip(step.scheduled_sequences, outputs, strict=True):
+            sequence = scheduled.sequence
+            span = scheduled.span
+            tokens = self._record_output(scheduled, output)
+            if span.is_prompt:
+                prompt_tokens += span.rows
+            else:
+                decode_rows += span.rows
+            has_released |= sequence.state is SequenceState.RELEASED
+            if handle := self._handles.get(sequence):
+                if output.error:
+                    handle.updates.put_nowait(invalid("grammar", output.error))
+                progress = Progress(
+                    span.start,
+                    scheduled.end,
+                    span.is_prompt,
+                    span.num_draft_tokens,
+                    tokens,
+                    sequence.finish_reason,
+                    started_ns,
+                    ended_ns,
+                )
+                handle.updates.put_nowait(progress)
+        self.counters.prompt_tokens_computed += prompt_tokens
+        if step.scheduled_sequences:
+            self._costs.record(decode_rows, prompt_tokens, duration_s * self.speedup())
+        if prompt_tokens or has_released:  # Nothing else makes room for a waiting request.
+            self._admit_waiting()
+
+    def _record_output(self, scheduled: ScheduledSequence, output: SequenceOutput) -> list[Token]:
+        """Adds a step's output to its sequence, and returns the tokens up to any stop."""
+        sequence = scheduled.sequence
+        token_ids = [token.id for token in output.tokens]
+        tokens = output.tokens[: self.scheduler.finish(scheduled, token_ids)]
+        if self.speculator and not scheduled.span.is_prompt:
+            self.speculator.learn(sequence, token_ids, output.new_draft_tokens)
+            self.counters.draft_tokens_verified += len(scheduled.draft_tokens)
+            self.counters.draft_tokens_accepted += len(token_ids) - 1
+        sequence.scores += output.scores
+        if tokens and sequence.scores:  # The prompt's logprobs travel with the first token.
+            tokens[0].prompt.extend(sequence.scores)
+            sequence.scores = []
+        return tokens

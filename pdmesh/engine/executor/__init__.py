@@ -1,0 +1,1 @@
+"""Starts a worker's ranks, in this process or in others, and calls them."""

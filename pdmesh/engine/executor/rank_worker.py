@@ -1,0 +1,174 @@
+"""One rank of a worker: its shard of the model, its KV cache and its transfer agent."""
+
+import gc
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from pdmesh.checkpoint.files import locate
+from pdmesh.config.settings import DecodeSettings, WorkerSettings
+from pdmesh.config.values import in_turn
+from pdmesh.engine import build
+from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
+from pdmesh.engine.runner.model_runner import ModelRunner
+from pdmesh.engine.runner.profiler import Profiler
+from pdmesh.engine.scheduler.steps import ModelInput, SequenceOutput
+from pdmesh.engine.sizing.memory import DeviceMemory, host_memory, return_freed_memory
+from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.memory import KvMemory
+from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.transport.base import Network, TransportConfig
+from pdmesh.models.loader import load_model
+from pdmesh.models.spec import ModelSpec
+from pdmesh.rpc.addresses import interface_of
+from pdmesh.sampling.grammars import Grammars
+from pdmesh.telemetry.logs import with_progress
+
+log = logging.getLogger(__name__)
+
+Rendezvous = str | tuple[str, int]
+"""Where ranks find each other: a folder on one node, or a TCP store's host and port."""
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    folder: Path
+    spec: ModelSpec
+    geometries: tuple[Geometry, ...]
+    """There is one for each rank of a replica."""
+    context_length: int
+    rendezvous: Rendezvous
+
+
+class RankWorker:
+    """Its methods block, and run on the rank's threads. `load` and `open_kv_cache` come first."""
+
+    def __init__(self, settings: WorkerSettings, index: int) -> None:
+        """`index` counts through all the worker's ranks, replica by replica."""
+        self._settings = settings
+        self._index = index
+        self._fallbacks: Counter[str] = Counter()
+        self._reported_fallbacks: Counter[str] = Counter()
+        self.kernels, self._attention = build.choose_kernels(settings, index, self._fallbacks)
+        self._is_on_other_node = index >= settings.ranks_on_a_node
+        self._profiler = None
+        if settings.profile_steps:
+            self._profiler = Profiler(settings, index, self.kernels.device)
+
+    def take_fallbacks(self) -> Counter[str]:
+        """Returns the fallbacks, by kind, that this rank has taken since the last call."""
+        total = self._fallbacks.copy()
+        new = total - self._reported_fallbacks
+        self._reported_fallbacks = total
+        return new
+
+    def memory(self) -> DeviceMemory:
+        if self.kernels.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self.kernels.device)
+            return DeviceMemory(total, free)
+        return host_memory(max(self._settings.host_ranks or 1, self._settings.ranks_on_a_node))
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        """On rank 0, starts the store through which ranks on several nodes find each other."""
+        host = self._settings.advertise_host or self._settings.host
+        self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        return host, self._store.port
+
+    def load(self, request: LoadRequest) -> int:
+        """Loads this rank's shard of the model, and returns the bytes that its weights take."""
+        settings = self._settings
+        self._select_device()
+        parallel = build.choose_parallel(settings, request.spec, self._index)
+        if parallel.world_size > 1:
+            store = _join_store(request.rendezvous, group=self._index // parallel.world_size)
+            interface = interface_of(settings.host) if settings.num_nodes > 1 else None
+            parallel.join(store, self.kernels.device, interface)
+        folder = locate(settings.model, weights=True) if self._is_on_other_node else request.folder
+        self._model = load_model(
+            folder,
+            request.spec,
+            self.kernels,
+            self._attention,
+            parallel,
+            request.context_length,
+            weight_dtype=settings.weight_dtype,
+            drafts=isinstance(settings, DecodeSettings),
+            progress=_log_progress if self._index == 0 else iter,
+        )
+        self._request = request
+        self._grammars = Grammars(folder, request.spec.config.vocab_size)
+        return_freed_memory()
+        return self.kernels.weight_bytes
+
+    def open_kv_cache(self, pool_pages: tuple[int, ...], config: TransportConfig) -> list[str]:
+        """Allocates the KV cache and registers it. Returns the transports that may work."""
+        self._select_device()
+        rank = self._model.parallel.rank
+        geometry = self._request.geometries[rank]
+        memory = KvMemory(geometry, pool_pages, self.kernels.device, self._model.kv_scales)
+        self._runner = ModelRunner(self._model, memory, self._grammars, self._make_graphs(memory))
+        config = replace(config, network=self._own_network(config.network))
+        self.agent = TransferAgent(rank, memory, self.kernels.copy_tokens, config, self._fallbacks)
+        gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
+        return self.agent.transports.names
+
+    def prepare_grammar(self, grammar: str) -> str:
+        return self._grammars.prepare(grammar)
+
+    def step(self, model_input: ModelInput) -> list[SequenceOutput]:
+        self._select_device()
+        with self._profiler.step() if self._profiler else nullcontext():
+            return self._runner.run(model_input)
+
+    def _own_network(self, network: Network) -> Network:
+        """Adds this rank's RDMA device, and on another node its own address."""
+        settings = self._settings
+        network = replace(
+            network,
+            rdma_device=in_turn(settings.rdma_devices, self._index),
+            rdma_gid_index=in_turn(settings.rdma_gid_index, self._index),
+        )
+        if self._is_on_other_node:
+            network = replace(network, host=settings.host, advertise_host=settings.host)
+        return network
+
+    def _make_graphs(self, memory: KvMemory) -> GraphRunner | None:
+        settings = self._settings
+        request = self._request
+        if not (isinstance(settings, DecodeSettings) and settings.cuda_graphs):
+            return None
+        if self.kernels.device.type != "cuda":
+            # With an explicit --device cpu, the recipe rules have already warned.
+            if "cuda_graphs" in settings.model_fields_set and settings.device != "cpu":
+                log.warning("--cuda-graphs does nothing without --device cuda")
+            return None
+        attention = self._attention.decode
+        if obstacle := graph_obstacle(request.spec, attention):
+            log.info("not using CUDA graphs: %s", obstacle)
+            return None
+        max_batch_size = settings.per_replica(settings.max_running_requests)
+        return GraphRunner(
+            self._model, attention, memory, CudaCapture(), max_batch_size, request.context_length
+        )
+
+    def _select_device(self) -> None:
+        """CUDA keeps a current device for each thread, and any thread may run a call."""
+        if self.kernels.device.type == "cuda":
+            torch.cuda.set_device(self.kernels.device)
+
+
+def _join_store(rendezvous: Rendezvous, group: int) -> Store:
+    """Each group of ranks that step together has a store of its own."""
+    if isinstance(rendezvous, str):
+        return FileStore(f"{rendezvous}/{group}")
+    return PrefixStore(str(group), TCPStore(*rendezvous))
+
+
+def _log_progress(layers: range) -> Iterable[int]:
+    return with_progress(layers, log, "loading layers")

@@ -1,0 +1,175 @@
+"""The built-in engine's `Replica`: an engine core and an executor behind the engine interface."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
+from pdmesh.config.settings import DecodeSettings, WorkerSettings
+from pdmesh.engine.core import EngineCore, RequestHandle
+from pdmesh.engine.executor.executor import Executor, run_steps
+from pdmesh.engine.interface import EngineContext, ReplicaStats
+from pdmesh.engine.loop import run_step_loop
+from pdmesh.engine.request import EngineRequest
+from pdmesh.engine.scheduler.scheduler import Scheduler
+from pdmesh.engine.scheduler.sequence import Sequence
+from pdmesh.engine.scheduler.speculation import Speculator
+from pdmesh.errors import invalid
+from pdmesh.kv.spans import NO_PAGE
+from pdmesh.kv_transfer.pacing import CpuReadPacer, ReadPacer
+from pdmesh.kv_transfer.replica import TransferReplica
+from pdmesh.kv_transfer.staging import StagingAllocator
+from pdmesh.runtime.watchdog import watch_steps
+from pdmesh.tasks import together
+from pdmesh.v1.worker_pb2 import PoolUse, RequestStatus
+
+
+class BuiltinReplica:
+    """`Replica` in interface.py says what each method means."""
+
+    def __init__(
+        self,
+        index: int,
+        settings: WorkerSettings,
+        scheduler: Scheduler,
+        executor: Executor,
+        context: EngineContext,
+    ) -> None:
+        self.core = _make_core(settings, scheduler, executor.is_on_cpu, context.on_load_change)
+        self.executor = executor
+        self._scheduler = scheduler
+        ranks = executor.transfer_ranks
+        pacer = ReadPacer()
+        if executor.is_on_cpu:
+            pacer = CpuReadPacer(ranks, scheduler.geometry, lambda: self.is_decoding)
+        staging = StagingAllocator(context.transport_config.staging_bytes)
+        self.transfer = TransferReplica(index, ranks, staging, pacer)
+
+    def admit(self, request: EngineRequest) -> AbstractAsyncContextManager[RequestHandle]:
+        return self.core.admit(_to_sequence(request))
+
+    async def prepare_grammar(self, grammar: str) -> None:
+        if error := await self.executor.prepare_grammar(grammar):
+            raise invalid("grammar", error)
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._scheduler.waiting) + len(self._scheduler.admitted)
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self.core.decoding)
+
+    @property
+    def prompt_tokens_pending(self) -> int:
+        return self._scheduler.prompt_tokens_pending
+
+    @property
+    def prompt_tokens_accepted(self) -> int:
+        return sum(
+            sequence.num_prompt_tokens - sequence.num_cached
+            for sequence in self._sequences
+            if sequence.prompt_tokens_pending
+        )
+
+    @property
+    def spare_share(self) -> float:
+        return self.core.spare_share
+
+    def stats(self) -> ReplicaStats:
+        scheduler = self._scheduler
+        pools = [
+            PoolUse(
+                name=pool.name,
+                total=allocator.total,
+                in_use=allocator.in_use,
+                cached=allocator.cached,
+                quarantined=allocator.quarantined,
+            )
+            for pool, allocator in zip(scheduler.geometry.pools, scheduler.allocators, strict=True)
+        ]
+        return ReplicaStats(
+            len(scheduler.waiting), scheduler.peak_running, pools, self.core.counters
+        )
+
+    def list_requests(self) -> Iterator[RequestStatus]:
+        for sequence in self._sequences:
+            prompt_tokens = sequence.sampling.answer_start or sequence.num_prompt_tokens
+            yield RequestStatus(
+                request_id=sequence.request_id,
+                replica=self.transfer.index,
+                state=sequence.state.name.lower(),
+                prompt_tokens=prompt_tokens,
+                computed_tokens=sequence.num_computed,
+                answer_tokens=len(sequence.tokens) - prompt_tokens,
+                pages=sum(len(pages) - pages.count(NO_PAGE) for pages in sequence.pages),
+            )
+
+    def count_cached_tokens(self, request: EngineRequest) -> int:
+        prefix = self._scheduler.kv_cache.cached_prefix(_to_sequence(request))
+        return prefix.num_pages * self._scheduler.geometry.page_size
+
+    @property
+    def cache_keys(self) -> Collection[bytes]:
+        return self._scheduler.allocators[0].keys
+
+    def watch_cache(self, on_event: Callable[[bytes, bool], None]) -> None:
+        self._scheduler.allocators[0].on_key = on_event
+
+    def flush_cache(self) -> int:
+        num_freed = 0
+        for allocator in self._scheduler.allocators:
+            num_freed += allocator.cached
+            allocator.flush()
+        return num_freed
+
+    @property
+    def _sequences(self) -> list[Sequence]:
+        return self._scheduler.admitted + self._scheduler.waiting
+
+
+async def run_replicas(replicas: list[BuiltinReplica], watchdog_timeout_s: float) -> None:
+    """Runs the step loop of replicas that step together. It ends only with an error."""
+    cores = [replica.core for replica in replicas]
+    executors = [replica.executor for replica in replicas]
+    await together(
+        run_step_loop(cores, partial(run_steps, executors)),
+        watch_steps(lambda: cores[0].current_step, watchdog_timeout_s),
+    )
+
+
+def _make_core(
+    settings: WorkerSettings,
+    scheduler: Scheduler,
+    is_on_cpu: bool,
+    on_load_change: Callable[[], None],
+) -> EngineCore:
+    core = EngineCore(scheduler, settings.queue_timeout_s, on_load_change=on_load_change)
+    if not isinstance(settings, DecodeSettings):
+        return core
+    core.target_itl_s = settings.target_gap_ms / 1000
+    if settings.max_draft_tokens:
+        has_mtp_head = settings.speculative_algorithm == "nextn"
+        core.speculator = Speculator(has_mtp_head, settings.max_draft_tokens)
+    if settings.overlap_scheduling is None:
+        core.overlap_scheduling = not (is_on_cpu or core.speculator)
+    else:
+        core.overlap_scheduling = settings.overlap_scheduling
+    return core
+
+
+def _to_sequence(request: EngineRequest) -> Sequence:
+    return Sequence(
+        list(request.token_ids),
+        request.sampling,
+        request.max_new_tokens,
+        request.kind,
+        request.stop_token_ids,
+        peer=request.peer,
+        salt=request.cache_salt,
+        request_id=request.request_id,
+        arrival=request.arrival,
+        is_resumed=request.is_resumed,
+        is_paced=request.is_paced,
+        from_tokens=list(request.from_tokens),
+        num_computed=len(request.token_ids) - 1 if request.skips_prompt else 0,
+    )

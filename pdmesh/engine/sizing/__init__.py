@@ -1,0 +1,1 @@
+"""Checks that a model fits in memory, and sizes the KV pools."""

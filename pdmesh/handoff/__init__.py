@@ -1,1 +1,0 @@
-"""Negotiation and the two sides of a handoff. No I/O; time is passed in."""

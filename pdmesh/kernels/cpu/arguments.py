@@ -1,0 +1,67 @@
+"""Turns tensors into the bare addresses that the native kernels take.
+
+The kernels check nothing, so every shape and stride that they assume is checked here.
+"""
+
+from array import array
+
+import torch
+from torch import Tensor
+
+from pdmesh.kv.views import FP8, Slab
+
+# These are the values of `Dtype` in csrc/simd.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
+FP4_CODE = 4
+INT8_CODE = 5
+
+NULL = 0
+"""The address of an argument that is left out."""
+
+
+def address(x: Tensor, *shape: int) -> int:
+    """Returns the address of a contiguous float32 tensor of this shape."""
+    if x.shape != shape or x.dtype is not torch.float32 or not x.is_contiguous():
+        raise ValueError(f"expected contiguous float32 {shape}, found {x.dtype} {tuple(x.shape)}")
+    return x.data_ptr()
+
+
+def rows_address(x: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    """Returns the address of a [row, head, dim] tensor, of which each row is contiguous."""
+    dense = x.stride(2) == 1 and (shape[1] == 1 or x.stride(1) == shape[2])
+    if x.shape != shape or x.dtype is not dtype or not dense:
+        raise ValueError(f"expected dense {dtype} rows {shape}, found {x.dtype} {tuple(x.shape)}")
+    return x.data_ptr()
+
+
+class CacheView:
+    """One layer's K or V pages, as the `CacheView` struct of csrc/cache.h at `address`."""
+
+    def __init__(self, view: Tensor) -> None:
+        self._fields = array(
+            "q", [view.data_ptr(), DTYPE_CODES[view.dtype], *view.shape, *view.stride()]
+        )
+        self.address = self._fields.buffer_info()[0]
+        self.dtype = view.dtype
+        num_pages, token_blocks, block_tokens, heads, dim_blocks, block_dims = view.shape
+        self.num_pages = num_pages
+        self.page_size = token_blocks * block_tokens
+        self.heads = heads
+        self.width = dim_blocks * block_dims
+
+
+class SlabArguments:
+    """A slab, as the `Slab` struct of csrc/copy.h. It owns the memory that `fields` points to."""
+
+    def __init__(self, slab: Slab) -> None:
+        first_layer = CacheView(slab.view[:, 0])
+        pages = array("q", slab.pages)
+        fits = 0 <= slab.first_token <= len(pages) * first_layer.page_size - slab.num_tokens
+        if not (fits and 0 <= min(pages) <= max(pages) < first_layer.num_pages):
+            raise ValueError("the tokens are not in this cache")
+        self._first_layer = first_layer
+        self._pages = pages
+        self.shape = (slab.view.shape[1], slab.num_tokens, first_layer.heads, first_layer.width)
+        """The numbers of layers, tokens, heads and dims."""
+        layer_stride = slab.view.stride(1)
+        self.fields = (first_layer.address, pages.buffer_info()[0], layer_stride, slab.first_token)

@@ -1,0 +1,170 @@
+"""The native CPU kernels (csrc/), which compute in float32 and are batch-invariant to the bit."""
+
+import ctypes
+import importlib
+import importlib.util
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from pdmesh.kernels.base import (
+    Attention,
+    DenseLayer,
+    EmbeddingTable,
+    Kernels,
+    LayerStack,
+    Linear,
+    Recurrence,
+)
+from pdmesh.kernels.cpu.arguments import CacheView, SlabArguments, address, rows_address
+from pdmesh.kernels.cpu.attention import NativeAttention
+from pdmesh.kernels.cpu.linear import NativeLinear
+from pdmesh.kernels.cpu.recurrence import NativeRecurrence
+from pdmesh.kernels.cpu.stack import NativeLayerStack
+from pdmesh.kernels.matrix import Matrix
+from pdmesh.kv.memory import KvMemory, LayerCache, allocate_bytes
+from pdmesh.kv.spans import Segment, TokenSpan
+from pdmesh.kv.views import Copy
+
+ARENA_BYTES = 256 << 20
+CACHE_LINE_BYTES = 64
+_IDLE_FLAGS: list[ctypes.c_bool] = []
+"""Native threads read these until the process exits, so they must never be freed."""
+
+
+def instruction_sets() -> list[str]:
+    """Returns the builds that are installed and that this CPU can run, best first."""
+    try:
+        portable = importlib.import_module("pdmesh.kernels.cpu._portable")
+    except ImportError:
+        return []
+    names = [*portable.cpu_instruction_sets(), "portable"]
+    return [name for name in names if importlib.util.find_spec(f"pdmesh.kernels.cpu._{name}")]
+
+
+class NativeKernels(Kernels):
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, instruction_set: str, num_threads: int) -> None:
+        self.name = f"native-{instruction_set}"
+        self.module = importlib.import_module(f"pdmesh.kernels.cpu._{instruction_set}")
+        self.num_threads = num_threads
+        self._arenas: list[Tensor] = []
+        self._arena_left = torch.empty(0)
+        """The unused end of the newest arena."""
+        self._views: dict[LayerCache, tuple[CacheView, CacheView]] = {}
+
+    def borrow(self, is_idle: ctypes.c_bool, cpus: Iterable[int], num_threads: int) -> None:
+        """Adds threads on another worker's `cpus`, which compute only while `is_idle` is set.
+
+        A process may call this only once.
+        """
+        _IDLE_FLAGS.append(is_idle)
+        cpu_list = array("q", cpus)
+        cpus_address, num_cpus = cpu_list.buffer_info()
+        self.module.borrow(ctypes.addressof(is_idle), cpus_address, num_cpus, num_threads)
+
+    def _keep(self, x: Tensor) -> Tensor:
+        """Copies weights into an arena, where together they fill huge pages."""
+        padded_bytes = -(-x.nbytes // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+        if len(self._arena_left) < padded_bytes:
+            self._arena_left = allocate_bytes(max(padded_bytes, ARENA_BYTES), self.device)
+            self._arenas.append(self._arena_left)
+        memory = self._arena_left[: x.nbytes]
+        self._arena_left = self._arena_left[padded_bytes:]
+        self.weight_bytes += padded_bytes
+        return memory.view(x.dtype).view(x.shape).copy_(x)
+
+    def views(self, cache: LayerCache) -> tuple[CacheView, CacheView]:
+        """Returns the layer's K and V views, which stay valid for as long as these kernels."""
+        if cache not in self._views:
+            self._views[cache] = CacheView(cache.keys), CacheView(cache.values)
+        return self._views[cache]
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
+        return NativeLinear(self.module, self._keep, self.num_threads, weight, bias, gated=False)
+
+    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        return NativeLinear(self.module, self._keep, self.num_threads, weight, bias, gated=True)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        layers = list(map(self.linear, weight))
+
+        def apply(x: Tensor) -> Tensor:
+            pairs = zip(layers, x.transpose(0, 1).contiguous(), strict=True)
+            return torch.stack([layer(rows) for layer, rows in pairs], 1)
+
+        return apply
+
+    def _exponential(self, x: Tensor, is_sigmoid: bool) -> Tensor:
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        self.module.exponential(address(x, *x.shape), out.data_ptr(), x.numel(), int(is_sigmoid))
+        return out
+
+    def exp(self, x: Tensor) -> Tensor:
+        return self._exponential(x, is_sigmoid=False)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._exponential(x, is_sigmoid=True)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        x = x.contiguous()
+        width = x.shape[-1]
+        out = torch.empty_like(x)
+        self.module.rms_norm(
+            address(x, *x.shape),
+            address(weight, width),
+            out.data_ptr(),
+            x.numel() // width,
+            width,
+            float(epsilon),
+        )
+        return out
+
+    def rotate(self, x: Tensor, cos_sin: Tensor) -> None:
+        rows, heads, width = x.shape
+        rotated = min(width, cos_sin.shape[1])
+        self.module.rotate(
+            rows_address(x, torch.float32, rows, heads, width),
+            address(cos_sin, rows, rotated),
+            rows,
+            x.stride(0),
+            heads,
+            width,
+            rotated,
+        )
+
+    def attention(self, spans: Sequence[TokenSpan], page_size: int) -> Attention:
+        return NativeAttention(self, spans, page_size)
+
+    def stack(self, layers: Sequence[DenseLayer], kv_memory: KvMemory) -> LayerStack | None:
+        if not NativeLayerStack.suits(layers, kv_memory):
+            return None
+        return NativeLayerStack(self.module.run_stack, self.views, layers, kv_memory)
+
+    def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
+        return NativeRecurrence(self, segments)
+
+    def copy_tokens(self, copies: Sequence[Copy]) -> None:
+        dtypes = {copy.source.view.dtype for copy in copies}
+        dtypes |= {copy.destination.view.dtype for copy in copies}
+        if len(dtypes) != 1:
+            super().copy_tokens(copies)  # Only torch converts between types.
+            return
+        # The fields point into these objects, which must outlive the call.
+        pairs = [(SlabArguments(copy.source), SlabArguments(copy.destination)) for copy in copies]
+        first_source, _ = pairs[0]
+        layers_and_tokens = first_source.shape[:2]
+        fields = array("q")
+        for source, destination in pairs:
+            if source.shape != destination.shape or source.shape[:2] != layers_and_tokens:
+                raise ValueError(
+                    f"can't copy {source.shape} to {destination.shape} in {layers_and_tokens}"
+                )
+            fields.extend(source.fields)
+            fields.extend(destination.fields)
+        self.module.copy_tokens(fields.buffer_info()[0], len(copies), *layers_and_tokens)

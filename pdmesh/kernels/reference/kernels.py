@@ -1,0 +1,197 @@
+"""The kernels in plain torch, for any device. A row's last bits can depend on its batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pdmesh.kernels.base import Attention, EmbeddingTable, Kernels, Linear, Recurrence
+from pdmesh.kernels.matrix import Matrix, Quantised, unpack_nibbles
+from pdmesh.kernels.reference.recurrence import ChunkedRecurrence
+from pdmesh.kv.memory import LayerCache
+from pdmesh.kv.spans import Segment, TokenSpan
+from pdmesh.kv.views import convert, read_tokens, write_tokens
+
+CPU_CONVERT_ELEMENTS = 1 << 20
+"""Weights of another type are converted in slices of this size, which stay in the CPU's cache."""
+GPU_CONVERT_ELEMENTS = 64 << 20
+
+
+class _TorchLinear:
+    def __init__(self, kernels: Kernels, weight: Matrix, bias: Tensor | None, gated: bool) -> None:
+        def keep(x: Tensor) -> Tensor:
+            kernels.weight_bytes += x.nbytes
+            return x.to(kernels.device, copy=True, memory_format=torch.contiguous_format)
+
+        self._dtype = kernels.dtype
+        self._shape = weight.shape
+        self._weight: Matrix
+        if isinstance(weight, Quantised):
+            codes = weight.codes
+            if weight.bits == 4:
+                # Each pair of codes is packed into one byte.
+                codes = functional.pad(codes, (0, codes.shape[1] % 2))
+                codes = codes[:, ::2] | codes[:, 1::2] << 4
+            self._weight = replace(
+                weight,
+                codes=keep(codes),
+                scales=keep(weight.scales),
+                row_scales=keep(weight.row_scales),
+            )
+        else:
+            self._weight = keep(weight)
+        self._bias = None if bias is None else keep(bias.to(kernels.dtype))
+        self._gated = gated
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(self._weight, Tensor) and self._weight.dtype == x.dtype:
+            out = functional.linear(x, self._weight)
+        else:
+            slice_elements = CPU_CONVERT_ELEMENTS if x.is_cpu else GPU_CONVERT_ELEMENTS
+            slice_rows = max(1, slice_elements // x.shape[1])
+            starts = range(0, self._shape[0], slice_rows)
+            slices = (self.rows(slice(start, start + slice_rows)) for start in starts)
+            out = torch.cat([functional.linear(x, rows) for rows in slices], dim=1)
+        if self._bias is not None:
+            out += self._bias
+        if self._gated:
+            gate, up = out.chunk(2, dim=1)
+            out = functional.silu(gate) * up
+        return out if residual is None else out + residual
+
+    def rows(self, ids: Tensor | slice) -> Tensor:
+        weight = self._weight
+        if isinstance(weight, Tensor):
+            return weight[ids].to(self._dtype)
+        codes = weight.codes[ids]
+        if weight.bits == 4:
+            codes = unpack_nibbles(codes)[:, : self._shape[1]]
+        part = replace(
+            weight, codes=codes, scales=weight.scales[ids], row_scales=weight.row_scales[ids]
+        )
+        return part.dequantise().to(self._dtype)
+
+
+class _BatchPages(NamedTuple):
+    """A batch's pages in one pool."""
+
+    by_span: list[Tensor]
+    """The page table of each token span."""
+    by_row: Tensor
+    """The page that holds each row's token."""
+
+
+class _TorchAttention:
+    def __init__(self, spans: Sequence[TokenSpan], page_size: int, device: torch.device) -> None:
+        self._spans = spans
+        self._page_size = page_size
+        self._device = device
+        self._positions = [torch.arange(span.start, span.end, device=device) for span in spans]
+        self._row_offsets = torch.cat(self._positions) % page_size
+        self._pages_by_pool: dict[int, _BatchPages] = {}
+
+    def _pages(self, pool: int) -> _BatchPages:
+        if pool not in self._pages_by_pool:
+            by_span = []
+            row_pages = []
+            for span, positions in zip(self._spans, self._positions, strict=True):
+                num_pages = -(-span.end // self._page_size)
+                page_table = torch.tensor(span.pages[pool][:num_pages], device=self._device)
+                by_span.append(page_table)
+                row_pages.append(page_table[positions // self._page_size])
+            self._pages_by_pool[pool] = _BatchPages(by_span, torch.cat(row_pages))
+        return self._pages_by_pool[pool]
+
+    def write(self, cache: LayerCache, keys: Tensor, values: Tensor | None) -> None:
+        pages = self._pages(cache.pool).by_row
+        keys = convert(keys, cache.keys.dtype, cache.key_scale)
+        write_tokens(cache.keys, pages, self._row_offsets, keys)
+        if values is not None:
+            values = convert(values, cache.values.dtype, cache.value_scale)
+            write_tokens(cache.values, pages, self._row_offsets, values)
+
+    def attend(
+        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        results = []
+        page_tables = self._pages(cache.pool).by_span
+        queries_by_span = torch.split(queries, [span.rows for span in self._spans])
+        for span, page_table, positions, span_queries in zip(
+            self._spans, page_tables, self._positions, queries_by_span, strict=True
+        ):
+            window = cache.window or span.end
+            first = max(0, span.start + 1 - window)
+            keys = self._read(cache.keys, page_table, first, span.end)
+            values = self._read(cache.values, page_table, first, span.end)
+            keys = convert(keys, queries.dtype, cache.key_scale)
+            values = convert(values, queries.dtype, cache.value_scale)
+            distance = positions[:, None] - torch.arange(first, span.end, device=self._device)
+            is_visible = (distance >= 0) & (distance < window)
+            results.append(_masked_attention(span_queries, keys, values, is_visible, scale, sinks))
+        return torch.cat(results)
+
+    def _read(self, view: Tensor, page_table: Tensor, first: int, end: int) -> Tensor:
+        """Returns the tokens from `first` up to `end`, and touches no earlier page."""
+        first_page, skipped = divmod(first, self._page_size)
+        return read_tokens(view, page_table[first_page:], skipped + end - first)[skipped:]
+
+
+def _masked_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """Takes [token, head, dim] and a [query, key] mask, and returns [query, head * dim]."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    if sinks is not None:
+        # A sink is one more key and value of zeros, whose score comes from the mask.
+        k = functional.pad(k, (0, 0, 0, 1))
+        v = functional.pad(v, (0, 0, 0, 1))
+        key_scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        sink_scores = sinks[:, None, None].expand(-1, len(queries), 1)
+        mask = torch.cat([key_scores, sink_scores], 2).to(q.dtype)
+    out = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1).flatten(1)
+
+
+class TorchKernels(Kernels):
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
+        return _TorchLinear(self, weight, bias, gated=False)
+
+    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        return _TorchLinear(self, weight, bias, gated=True)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        kept = weight.to(self.device, copy=True)
+        self.weight_bytes += kept.nbytes
+        return lambda x: torch.einsum("rhi,hoi->rho", x, kept.to(x.dtype))
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+        return (wide * scale).to(x.dtype) * weight
+
+    def rotate(self, x: Tensor, cos_sin: Tensor) -> None:
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        x = x[..., : cos_sin.shape[1]]
+        first, second = x.chunk(2, dim=-1)
+        x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+
+    def attention(self, spans: Sequence[TokenSpan], page_size: int) -> Attention:
+        return _TorchAttention(spans, page_size, self.device)
+
+    def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
+        return ChunkedRecurrence(segments)

@@ -1,0 +1,1 @@
+"""Which bytes each decode rank reads from each prefill rank. It does no I/O."""

@@ -1,0 +1,66 @@
+"""Which transports this machine can offer. Finding that out imports none of their libraries."""
+
+import importlib.util
+import logging
+from collections import Counter
+from pathlib import Path
+
+from pdmesh.config.settings import WorkerSettings, flag
+from pdmesh.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+MODULES = {"mooncake": "mooncake", "nixl": "nixl", "mooncake_tcp": "mooncake", "grpc": "grpc"}
+"""The transports in order of preference, each with the Python module that it needs."""
+RDMA_TRANSPORTS = frozenset({"mooncake", "nixl"})
+
+
+def rdma_ports(device: str | None = None) -> list[str]:
+    """Returns this machine's active RDMA ports as DEVICE:PORT, on one device or on all."""
+    ports = []
+    for state in sorted(Path("/sys/class/infiniband").glob(f"{device or '*'}/ports/*/state")):
+        device_name, _, port, _ = state.parts[-4:]
+        if "ACTIVE" in state.read_text():
+            ports.append(f"{device_name}:{port}")
+    return ports
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(MODULES[name]) is not None
+
+
+def check_rdma(settings: WorkerSettings, transports: list[str]) -> None:
+    """Refuses RDMA settings that would have no effect."""
+    devices = settings.rdma_devices.split(",") if settings.rdma_devices else []
+    for device in devices:
+        if not rdma_ports(device):
+            active = ", ".join(rdma_ports()) or "none"
+            raise StartupError(f"--rdma-devices: {device} has no active port; active are: {active}")
+    if rdma_ports() and RDMA_TRANSPORTS.intersection(transports):
+        return
+    if settings.rdma_devices or settings.rdma_gid_index:
+        name = "rdma_devices" if settings.rdma_devices else "rdma_gid_index"
+        raise StartupError(f"{flag(name)} needs an RDMA device, and --transport mooncake or nixl")
+
+
+def candidates(setting: str, fallbacks: Counter[str]) -> list[str]:
+    """Returns the transports that a worker with this `transport` setting offers, best first."""
+    if setting == "fake":
+        return []
+    if setting == "auto":
+        installed = filter(is_installed, MODULES)
+        return [name for name in installed if name != "mooncake" or rdma_ports()]
+    if not is_installed(setting):
+        raise StartupError(
+            f"--transport {setting} isn't installed: install pdmesh with its "
+            f"'{MODULES[setting]}' extra (Linux only), or use --transport grpc; "
+            f"in a clone, run `make install-{MODULES[setting]}`"
+        )
+    if setting == "mooncake" and not rdma_ports():
+        log.warning(
+            "--transport mooncake asks for RDMA, and this machine has no active RDMA device: "
+            "using mooncake_tcp"
+        )
+        fallbacks["transport"] += 1
+        return ["mooncake_tcp"]
+    return [setting]

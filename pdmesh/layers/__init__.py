@@ -1,0 +1,1 @@
+"""The layers that the model families are built from."""

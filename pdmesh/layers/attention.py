@@ -1,0 +1,108 @@
+"""Grouped-query attention, for one rank's heads."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pdmesh.kernels.base import DenseLayer, Linear, Norm
+from pdmesh.layers.forward_batch import ForwardBatch
+from pdmesh.layers.specs import AttentionSpec, CacheSlot
+from pdmesh.layers.weight_loader import OutputShard, WeightLoader, head_elements
+
+
+class GroupedAttention:
+    def __init__(
+        self, loader: WeightLoader, spec: AttentionSpec, prefix: str, slots: Sequence[CacheSlot]
+    ) -> None:
+        name = f"{prefix}.self_attn"
+        heads = loader.parallel.heads(spec.num_heads)
+        kv_heads = loader.parallel.heads(spec.num_kv_heads)
+        self._spec = spec
+        self._kernels = loader.kernels
+        (self._slot,) = slots
+        self._num_heads = len(heads)
+        self._num_kv_heads = len(kv_heads)
+        self._scale = spec.key_dim**-0.5
+        self._rope = loader.rope(spec.rope, spec.key_dim)
+        self._qk_norms: list[Norm] = []
+        if spec.qk_norm:
+            self._qk_norms = [loader.norm(f"{name}.{x}_norm", spec.key_dim) for x in "qk"]
+
+        # With an output gate, q_proj gives each head's query and then that head's gate.
+        self._query_dim = spec.key_dim + spec.value_dim if spec.output_gate else spec.key_dim
+        k_name = f"{name}.k_proj"
+        v_name = f"{name}.v_proj"
+        k_scales, v_scales = loader.tensors.scales_by_head(
+            (k_name, v_name), spec.num_kv_heads, (spec.key_dim, spec.value_dim), loader.hidden_size
+        )
+        shards = [
+            OutputShard.of_heads(f"{name}.q_proj", spec.num_heads, heads, self._query_dim),
+            OutputShard.of_heads(k_name, spec.num_kv_heads, kv_heads, spec.key_dim, k_scales),
+            OutputShard.of_heads(v_name, spec.num_kv_heads, kv_heads, spec.value_dim, v_scales),
+        ]
+        self._qkv_proj = loader.column_parallel(shards, loader.hidden_size, spec.qkv_bias)
+        self._qkv_widths = [len(shard.outputs) for shard in shards]
+        self._o_proj = loader.row_parallel(
+            f"{name}.o_proj",
+            spec.num_heads * spec.value_dim,
+            head_elements(heads, spec.value_dim),
+            spec.output_bias,
+        )
+        self._sinks = None
+        if spec.sinks:
+            sinks_name = f"{name}.sinks"
+            if sinks_name not in loader.tensors:
+                sinks_name = f"{name}.attention_sink_bias"
+            self._sinks = loader.keep(loader.tensors.get(sinks_name, spec.num_heads)[heads])
+
+    def as_dense(
+        self, mixer_norm: Norm, mlp_norm: Norm, gate_up_proj: Linear, down_proj: Linear
+    ) -> DenseLayer | None:
+        """Describes the whole layer, or returns None if it has a feature that DenseLayer lacks."""
+        spec = self._spec
+        if spec.output_gate or spec.sinks or spec.value_scale != 1:
+            return None
+        return DenseLayer(
+            mixer_norm,
+            self._qk_norms,
+            mlp_norm,
+            (self._qkv_proj, self._o_proj, gate_up_proj, down_proj),
+            self._rope,
+            self._slot,
+            self._num_heads,
+            self._scale,
+        )
+
+    def update_cache(self, x: Tensor, batch: ForwardBatch) -> list[Tensor]:
+        """Writes the keys and values, and returns the queries and any output gate."""
+        spec = self._spec
+        num_rows = x.shape[0]
+        q, k, v = self._qkv_proj(x).split_with_sizes(self._qkv_widths, 1)
+        q = q.view(num_rows, self._num_heads, self._query_dim)
+        k = k.view(num_rows, self._num_kv_heads, spec.key_dim)
+        v = v.view(num_rows, self._num_kv_heads, spec.value_dim)
+        gate = None
+        if spec.output_gate:
+            gate = q[..., spec.key_dim :].flatten(1)
+            q = q[..., : spec.key_dim].contiguous()
+        if self._qk_norms:
+            q_norm, k_norm = self._qk_norms
+            q = q_norm(q)
+            k = k_norm(k)
+        if spec.value_scale != 1:
+            v = v * spec.value_scale
+        cos_sin = batch.cos_sin(self._rope)
+        self._kernels.rotate(q, cos_sin)
+        self._kernels.rotate(k, cos_sin)
+        batch.attention.write(batch.cache(self._slot), k, v)
+        return [q] if gate is None else [q, gate]
+
+    def mix(
+        self, activations: list[Tensor], batch: ForwardBatch, residual: Tensor | None
+    ) -> Tensor:
+        q = activations[0]
+        attended = batch.attention.attend(batch.cache(self._slot), q, self._scale, self._sinks)
+        if self._spec.output_gate:
+            gate = activations[1]
+            attended = attended * self._kernels.sigmoid(gate)
+        return self._o_proj(attended, residual)

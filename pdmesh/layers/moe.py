@@ -1,0 +1,138 @@
+"""A mixture of experts, for one rank's experts or its shards of them."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from pdmesh.kernels.base import Linear
+from pdmesh.kernels.matrix import as_floats
+from pdmesh.layers.forward_batch import ForwardBatch
+from pdmesh.layers.mlp import Mlp, load_projections, shard_units
+from pdmesh.layers.parallel import shard_range
+from pdmesh.layers.specs import MlpSpec, MoeSpec
+from pdmesh.layers.weight_loader import WeightLoader
+
+EXPERTS_SCORED_PER_GROUP = 2
+NORMALISING_EPSILON = 1e-20
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """Sums the last axis, and keeps it. A running sum's order doesn't depend on the batch."""
+    return x.cumsum(-1)[..., -1:]
+
+
+class ExpertRouter:
+    """Chooses each row's experts, in float32."""
+
+    def __init__(self, loader: WeightLoader, spec: MoeSpec, name: str) -> None:
+        self._spec = spec
+        self._kernels = loader.kernels
+        weight = loader.tensors.matrix(name, spec.num_experts, loader.hidden_size)
+        self._gate = loader.kernels.linear(as_floats(weight).float())
+        if spec.sigmoid:
+            bias = loader.tensors.get(f"{name}.e_score_correction_bias", spec.num_experts)
+            self._bias = loader.keep(bias, torch.float32)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the experts' ids and their weights, each as [row, top_k]."""
+        spec = self._spec
+        logits = self._gate(x.float())
+        if spec.sigmoid:
+            scores = self._kernels.sigmoid(logits)
+            choice_scores = scores + self._bias
+        else:
+            scores = self._kernels.exp(logits - logits.amax(1, keepdim=True))
+            scores = scores / _row_sums(scores)
+            choice_scores = scores
+        if spec.top_groups < spec.num_groups:
+            choice_scores = self._keep_best_groups(choice_scores)
+        expert_ids = choice_scores.topk(spec.top_k).indices
+        weights = scores.gather(1, expert_ids)
+        if spec.normalise:
+            weights = weights / (_row_sums(weights) + NORMALISING_EPSILON)
+        return expert_ids, (weights * spec.scale).to(x.dtype)
+
+    def _keep_best_groups(self, scores: Tensor) -> Tensor:
+        """Masks the other groups' experts. A group scores the sum of its best experts' scores."""
+        grouped = scores.view(len(scores), self._spec.num_groups, -1)
+        best = grouped.topk(min(EXPERTS_SCORED_PER_GROUP, grouped.shape[2])).values
+        group_scores = best.cumsum(2)[..., -1]
+        chosen = group_scores.topk(self._spec.top_groups).indices
+        is_dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, chosen, False)
+        return grouped.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
+
+
+def _load_expert(
+    loader: WeightLoader, spec: MoeSpec, name: str, expert_id: int, units: range
+) -> tuple[Linear, Linear]:
+    """A checkpoint has either tensors for each expert, or two that stack all the experts."""
+    size = spec.intermediate_size
+    tensors = loader.tensors
+    if f"{name}.gate_up_proj" not in tensors:
+        return load_projections(loader, f"{name}.{expert_id}", MlpSpec(size), units)
+    all_gate_up = tensors.get(
+        f"{name}.gate_up_proj", spec.num_experts, 2 * size, loader.hidden_size
+    )
+    all_down = tensors.get(f"{name}.down_proj", spec.num_experts, loader.hidden_size, size)
+    gate_up = all_gate_up[expert_id].view(2, size, -1)[:, units].flatten(0, 1)
+    down = all_down[expert_id][:, units]
+    return loader.gated_linear(gate_up), loader.linear(down)
+
+
+class Moe:
+    def __init__(self, loader: WeightLoader, spec: MoeSpec, name: str) -> None:
+        parallel = loader.parallel
+        self._spec = spec
+        self._kernels = loader.kernels
+        self._parallel = parallel
+        self._router = ExpertRouter(loader, spec, f"{name}.gate")
+        ranks_per_expert = parallel.world_size // parallel.expert_parallel_size
+        ep_rank, rank_in_expert = divmod(parallel.world_rank, ranks_per_expert)
+        units = shard_units(spec.intermediate_size, rank_in_expert, ranks_per_expert)
+        self._experts = {
+            expert_id: _load_expert(loader, spec, f"{name}.experts", expert_id, units)
+            for expert_id in shard_range(spec.num_experts, ep_rank, parallel.expert_parallel_size)
+        }
+        shared_name = f"{name}.{spec.shared_name}"
+        self._shared_expert = None
+        if spec.shared_size:
+            self._shared_expert = Mlp(loader, MlpSpec(spec.shared_size), shared_name)
+        self._shared_gate = None
+        if spec.shared_gate:
+            self._shared_gate = loader.replicated(f"{shared_name}_gate", 1, loader.hidden_size)
+
+    def _routed_experts(self, x: Tensor) -> Tensor:
+        """Returns this rank's partial sum. Each row adds its experts in the order of their ids."""
+        out = torch.zeros_like(x)
+        if not len(x):
+            return out
+        expert_ids, weights = self._router(x)
+        by_expert = expert_ids.flatten().argsort(stable=True)
+        rows = by_expert // self._spec.top_k
+        weights = weights.flatten()[by_expert, None]
+        counts = expert_ids.flatten().bincount(minlength=self._spec.num_experts).tolist()
+        starts = list(accumulate(counts, initial=0))
+        for expert_id, (gate_up_proj, down_proj) in self._experts.items():
+            if counts[expert_id]:
+                choices = slice(starts[expert_id], starts[expert_id + 1])
+                expert_rows = rows[choices]
+                expert_out = down_proj(gate_up_proj(x[expert_rows]))
+                out.index_add_(0, expert_rows, expert_out * weights[choices])
+        return out
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
+        parallel = self._parallel
+        local = residual if parallel.rank == 0 else torch.zeros_like(x)
+        if self._shared_expert:
+            shared = self._shared_expert.partial_sum(x)
+            if self._shared_gate:
+                shared = shared * self._kernels.sigmoid(self._shared_gate(x))
+            local = local + shared
+        if parallel.num_replicas == 1:
+            return parallel.sum(local + self._routed_experts(x))
+        # The two are summed apart, or the order would depend on which replica has the row.
+        row_counts = batch.rows_by_replica
+        all_rows = parallel.gather_rows(x, row_counts)
+        routed = parallel.reduce_scatter_rows(self._routed_experts(all_rows), row_counts)
+        return parallel.sum(local) + routed

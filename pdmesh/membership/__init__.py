@@ -1,0 +1,1 @@
+"""How a process joins the mesh, and how it tracks the workers in it."""

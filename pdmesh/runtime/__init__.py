@@ -1,0 +1,1 @@
+"""What runs inside every process: signals, watchdogs, cgroups and core sharing."""

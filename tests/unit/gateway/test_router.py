@@ -1,0 +1,212 @@
+"""The router's choices and readiness, among workers that are only records."""
+
+import gc
+import time
+from contextlib import ExitStack
+
+import pytest
+from pdmesh.gateway.routing.prefix_index import TokenizedPrompt
+from pdmesh.gateway.routing.router import Router
+
+from pdmesh.config.settings import GatewaySettings
+from pdmesh.errors import RequestError
+from pdmesh.kv.keys import extend_keys
+from pdmesh.membership.registry import RemoteWorker
+from pdmesh.rpc.breaker import FAILURES_TO_OPEN
+from pdmesh.rpc.credentials import ClusterCredentials
+from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
+
+KEYS = extend_keys([], range(480), 30, 16, "")
+
+
+def router_with(**settings):
+    return Router(GatewaySettings(model="m", **settings), "digest")
+
+
+def join(router, name, agreed=(), active=0, **info):
+    """Adds or updates a worker. A name that begins with d is a decode worker's."""
+    role = ROLE_DECODE if name[0] == "d" else ROLE_PREFILL
+    defaults = {
+        "served_model_name": "m",
+        "fingerprint": {"tokenizer": "digest"},
+        "context_length": 999,
+        "geometries": [{"page_size": 16}],
+    }
+    pairings = [{"prefill_incarnation": prefill, "transport": "grpc"} for prefill in agreed]
+    status = {
+        "state": WORKER_STATE_READY,
+        "epoch": len(pairings),
+        "pairings": pairings,
+        "replicas": [{"requests_active": active}],
+    }
+    info = defaults | info | {"id": name, "incarnation": name, "role": role}
+    remote = RemoteWorker(WorkerRecord(info=info, status=status), ClusterCredentials())
+    if name in router.workers:
+        record = remote.record
+        remote = router.workers[name].remote
+        remote.update_record(record)
+    remote.is_reachable = True
+    router.on_worker(name, remote)
+
+
+def prompt(length, salt=""):
+    return TokenizedPrompt(range(length), salt)
+
+
+def names(decision):
+    return [replica.worker.id for replica in [decision.decode, *decision.prefills]]
+
+
+def test_decode_load_counts_requests_and_prefill_load_counts_prompt_tokens():
+    router = router_with()
+    for name in ("p0", "p1", "d0", "d1"):
+        join(router, name, agreed=["p0", "p1"])
+    with ExitStack() as stack:
+        chosen = [
+            names(stack.enter_context(router.route(prompt(n), 1)))[:2] for n in (900, 10, 10, 10)
+        ]
+    assert chosen == [["d0", "p0"], ["d1", "p1"], ["d0", "p1"], ["d1", "p1"]]
+    assert [worker.replicas[0].sent_load for worker in router.workers.values()] == [0] * 4
+
+
+def test_routing_counts_the_load_from_other_gateways():
+    router = router_with()
+    join(router, "d0", active=5)
+    join(router, "d1")
+    with router.route(prompt(1), 1) as first, router.route(prompt(1), 1) as second:
+        assert names(first) == names(second) == ["d1"]
+
+
+def test_only_agreed_workers_whose_context_fits_are_chosen():
+    router = router_with(local_prefill="never")
+    join(router, "p-short", context_length=10)
+    join(router, "p-long")
+    join(router, "p-refused")
+    join(router, "d-short", ["p-short", "p-long"], context_length=60)
+    join(router, "d-long", ["p-short", "p-long"], active=9)
+    with router.route(prompt(50), 11) as decision:
+        assert names(decision) == ["d-long", "p-long"]
+    assert router.route(prompt(50), 950) is None
+
+
+def test_without_prefill_workers_a_request_needs_local_prefill():
+    never = router_with(local_prefill="never")
+    fallback = router_with()
+    for router in (never, fallback):
+        join(router, "d0")
+    assert fallback.why_not_ready() is None
+    with pytest.raises(RequestError, match="local_prefill is never"), never.route(prompt(1), 1):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("info", "reason"),
+    [
+        ({"fingerprint": {"tokenizer": "other"}}, "d0 has tokenizer other, not digest"),
+        ({"served_model_name": "other"}, "d0 serves other, not m"),
+    ],
+)
+def test_a_worker_with_another_tokenizer_or_name_is_not_used(info, reason):
+    router = router_with()
+    join(router, "d0", **info)
+    assert reason in router.why_not_ready()
+
+
+def test_ready_waits_for_the_first_pairing_and_then_only_for_service():
+    router = router_with(expect_prefill=1, expect_decode=1)
+    join(router, "p0")
+    join(router, "d0")
+    assert router.why_not_ready() == "0 of 1 prefill and 0 of 1 decode workers have joined"
+    join(router, "d0", ["p0"])
+    router.on_worker("p0", None)
+    assert router.why_not_ready() is None
+    router.on_worker("d0", None)
+    assert router.why_not_ready() == "no decode worker is available"
+
+
+def test_a_fake_worker_never_answers_for_a_real_one():
+    router = router_with(local_prefill="never")
+    join(router, "d-fake", transports=["fake"])
+    assert router.why_not_ready() is None
+    join(router, "d-real")
+    assert "no prefill worker" in router.why_not_ready()
+
+
+def with_cache(policy):
+    """The second replica of p1, and d1, have the first 480 tokens."""
+    router = router_with(routing_policy=policy)
+    for name in ("p0", "p1", "d0", "d1"):
+        join(router, name, agreed=["p0", "p1"], num_replicas=2 if name == "p1" else 1)
+    for name, replica in (("p1", 1), ("d1", 0)):
+        router.prefix_index.update(router.workers[name].replicas[replica], KEYS)
+    return router
+
+
+def test_cache_aware_routing_finds_the_replica_with_the_prefix_under_the_same_salt():
+    router = with_cache("cache_aware")
+    with router.route(prompt(500), 1) as decision:
+        assert names(decision) == ["d1", "p1", "p0"]
+        assert [(c.replica, c.uncached_tokens) for c in decision.prefill_choices] == [
+            (1, 20),
+            (0, 500),
+        ]
+    with router.route(prompt(500, "tenant"), 1) as decision:
+        assert names(decision)[:2] == ["d0", "p0"]
+
+
+def test_cache_aware_routing_gives_way_to_load():
+    router = with_cache("cache_aware")
+    with ExitStack() as stack:
+        chosen = [names(stack.enter_context(router.route(prompt(900), 1))) for _ in range(7)]
+    assert [decode for decode, *_ in chosen].count("d0") == 2
+    assert [prefill for _, prefill, *_ in chosen[:6]] == ["p1"] * 5 + ["p0"]
+
+
+@pytest.mark.parametrize(("policy", "expected"), [("round_robin", "0101"), ("least_load", "1111")])
+def test_round_robin_and_least_load_ignore_the_prefix_cache(policy, expected):
+    router = with_cache(policy)
+    chosen = ""
+    router.prefix_index.forget(router.workers["d1"])
+    router.prefix_index.update(router.workers["d0"].replicas[0], KEYS)
+    join(router, "d0", active=1, agreed=["p0", "p1"])
+    for _ in expected:
+        with router.route(prompt(500), 1) as decision:
+            chosen += names(decision)[0][1]
+    assert chosen == expected
+
+
+def test_a_page_that_one_replica_evicts_stays_indexed_for_the_others():
+    router = with_cache("cache_aware")
+    (d0,) = router.workers["d0"].replicas
+    (d1,) = router.workers["d1"].replicas
+    router.prefix_index.update(d0, KEYS[:10])
+    router.prefix_index.update(d1, [], KEYS[5:])
+    router.prefix_index.forget(router.workers["p1"])
+    found = router.prefix_index.cached_tokens(prompt(500))
+    assert (found[d0.row], found[d1.row], found.sum()) == (160, 80, 240)
+
+
+def test_a_lost_workers_row_is_reused_only_once_its_requests_have_ended():
+    router = router_with()
+    join(router, "d0")
+    with router.route(prompt(1), 1) as decision:
+        row = decision.decode.row
+        router.on_worker("d0", None)
+        gc.collect()
+        join(router, "d1")
+    assert router.workers["d1"].replicas[0].sent_load == 0
+    del decision
+    gc.collect()
+    join(router, "d2")
+    assert router.workers["d2"].replicas[0].row == row
+
+
+def test_a_worker_that_keeps_failing_is_the_last_choice_until_it_succeeds():
+    router = router_with()
+    join(router, "d0")
+    join(router, "d1", active=50)
+    for _ in range(FAILURES_TO_OPEN):
+        router.workers["d0"].on_failure(time.monotonic() + 100)
+    assert names(router.route(prompt(1), 1)) == ["d1"]
+    router.workers["d0"].on_success()
+    assert names(router.route(prompt(1), 1)) == ["d0"]
