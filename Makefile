@@ -1,88 +1,119 @@
 PYTHON ?= python3
 # Options for `pdmesh up` in `make run`, and for pytest in `make test`.
 ARGS ?=
-# For `make bench`: where the peers are built, and what is served.
+# A package index to take torch from instead of pip's own, such as PyTorch's index of CPU builds.
+TORCH_INDEX ?=
+# For `make bench`: the folder in which other servers are built, and the models that all serve.
 PEERS ?= $(HOME)/.cache/pdmesh/peers
 MODELS ?= HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct
+# The released commit, with which `make test-compat` must find the checkout compatible.
+RELEASE := bf8c7402f1cae1750da011b42df72e7a655c4a1c
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# Serving's packages are installed without bytecode. With this set, every start would compile them.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 
-.PHONY: install run test test-slow test-model test-install test-rdma test-clients test-cluster test-tools test-gpu test-neon bench simulate chaos soak lint protos release-protos docs screenshots constraints clean
+# .venv is filled in two stages, each with a stamp: what serving needs, then what the tests need.
+SERVING := .venv/.serving
+INSTALLED := .venv/.installed
+INSTALL_INPUTS := pyproject.toml setup.py constraints.txt scripts/install.sh \
+  $(wildcard pdmesh/kernels/cpu/csrc/*)
+EXTRA_TARGETS := install-mooncake install-nixl install-ray install-eval
+EXTRAS_IN_ARGS := $(findstring mooncake,$(ARGS)) $(if $(filter ray --launcher=ray,$(ARGS)),ray)
+
+.PHONY: install install-serving $(EXTRA_TARGETS) run test test-slow test-model test-install \
+  test-compat test-rdma test-clients test-cluster test-tools test-gpu test-neon bench simulate \
+  chaos soak lint protos release-protos docs screenshots constraints clean
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt scripts/install.sh $(wildcard pdmesh/kernels/csrc/*)
-	PYTHON=$(PYTHON) scripts/install.sh
+install-serving: $(SERVING)
+
+# Each adds one of pyproject.toml's extras to what serving needs.
+$(EXTRA_TARGETS): install-%: $(SERVING)
+	scripts/install.sh $*
+
+$(SERVING): $(INSTALL_INPUTS)
+	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) scripts/install.sh serving
 	@touch $@
 
-run: $(INSTALLED)
+$(INSTALLED): $(INSTALL_INPUTS)
+	@$(MAKE) --no-print-directory --silent $(SERVING)
+	scripts/install.sh dev
+	@touch $@
+
+run: $(SERVING) $(addprefix install-,$(EXTRAS_IN_ARGS))
 	@exec $(BIN)/pdmesh up --sample "In two sentences, why is the sky blue?" $(ARGS)
 
 test: $(INSTALLED)
 	@scripts/install-tool.sh grpcurl
 	scripts/offline.sh $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-# The whole matrix of features, and the tests that start many ranks.
+# Runs every combination of features, and the tests that start many ranks.
 test-slow: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
 
-# grpcurl, Jaeger, Prometheus, Chromium, Node's openai package and the TypeScript client.
+# Drives a mesh with grpcurl, Jaeger, Prometheus, Chromium, Node's openai and the TypeScript client.
 test-clients: $(INSTALLED)
 	@scripts/install-clients.sh
 	scripts/offline.sh $(BIN)/pytest tests/clients $(ARGS)
 
-# A mesh on two Ray nodes in network namespaces, and under Slurm on one node. Needs root.
+# Runs a mesh on two Ray nodes in network namespaces, and under Slurm on one node. It needs root.
 test-cluster: $(INSTALLED)
 	@command -v slurmctld >/dev/null || bash -c \
 	  'source scripts/system-packages.sh; system_packages "for Slurm" slurmctld slurmd slurm-client munge'
 	scripts/offline.sh $(BIN)/pytest tests/cluster $(ARGS)
 
-# guidellm and lm-eval against the default model.
+# Runs guidellm and lm-eval against the default model.
 test-tools: $(INSTALLED)
 	[ -d .tools/python ] || $(BIN)/python -m venv .tools/python
 	.tools/python/bin/pip install -q $$(grep '^torch==' constraints.txt) guidellm 'lm-eval[api,hf]'
 	$(BIN)/python -m tests.model.download
 	scripts/offline.sh $(BIN)/pytest tests/tools $(ARGS)
 
-# The default model against transformers, over every transport.
+# Compares the default model's answers with transformers', over every transport.
 test-model: $(INSTALLED)
 	$(BIN)/python -m tests.model.download
 	scripts/offline.sh $(BIN)/pytest tests/model $(ARGS)
 
-# Installs the last commit outside the checkout: from a wheel, from git, and without a compiler.
+# Installs the last commit elsewhere: from a wheel, from git, without a compiler and for `make run`.
 test-install: $(INSTALLED)
 	$(BIN)/pytest tests/install $(ARGS)
 
-# Mooncake and NIXL over verbs, in an emulated machine with Soft-RoCE.
+# Runs the release beside the checkout: its flags, routes, client, recipes, results and workers.
+test-compat: $(INSTALLED)
+	scripts/unpack-release.sh $(RELEASE)
+	scripts/offline.sh $(BIN)/pytest tests/compat $(ARGS)
+
+# Runs Mooncake and NIXL over RDMA verbs, in an emulated machine with Soft-RoCE.
 test-rdma: $(INSTALLED)
 	scripts/rdma-guest.sh env PYTHONPATH=$(CURDIR) $(BIN)/python -m tests.rdma.check
 
-# The Triton kernels, CUDA graphs and whole meshes, on a real GPU.
+# Runs the Triton kernels, CUDA graphs and whole meshes on a real GPU.
 test-gpu: $(INSTALLED)
 	TEST_ON_GPU=1 scripts/offline.sh $(BIN)/pytest tests/gpu -m "" $(ARGS)
 
-# The Arm build of the CPU kernels, in QEMU.
+# Runs the Arm build of the CPU kernels in QEMU.
 test-neon: $(INSTALLED)
 	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-g++ >/dev/null || bash -c \
 	  'source scripts/system-packages.sh; system_packages "for Arm" g++-aarch64-linux-gnu qemu-user'
 	$(BIN)/pytest tests/neon $(ARGS)
 
-# pdmesh beside llama.cpp and vLLM. It rewrites the comparisons in docs/performance.md.
+# Measures pdmesh beside llama.cpp and vLLM, and rewrites the comparisons in docs/performance.md.
 bench: $(INSTALLED)
 	scripts/install-peers.sh $(PEERS) $(MODELS)
 	scripts/offline.sh $(BIN)/python benchmarks/compare.py --peers $(PEERS) --models $(MODELS) $(ARGS)
 
-# The real handoff, scheduling and failover code, through 10,000 seeded schedules of faults.
+# Runs the real handoff, scheduling and failover code through 10,000 seeded schedules of faults.
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation $(ARGS)
 
-# Two workers a side under load, through 100 kills, freezes, restarts and partitions.
+# Puts two prefill and two decode workers under load through 100 kills, freezes, restarts and partitions.
 chaos: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest tests/endurance/test_chaos.py $(ARGS)
 
-# 10,000 requests, and ten times as many at once as fit.
+# Sends 10,000 requests, and then ten times as many at once as the mesh has room for.
 soak: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -s tests/endurance/test_soak.py $(ARGS)
 
@@ -98,7 +129,7 @@ lint: $(INSTALLED)
 protos: $(INSTALLED)
 	scripts/protos.sh
 
-# At a release: from now on, `make lint` refuses a change that would break today's contract.
+# Run this at a release, and set RELEASE. `make lint` then refuses changes that break its protos.
 release-protos: $(INSTALLED)
 	$(BIN)/buf build proto --exclude-source-info -o proto/released.binpb
 
@@ -118,4 +149,4 @@ constraints:
 	  sed 's/+.*//' | grep -viE '^(nvidia|cuda|triton)'; } > constraints.txt
 
 clean:
-	rm -rf .venv .tools build dist *.egg-info pdmesh/kernels/*.so
+	rm -rf .venv .tools build dist *.egg-info pdmesh/kernels/cpu/*.so

@@ -1,6 +1,7 @@
-"""The last commit, installed into a new environment and run from outside the checkout."""
+"""Installs the last commit into new environments, and serves from them."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
+from tests.support.needs import need
 from tests.support.processes import Up
 
 pytestmark = pytest.mark.timeout(1200)
@@ -20,10 +22,10 @@ def run(*command, env=None):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git", "git-without-a-compiler"])
-def test_an_installed_copy_serves(model, reference, tmp_path, source):
+def test_a_copy_installed_outside_the_checkout_serves(model, reference, tmp_path, source):
     target = f"git+file://{ROOT}"
     if source == "wheel":
-        # Built by way of the source archive, so that a file missing from either shows.
+        # The wheel is built from the source archive, so a file that either lacks fails the test.
         run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", tmp_path / "clone")
         (target,) = (tmp_path / "dist").glob("*.whl")
@@ -40,3 +42,21 @@ def test_an_installed_copy_serves(model, reference, tmp_path, source):
         assert decode["pairings"][0]["transport"] == "grpc"
         assert decode["kernels"].startswith("native" if compiles else "torch")
         assert ("install a C++ compiler" in mesh.output) is not compiles
+
+
+def test_the_install_for_make_run_serves_over_nixl_without_test_tools(model, reference, tmp_path):
+    need(platform.system() == "Linux", "Linux, for NIXL")
+    run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
+    run("make", "-C", tmp_path / "clone", "install-serving", f"PYTHON={sys.executable}")
+    venv = tmp_path / "clone/.venv"
+    (packages,) = venv.glob("lib/*/site-packages")
+    installed = {path.name for path in packages.iterdir()}
+    assert not installed & {"pytest", "mypy", "transformers", "ray", "pyarrow"}
+    assert len(installed & {"nixl_cu12", "nixl_cu13"}) == 1
+
+    with Up(model, "--transport=nixl", program=[venv / "bin/pdmesh"], cwd=venv) as mesh:
+        prompt = tiny.prompt_of(40)
+        assert mesh.tokens(prompt, 10) == reference.greedy(prompt, 10)
+        decode = mesh.workers()["decode-0"]
+        assert decode["pairings"][0]["transport"] == "nixl"
+        assert decode["kernels"].startswith("native")
