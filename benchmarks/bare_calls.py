@@ -1,6 +1,7 @@
-"""A request's calls with nothing of pdmesh in them: bare_calls.py ROLE PORT [NEXT_PORT].
+"""Serves one role's HTTP and gRPC calls with no pdmesh code: bare_calls.py ROLE PORT [NEXT_PORT].
 
-It shows what the libraries cost by themselves. The messages are those of a two-token answer.
+control.py uses it to show what the libraries alone cost. The messages stand for those of a
+two-token answer.
 """
 
 import sys
@@ -11,7 +12,8 @@ import uvicorn
 import uvloop
 from starlette.types import Receive, Scope, Send
 
-SERVICE, MESSAGE = "Bare", bytes(64)
+SERVICE = "Bare"
+MESSAGE = bytes(64)
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
@@ -34,17 +36,18 @@ async def prefill(port: int) -> None:
     await serve(port, "Prefill", grpc.stream_stream_rpc_method_handler(hand_off))
 
 
-async def decode(port: int, next_port: int = 0) -> None:
+async def decode(port: int, next_port: int | None = None) -> None:
+    """Without a prefill server's port, the role is aggregated."""
     channel = grpc.aio.insecure_channel(f"127.0.0.1:{next_port}")
     hand_off = channel.stream_stream(f"/{SERVICE}/Prefill")
 
     async def generate(_: bytes, context: Context) -> None:
-        if next_port:
+        if next_port is not None:
             call = hand_off(wait_for_ready=True)
             await call.write(MESSAGE)
-            await context.write(await call.read())
-            await call.write(await call.read())
-            await call.read()
+            await context.write(await call.read())  # The first token is forwarded.
+            await call.write(await call.read())  # The chunk is acknowledged.
+            await call.read()  # The confirmation.
             await call.done_writing()
         else:
             await context.write(MESSAGE)
@@ -58,7 +61,8 @@ async def gateway(port: int, next_port: int) -> None:
     generate = channel.unary_stream(f"/{SERVICE}/Generate")
 
     async def app(_: Scope, receive: Receive, send: Send) -> None:
-        call = generate((await receive())["body"], wait_for_ready=True)
+        request = await receive()
+        call = generate(request["body"], wait_for_ready=True)
         first = await call.read()
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body", "body": first, "more_body": True})
@@ -69,5 +73,8 @@ async def gateway(port: int, next_port: int) -> None:
     await uvicorn.Server(config).serve()
 
 
+ROLES = {"gateway": gateway, "decode": decode, "prefill": prefill}
+
 if __name__ == "__main__":
-    uvloop.run(globals()[sys.argv[1]](*map(int, sys.argv[2:])))
+    role, *ports = sys.argv[1:]
+    uvloop.run(ROLES[role](*map(int, ports)))

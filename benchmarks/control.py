@@ -1,169 +1,155 @@
-"""What the mesh itself costs, with a model that costs nothing. The gateway has one core alone."""
+"""Measures what the mesh itself costs for each request and token, with a model that is free."""
 
 import argparse
-import asyncio
 import itertools
-import os
 import socket
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import orjson
-import psutil
-from servers import cpu_seconds, free_port, started
+from free_mesh import MAX_STREAM_TOKENS, MAX_STREAMS, Mesh, bare_mesh, free_mesh
+from results import Cell, Table
+from servers import cpu_seconds, pinned_to
 from tables import publish, spread, table
 
-from pdmesh.client.gateway import Gateway
-from pdmesh.config.settings import DEFAULT_MODEL
-from pdmesh.launch.cores import this_machine
-
-STREAMS, ANSWER_TOKENS = 1000, 4000
-SWEEP_S, SWEEPS, WARM_SWEEPS = 0.25, 16, 8
 ROLES = ["gateway", "decode", "prefill"]
-REQUESTS, PROMPT_TOKENS = 500, 16
-MODEL = ["--model", DEFAULT_MODEL, "--json-model-override-args", '{"num_hidden_layers": 1}']
+TOPOLOGIES = {"aggregated": False, "with a handoff": True}
+"""Whether each topology has a prefill worker."""
+PROMPT_TOKENS = 16
+STREAMING_STEP_S = 0.025
+SWEEP_INTERVAL_S = 0.25
+SWEEPS_PER_RUN = 16
+WARM_UP_SWEEPS = 8
+RECEIVE_BYTES = 1 << 18
+LAST_HTTP_CHUNK = b"0\r\n\r\n"
 
 
-def ask(line: socket.socket, seed: int, max_tokens: int) -> None:
-    """A full HTTP client would cost more than the gateway does."""
-    prompt = [100 + seed, *range(200, 199 + PROMPT_TOKENS)]
+@dataclass(frozen=True)
+class RequestCost:
+    median_ttft_ms: float
+    cpu_ms: dict[str, float]
+    """The mean CPU time for a request, by role."""
+
+
+@dataclass(frozen=True)
+class StreamingRate:
+    tokens_per_s: float
+    gateway_cpu_percent: float
+
+
+def connect(mesh: Mesh) -> socket.socket:
+    """Requests go over a bare socket, since a full HTTP client would cost more than the gateway."""
+    return socket.create_connection(("127.0.0.1", mesh.port))
+
+
+def send_request(connection: socket.socket, prompt_id: int, max_tokens: int) -> None:
+    """Prompts with different ids differ in their first token, so the prefix cache can't help."""
+    prompt = [100 + prompt_id, *range(200, 200 + PROMPT_TOKENS - 1)]
     options = {"stream": True, "ignore_eos": True, "temperature": 0}
     body = orjson.dumps({"prompt": prompt, "max_tokens": max_tokens, **options})
     head = b"POST /v1/completions HTTP/1.1\r\nHost: mesh\r\nContent-Length: %d\r\n\r\n"
-    line.sendall(head % len(body) + body)
+    connection.sendall(head % len(body) + body)
 
 
-def read(line: socket.socket) -> bytes:
-    data = line.recv(1 << 18)
+def receive(connection: socket.socket) -> bytes:
+    data = connection.recv(RECEIVE_BYTES)
     if not data or b'{"error"' in data:
         sys.exit(f"a request failed: {data.decode()}")
     return data
 
 
-@contextmanager
-def on_last_core() -> Iterator[None]:
-    """This process, and those that it starts."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, this_machine().cores[-1])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
+def _sweep(connections: list[socket.socket]) -> int:
+    """Reads every stream once, and returns the number of tokens.
+
+    Reading only a few times a second leaves most of the clients' core to the worker.
+    """
+    time.sleep(SWEEP_INTERVAL_S)
+    data = b"".join(map(receive, connections))
+    if b"[DONE]" in data:
+        sys.exit("a stream ended before the last run did; use fewer --runs or a longer --step-s")
+    return data.count(b"data: {")
 
 
-@contextmanager
-def mesh(step_s: float, has_prefill: bool) -> Iterator[tuple[int, dict[str, psutil.Process]]]:
-    cores, port, meeting = this_machine().cores, free_port(), free_port()
-    joined = ["--bootstrap", f"127.0.0.1:{meeting}", "--log-level", "error", *MODEL]
-    sizes = f"--max-running-requests {STREAMS} --max-total-tokens {STREAMS * ANSWER_TOKENS}"
-    free = [sys.executable, str(Path(__file__).with_name("free_worker.py"))]
-    gateway = f"--port {port} --expect-decode 1 --expect-prefill {has_prefill:d} --local-prefill"
-    gateway += " never" if has_prefill else " fallback"
-    command = [sys.executable, "-m", "pdmesh"]
-    commands = {
-        "bootstrap": [*command, "bootstrap", "--port", str(meeting), "--log-level", "error"],
-        "gateway": ["taskset", "-c", str(cores[0][0]), *command, "gateway", *joined],
-        "decode": [*free, "decode", str(step_s), *joined],
-    }
-    commands["gateway"] += gateway.split()
-    if has_prefill:
-        commands["prefill"] = [*free, "prefill", "0", *joined]
-    else:
-        commands["decode"] += sizes.split()
-
-    async def ready() -> None:
-        async with Gateway(f"127.0.0.1:{port}") as client, asyncio.timeout(120):
-            while await client.why_not_ready():
-                await asyncio.sleep(0.2)
-
-    with on_last_core(), ExitStack() as stack:
-        processes = {name: stack.enter_context(started(own)) for name, own in commands.items()}
-        asyncio.run(ready())
-        yield port, processes
+def streaming_rates(mesh: Mesh, runs: int) -> list[StreamingRate]:
+    gateway = [mesh.processes["gateway"]]
+    rates = []
+    with pinned_to(mesh.client_cpus), ExitStack() as stack:
+        connections = [stack.enter_context(connect(mesh)) for _ in range(MAX_STREAMS)]
+        for prompt_id, connection in enumerate(connections):
+            send_request(connection, prompt_id, MAX_STREAM_TOKENS)
+        for _ in range(WARM_UP_SWEEPS):
+            _sweep(connections)
+        for _ in range(runs):
+            cpu_before_s = cpu_seconds(gateway)
+            started_at = time.monotonic()
+            num_tokens = sum(_sweep(connections) for _ in range(SWEEPS_PER_RUN))
+            elapsed_s = time.monotonic() - started_at
+            cpu_s = cpu_seconds(gateway) - cpu_before_s
+            rates.append(StreamingRate(num_tokens / elapsed_s, 100 * cpu_s / elapsed_s))
+    return rates
 
 
-@contextmanager
-def bare_calls(has_prefill: bool) -> Iterator[tuple[int, dict[str, psutil.Process]]]:
-    cores, roles = this_machine().cores, ROLES[: 2 + has_prefill]
-    ports, processes = [free_port() for _ in roles], {}
-    program = [sys.executable, str(Path(__file__).with_name("bare_calls.py"))]
-    with on_last_core(), ExitStack() as stack:
-        for index, role in enumerate(roles):
-            pinned = [] if index else ["taskset", "-c", str(cores[0][0])]
-            command = [*pinned, *program, role, *map(str, ports[index : index + 2])]
-            processes[role] = process = stack.enter_context(started(command))
-            while not any(own.status == psutil.CONN_LISTEN for own in process.net_connections()):
-                if process.status() == psutil.STATUS_ZOMBIE:
-                    sys.exit(f"{' '.join(command)} didn't start")
-                time.sleep(0.1)
-        yield ports[0], processes
+def request_cost(mesh: Mesh, requests: int, prompt_ids: Iterator[int]) -> RequestCost:
+    """Sends requests for two tokens, one at a time."""
+    ttfts_s = []
+    with pinned_to(mesh.client_cpus), connect(mesh) as connection:
+        before_s = {role: cpu_seconds([process]) for role, process in mesh.processes.items()}
+        for _ in range(requests):
+            sent_at = time.perf_counter()
+            send_request(connection, next(prompt_ids), max_tokens=2)
+            data = receive(connection)  # The headers are sent with the first token.
+            ttfts_s.append(time.perf_counter() - sent_at)
+            while not data.endswith(LAST_HTTP_CHUNK):
+                data += receive(connection)
+        after_s = {role: cpu_seconds([process]) for role, process in mesh.processes.items()}
+    cpu_ms = {role: 1e3 * (after_s[role] - before_s[role]) / requests for role in after_s}
+    return RequestCost(1e3 * statistics.median(ttfts_s), cpu_ms)
 
 
-def relay(port: int, gateway: psutil.Process, runs: int) -> list[list[str]]:
-    """The clients read a few times a second, which leaves most of their core to the worker."""
-    lines = [socket.create_connection(("127.0.0.1", port)) for _ in range(STREAMS)]
-    for seed, line in enumerate(lines):
-        ask(line, seed, ANSWER_TOKENS)
+def _cost_cells(mesh: Mesh, runs: int, requests: int) -> list[Cell]:
+    prompt_ids = itertools.count()
+    request_cost(mesh, requests, prompt_ids)  # This run only warms the mesh up.
+    costs = [request_cost(mesh, requests, prompt_ids) for _ in range(runs)]
+    cells: list[Cell] = [spread([cost.median_ttft_ms for cost in costs])]
+    for role in ROLES:
+        cells.append(spread([cost.cpu_ms.get(role, 0) for cost in costs]))
+    return cells
 
-    def sweep() -> int:
-        time.sleep(SWEEP_S)
-        data = b"".join(map(read, lines))
-        if b"[DONE]" in data:
-            sys.exit("a stream ended before the last run did")
-        return data.count(b"data: {")
 
-    for _ in range(WARM_SWEEPS):
-        sweep()
-    rates, shares = [], []
-    for _ in range(runs):
-        used_s, begun = cpu_seconds([gateway]), time.monotonic()
-        events = sum(sweep() for _ in range(SWEEPS))
-        took_s = time.monotonic() - begun
-        rates.append(events / took_s)
-        shares.append(100 * (cpu_seconds([gateway]) - used_s) / took_s)
-    return [
-        [f"Tokens/s relayed over {STREAMS:,} streams, an event each", spread(rates)],
-        ["The gateway's use of its core meanwhile, %", spread(shares)],
+def streaming_table(runs: int, step_s: float) -> Table:
+    with free_mesh(has_prefill=False, step_s=step_s) as mesh:
+        rates = streaming_rates(mesh, runs)
+    rows = [
+        ["Tokens/s through the gateway, an event each", spread([r.tokens_per_s for r in rates])],
+        ["GatewayClient CPU, % of its core", spread([r.gateway_cpu_percent for r in rates])],
     ]
+    return table([f"{MAX_STREAMS:,} streams", ""], rows)
 
 
-def request_cost(port: int, processes: dict[str, psutil.Process], runs: int) -> list[str]:
-    line, seeds = socket.create_connection(("127.0.0.1", port)), itertools.count()
-    results = []
-    for _ in range(runs + 1):
-        before = {name: cpu_seconds([process]) for name, process in processes.items()}
-        times = []
-        for _ in range(REQUESTS):
-            begun = time.perf_counter()
-            ask(line, next(seeds), 2)
-            data = read(line)
-            times.append(time.perf_counter() - begun)  # The headers wait for the first token.
-            while not data.endswith(b"0\r\n\r\n"):
-                data += read(line)
-        used = {name: cpu_seconds([p]) - before[name] for name, p in processes.items()}
-        results.append([statistics.median(times), *(used.get(r, 0) / REQUESTS for r in ROLES)])
-    return [spread([1e3 * s for s in own]) for own in zip(*results[1:], strict=True)]
+def request_table(runs: int, requests: int) -> Table:
+    rows = []
+    for name, has_prefill in TOPOLOGIES.items():
+        with free_mesh(has_prefill=has_prefill) as mesh:
+            rows.append([name, *_cost_cells(mesh, runs, requests)])
+        with bare_mesh(has_prefill=has_prefill) as mesh:
+            rows.append([f"{name}, bare calls", *_cost_cells(mesh, runs, requests)])
+    return table(["One request, ms", "TTFT", *(f"{role} CPU" for role in ROLES)], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--step-s", type=float, default=0.025, help="of the relayed streams")
+    parser.add_argument("--requests", type=int, default=500, help="single requests in a run")
+    parser.add_argument(
+        "--step-s", type=float, default=STREAMING_STEP_S, help="the streams' decode step"
+    )
     args = parser.parse_args()
-    with mesh(args.step_s, has_prefill=False) as (port, processes):
-        relayed = relay(port, processes["gateway"], args.runs)
-    rows = []
-    for name, has_prefill in (("aggregated", False), ("with a handoff", True)):
-        with mesh(0, has_prefill) as (port, processes):
-            rows.append([name, *request_cost(port, processes, args.runs)])
-        with bare_calls(has_prefill) as (port, processes):
-            rows.append(["its calls alone", *request_cost(port, processes, args.runs)])
-    header = ["One request, ms", "until its first token", "gateway's CPU", "decode's", "prefill's"]
-    publish("control", f"{table(['Relay', ''], relayed)}\n\n{table(header, rows)}")
+    streaming = streaming_table(args.runs, args.step_s)
+    publish("control", streaming, request_table(args.runs, args.requests), runs=args.runs)
 
 
 if __name__ == "__main__":

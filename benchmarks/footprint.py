@@ -1,45 +1,45 @@
-"""Start-up time, memory and idle CPU of a whole mesh, on each transport."""
+"""Measures a whole mesh's start-up time, memory and idle CPU, on each transport."""
 
 import argparse
-import asyncio
 import time
+from pathlib import Path
 
-import psutil
+from results import Cell
 from servers import cpu_seconds, pdmesh_up, running
+from tables import number, publish, table
+from workloads import chat_throughput
 
-from pdmesh.bench.load import Load
-from pdmesh.client.gateway import Gateway
 from pdmesh.config.settings import DEFAULT_MODEL
 
-IDLE_S = 30
+HEADER = ["Transport", "ready after, s", "chat, tokens/s", "resident, GB", "idle, % of a core"]
 
 
-async def chat(url: str) -> float:
-    async with Gateway(url) as gateway:
-        load = Load(gateway, await gateway.model_name(), 32000, seed=0)
-        return (await load.chat())["output_tokens_per_s"]
+def measure(model: str, transport: str, requests: int, idle_s: float) -> list[Cell]:
+    with running(pdmesh_up(model, "--transport", transport), "/ready") as server:
+        throughput = chat_throughput(server.url, seed=0, requests=requests)
+        processes = server.processes()
+        resident_bytes = sum(process.memory_info().rss for process in processes)
+        cpu_before_s = cpu_seconds(processes)
+        time.sleep(idle_s)
+        idle_cpu_s = cpu_seconds(processes) - cpu_before_s
+    return [
+        f"`{transport}`",
+        number(server.ready_after_s, digits=1),
+        number(throughput),
+        number(resident_bytes / 1e9, digits=2),
+        number(100 * idle_cpu_s / idle_s, digits=1),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--requests", type=int, default=24, help="of the chat workload")
+    parser.add_argument("--idle-s", type=float, default=30)
     parser.add_argument("transports", nargs="*", default=["nixl", "mooncake_tcp", "grpc"])
     args = parser.parse_args()
-    print("| Transport | ready after, s | chat, tokens/s | resident, GB | idle, % of a core |")
-    print("|---|---|---|---|---|")
-    for transport in args.transports:
-        with running(pdmesh_up(args.model, "--transport", transport), "/ready") as server:
-            rate = asyncio.run(chat(server.url))
-            up = psutil.Process(server.pid)
-            processes = [up, *up.children(recursive=True)]
-            resident = sum(process.memory_info().rss for process in processes)
-            before = cpu_seconds(processes)
-            time.sleep(IDLE_S)
-            idle = (cpu_seconds(processes) - before) / IDLE_S
-        figures = (
-            f"{server.ready_after_s:.1f} | {rate:.0f} | {resident / 1e9:.2f} | {idle * 100:.1f}"
-        )
-        print(f"| `{transport}` | {figures} |", flush=True)
+    rows = [measure(args.model, name, args.requests, args.idle_s) for name in args.transports]
+    publish(f"footprint {Path(args.model).name}", table(HEADER, rows))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import runpy
 import sys
 import time
 
-from pdmesh.engine.steps import Batch, Outcome
+from pdmesh.engine.executor.rank_worker import RankWorker
+from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput, SequenceOutput
 from pdmesh.v1.sampling_pb2 import Token
-from pdmesh.worker.shard import Shard
 
 WORDS = [Token(id=id_) for id_ in range(1000, 21000)]
 
@@ -15,19 +15,24 @@ class Clock:
     """A step ends a fixed time after the one before it."""
 
     def __init__(self, step_s: float) -> None:
-        self._step_s, self._due = step_s, 0.0
+        self._step_s = step_s
+        self._due = 0.0
 
-    def step(self, batch: Batch) -> list[Outcome]:
+    def step(self, _: RankWorker, model_input: ModelInput) -> list[SequenceOutput]:
         if self._step_s:
             self._due = max(self._due + self._step_s, time.monotonic())
             time.sleep(max(0.0, self._due - time.monotonic()))
-        return [
-            Outcome([WORDS[(e.span.end + 997 * e.key) % len(WORDS)]] if e.sampling else [])
-            for e in batch.entries
-        ]
+        return [_any_word(sequence) for sequence in model_input.sequences]
+
+
+def _any_word(sequence: SequenceInput) -> SequenceOutput:
+    if not sequence.sampling:
+        return SequenceOutput([])
+    return SequenceOutput([WORDS[(sequence.span.end + 997 * sequence.key) % len(WORDS)]])
 
 
 if __name__ == "__main__":
-    role, step_s = sys.argv.pop(1), float(sys.argv.pop(1))
-    Shard.step = Clock(step_s).step  # type: ignore[method-assign,assignment]
+    role = sys.argv.pop(1)
+    step_s = float(sys.argv.pop(1))
+    RankWorker.step = Clock(step_s).step  # type: ignore[method-assign,assignment]
     runpy.run_module(f"pdmesh.services.{role}", run_name="__main__")

@@ -1,4 +1,5 @@
-// The most that one core can read and compute, for limits.py. Each returns what it summed, so that none of it is dropped.
+// Loops that find one core's memory bandwidth and peak arithmetic rate, for limits.py.
+// Each function returns its sum, so that the compiler can't drop the work.
 #include <stddef.h>
 
 #if defined(__AVX512F__)
@@ -9,17 +10,17 @@
 #define LANES 4
 #endif
 #define LINE_BYTES 64
-#define CHAINS 12  // Enough to hide a multiply-add's latency.
+#define CHAINS 12  // This many independent chains hide a multiply-add's latency.
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 
-// One byte of each cache line, from several distant places at once, which is faster than from one.
-int read_lines(const unsigned char* memory, size_t bytes, int places) {
-  const size_t part = bytes / places / LINE_BYTES * LINE_BYTES;
+// Reads one byte of each cache line. Several distant streams at once are faster than one.
+int read_lines(const unsigned char* memory, size_t bytes, int streams) {
+  const size_t part = bytes / streams / LINE_BYTES * LINE_BYTES;
   int sum = 0;
   for (size_t at = 0; at < part; at += LINE_BYTES) {
-    for (int i = 0; i < places; ++i) sum += *(const volatile unsigned char*)(memory + i * part + at);
+    for (int i = 0; i < streams; ++i) sum += *(const volatile unsigned char*)(memory + i * part + at);
   }
   return sum;
 }

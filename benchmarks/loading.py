@@ -1,21 +1,30 @@
-"""Each rank's peak memory while it loads a random MoE checkpoint. It needs transformers."""
+"""Measures each rank's memory while it loads a random MoE checkpoint. It needs transformers."""
 
 import re
-import sys
+import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 import transformers
-from servers import running
+from servers import THIS_CHECKOUT, running
+from tables import number, publish, table
 
 from pdmesh.checkpoint.files import locate
 from pdmesh.config.settings import DEFAULT_MODEL
 
-SIZES = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 4}
-SIZES |= {"num_hidden_layers": 16, "num_experts": 32, "moe_intermediate_size": 512}
-SHAPES = {
+SIZES = {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 16,
+    "num_experts": 32,
+    "moe_intermediate_size": 512,
+}
+ALMOST_EMPTY = SIZES | {"hidden_size": 32, "num_hidden_layers": 1, "moe_intermediate_size": 4}
+PARALLELISM = {
     "TP 1": [],
     "TP 4": ["tp_size=4"],
     "TEP 4": ["tp_size=4", "ep_size=4"],
@@ -23,40 +32,48 @@ SHAPES = {
 }
 
 
-def save(folder: Path, **sizes: int) -> int:
-    config = transformers.Qwen3MoeConfig(vocab_size=49152, **SIZES | sizes)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-        folder
-    )
-    (folder / "tokenizer.json").write_bytes(
-        (locate(DEFAULT_MODEL, weights=False) / "tokenizer.json").read_bytes()
-    )
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+@dataclass(frozen=True)
+class Memory:
+    ready_bytes: int
+    peak_bytes: int
 
 
-def largest_rank(folder: Path, settings: list[str]) -> list[float]:
-    """Its resident bytes once ready, and at their peak."""
-    up = [sys.executable, "-m", "pdmesh", "up", f"--model={folder}", "--prefill=0"]
-    with running([*up, *(f"--set=decode.{setting}" for setting in settings)], "/ready") as server:
-        processes = psutil.Process(server.pid).children(recursive=True)
-        texts = [Path(f"/proc/{process.pid}/status").read_text() for process in processes]
-    return [
-        max(1024 * int(count) for count in re.findall(rf"{name}:\s+(\d+)", "".join(texts)))
-        for name in ("VmRSS", "VmHWM")
-    ]
+def save_checkpoint(folder: Path, sizes: dict[str, int]) -> Path:
+    config = transformers.Qwen3MoeConfig(**sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    shutil.copy(locate(DEFAULT_MODEL, weights=False) / "tokenizer.json", folder)
+    return folder
+
+
+def largest_rank(checkpoint: Path, settings: list[str]) -> Memory:
+    command = THIS_CHECKOUT.pdmesh("up", f"--model={checkpoint}", "--prefill=0")
+    command += [f"--set=decode.{setting}" for setting in settings]
+    with running(command, "/ready") as server:
+        statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in server.children()]
+
+    def largest_bytes(field: str) -> int:
+        kilobytes = re.findall(rf"{field}:\s+(\d+)", "".join(statuses))
+        return 1024 * max(map(int, kilobytes))
+
+    return Memory(ready_bytes=largest_bytes("VmRSS"), peak_bytes=largest_bytes("VmHWM"))
+
+
+def main() -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        empty = save_checkpoint(Path(folder, "empty"), ALMOST_EMPTY)
+        checkpoint = save_checkpoint(Path(folder, "model"), SIZES)
+        checkpoint_bytes = sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
+        baseline_bytes = largest_rank(empty, []).ready_bytes
+        for name, settings in PARALLELISM.items():
+            memory = largest_rank(checkpoint, settings)
+            ready_gb = (memory.ready_bytes - baseline_bytes) / 1e9
+            peak_gb = (memory.peak_bytes - baseline_bytes) / 1e9
+            rows.append([name, number(ready_gb, digits=2), number(peak_gb, digits=2)])
+    title = f"A checkpoint of {checkpoint_bytes / 1e9:.2f} GB"
+    publish("loading", table([title, "once ready, GB", "at the peak, GB"], rows))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as root:
-        save(
-            empty := Path(root, "empty"),
-            hidden_size=32,
-            num_hidden_layers=1,
-            moe_intermediate_size=4,
-        )
-        print(f"A checkpoint of {save(model := Path(root, 'model')) / 1e9:.2f} GB")
-        print("| Shape | largest rank once ready, GB | at its peak |\n|---|---|---|")
-        baseline = largest_rank(empty, [])[0]
-        for name, settings in SHAPES.items():
-            ready, peak = ((count - baseline) / 1e9 for count in largest_rank(model, settings))
-            print(f"| {name} | {ready:.2f} | {peak:.2f} |", flush=True)
+    main()

@@ -1,4 +1,4 @@
-"""The servers that `compare.py` measures, each as a way to have it answer for one turn."""
+"""The servers that compare.py measures. Each one runs only during its own turns."""
 
 import json
 import os
@@ -9,100 +9,103 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from servers import free_port, pdmesh_up, running
+import serving_labels as labels
+from servers import Server, free_port, pdmesh_up, running, thread_cpu_seconds
 
-from pdmesh.launch.cores import share_out, this_machine
+from pdmesh.runtime.cores import divide_cores, this_machine
 
 Turn = Callable[[], AbstractContextManager[str]]
-"""Gives the server's URL, and leaves the cores free afterwards."""
+"""Entering a turn gives the server's URL, and leaving it frees the cores."""
 
-AUTO, NEVER, LLAMA, VLLM = "pdmesh, `auto`", "pdmesh, `never`", "llama-server", "vLLM, 1 + 1"
-TUNED = ["--set", "gateway.local_prefill=auto", "--set", "decode.hold_first_token=true"]
-LLAMA_BATCHES = [64, 16, 8]
-SPIN_WATCH_S, SPIN_SHARE = 2.0, 0.2
-
-
-def llama_with(batch: int) -> str:
-    return f"{LLAMA} `-b {batch}`"
+AUTO_OPTIONS = ["--set", "gateway.local_prefill=auto", "--set", "decode.hold_first_token=true"]
+LLAMA_BATCH_SIZES = [64, 16, 8]
+SPIN_WATCH_S = 2.0
+SPIN_SHARE = 0.2
+"""A thread of an idle server is taken to be polling if it uses this share of a core."""
+LOWEST_PRIORITY = 19
 
 
-def gguf(folder: Path, model: str, kind: str) -> str:
-    return str(folder / f"{Path(model).name}-{kind}.gguf")
+def gguf(peers_dir: Path, model: str, quantisation: str) -> str:
+    return str(peers_dir / f"{Path(model).name}-{quantisation}.gguf")
 
 
 @contextmanager
-def afresh(command: list[str], ready_path: str) -> Iterator[str]:
+def _fresh_server(command: list[str], ready_path: str) -> Iterator[str]:
     with running(command, ready_path) as server:
         yield server.url
 
 
 def pdmesh_turns(model: str) -> dict[str, Turn]:
     return {
-        AUTO: partial(afresh, pdmesh_up(model, *TUNED), "/ready"),
-        NEVER: partial(afresh, pdmesh_up(model), "/ready"),
+        labels.AUTO: partial(_fresh_server, pdmesh_up(model, *AUTO_OPTIONS), "/ready"),
+        labels.NEVER: partial(_fresh_server, pdmesh_up(model), "/ready"),
     }
 
 
-def llama_turns(folder: Path, model: str) -> dict[str, Turn]:
-    command = [str(folder / "llama/llama-server"), "-m", gguf(folder, model, "F16")]
-    # Prompts never repeat, so saving them to its prompt cache would only slow it.
+def llama_turns(peers_dir: Path, model: str) -> dict[str, Turn]:
+    command = [str(peers_dir / "llama/llama-server"), "-m", gguf(peers_dir, model, "F16")]
+    # Prompts never repeat, so saving them to the prompt cache would only slow the server.
     command += f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0".split()
-    options = {LLAMA: ""} | {llama_with(b): f"-b {b} -ub {b}" for b in LLAMA_BATCHES}
-    return {
-        name: partial(afresh, [*command, *own.split()], "/health") for name, own in options.items()
-    }
+    turns: dict[str, Turn] = {labels.LLAMA: partial(_fresh_server, command, "/health")}
+    for size in LLAMA_BATCH_SIZES:
+        batched = [*command, "-b", str(size), "-ub", str(size)]
+        turns[labels.llama_with_batch(size)] = partial(_fresh_server, batched, "/health")
+    return turns
 
 
-def vllm_turn(folder: Path, model: str, dtype: str, stack: ExitStack) -> Turn:
-    """It takes minutes to start, so it lasts as long as `stack`, and is frozen between turns."""
-    programs, workers = folder / "vllm/bin", []
-    connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
-    for share in share_out(this_machine(), [1, 1]):
-        command = ["taskset", "-c", str(share.cpus), "env", "VLLM_NO_USAGE_STATS=1"]
-        command += ["VLLM_HOST_IP=127.0.0.1", "VLLM_CPU_KVCACHE_SPACE=1"]
-        command += [f"VLLM_CPU_OMP_THREADS_BIND={share.cpus}"]
-        command += [f"VLLM_NIXL_SIDE_CHANNEL_PORT={free_port()}", str(programs / "python")]
-        command += ["-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1"]
-        command += ["--model", model, "--dtype", dtype, "--enforce-eager"]
-        command += ["--max-model-len", "2048", "--kv-transfer-config", json.dumps(connector)]
-        workers.append(stack.enter_context(running(command, "/health")))
-        _yield_while_spinning(_family(workers[-1].pid))
+def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn:
+    """vLLM takes minutes to start, so it lives as long as `stack` and is frozen between turns."""
+    programs = peers_dir / "vllm/bin"
+    workers = []
+    for share in divide_cores(this_machine(), [1, 1]):
+        command = _vllm_worker_command(programs, model, dtype, str(share.cpus))
+        worker = stack.enter_context(running(command, "/health"))
+        _deprioritise_polling_threads(worker)
+        workers.append(worker)
+    prefill, decode = workers
     command = [str(programs / "vllm-router"), "--vllm-pd-disaggregation", "--host", "127.0.0.1"]
-    command += ["--prefill", workers[0].url, "--decode", workers[1].url]
+    command += ["--prefill", prefill.url, "--decode", decode.url]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     router = stack.enter_context(running(command, "/health"))
-    processes = [process for server in (*workers, router) for process in _family(server.pid)]
+    processes = prefill.processes() + decode.processes() + router.processes()
 
-    def each(action: Callable[[psutil.Process], None]) -> None:
+    def for_each_process(action: Callable[[psutil.Process], None]) -> None:
         for process in processes:
-            with suppress(psutil.NoSuchProcess):  # A server that has gone fails its requests.
+            with suppress(psutil.NoSuchProcess):  # A server that has died fails its requests.
                 action(process)
 
     @contextmanager
     def turn() -> Iterator[str]:
-        each(psutil.Process.resume)
+        for_each_process(psutil.Process.resume)
         try:
             yield router.url
         finally:
-            each(psutil.Process.suspend)
+            for_each_process(psutil.Process.suspend)
 
-    each(psutil.Process.suspend)
-    stack.callback(each, psutil.Process.resume)
+    for_each_process(psutil.Process.suspend)
+    stack.callback(for_each_process, psutil.Process.resume)
     return turn
 
 
-def _family(pid: int) -> list[psutil.Process]:
-    return [parent := psutil.Process(pid), *parent.children(recursive=True)]
+def _vllm_worker_command(programs: Path, model: str, dtype: str, cpus: str) -> list[str]:
+    connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    command = ["taskset", "-c", cpus, "env", "VLLM_NO_USAGE_STATS=1"]
+    command += ["VLLM_HOST_IP=127.0.0.1", "VLLM_CPU_KVCACHE_SPACE=1"]
+    command += [f"VLLM_CPU_OMP_THREADS_BIND={cpus}"]
+    command += [f"VLLM_NIXL_SIDE_CHANNEL_PORT={free_port()}", str(programs / "python")]
+    command += ["-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1"]
+    command += ["--model", model, "--dtype", dtype, "--enforce-eager"]
+    command += ["--max-model-len", "2048", "--kv-transfer-config", json.dumps(connector)]
+    return command
 
 
-def _yield_while_spinning(processes: list[psutil.Process]) -> None:
-    """Threads that poll while it is idle would take half of its core."""
-
-    def used() -> dict[int, float]:
-        return {t.id: t.user_time + t.system_time for p in processes for t in p.threads()}
-
-    before, mains = used(), {process.pid for process in processes}
+def _deprioritise_polling_threads(worker: Server) -> None:
+    """Threads that poll even while the worker is idle would otherwise take half of its core."""
+    processes = worker.processes()
+    main_threads = {process.pid for process in processes}
+    before = thread_cpu_seconds(processes)
     time.sleep(SPIN_WATCH_S)
-    for thread, seconds in used().items():
-        if thread not in mains and seconds - before.get(thread, 0) > SPIN_SHARE * SPIN_WATCH_S:
-            os.setpriority(os.PRIO_PROCESS, thread, 19)
+    for thread, seconds in thread_cpu_seconds(processes).items():
+        is_polling = seconds - before.get(thread, 0) > SPIN_SHARE * SPIN_WATCH_S
+        if is_polling and thread not in main_threads:
+            os.setpriority(os.PRIO_PROCESS, thread, LOWEST_PRIORITY)

@@ -1,22 +1,38 @@
-"""What prefix caches, routing, local prefill and speculation save. See docs/performance.md."""
+"""Measures what prefix caches, cache-aware routing, local prefill and speculation save."""
 
 import argparse
 import asyncio
+import math
 import random
 import statistics
+import sys
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+from results import Cell, Figure, Table
 from servers import pdmesh_up, running
+from tables import number, publish, table
+from workloads import VOCAB_SIZE
 
-from pdmesh.client.gateway import Gateway
+from pdmesh.bench.load import ordinary_ids
+from pdmesh.client.gateway import GatewayClient
 from pdmesh.config.settings import DEFAULT_MODEL
 
 PAGE_SIZE = 16
+PREFIX_TOKENS = 1500
+SUFFIX_TOKENS = 32
+CHAT_CLIENTS = 4
+CHATS_PER_CLIENT = 3
+CHAT_TURNS = 4
+REPLY_TOKENS = 16
+NGRAM_OUTPUT_TOKENS = 128
+NGRAM_TURNS_PER_RUN = 3
 CODE = '''def summarise(orders, tax_rate):
     """Return the total, the average and the largest of the paid orders."""
     total = 0
@@ -45,142 +61,219 @@ TASKS = {
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     tokens: list[int]
     cached_tokens: int
-    times: list[float]
-    """Of each token, since the request was sent."""
+    arrivals_s: list[float]
+    """When each token arrived, counted from when the request was sent."""
+
+    @property
+    def ttft_ms(self) -> float:
+        return 1e3 * self.arrivals_s[0]
+
+    @property
+    def max_itl_ms(self) -> float:
+        return 1e3 * max(later - earlier for earlier, later in pairwise(self.arrivals_s))
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        return (len(self.tokens) - 1) / (self.arrivals_s[-1] - self.arrivals_s[0])
 
 
-async def ask(gateway: Gateway, prompt: str | list[int], count: int, **options: Any) -> Answer:
-    body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+@dataclass
+class PageCounts:
+    """Totals over the chats' prompts. The ideal hits are those of one unlimited cache a role."""
+
+    prompt_pages: int = 0
+    prefill_hits: int = 0
+    ideal_prefill_hits: int = 0
+    ideal_decode_hits: int = 0
+
+
+async def complete(
+    gateway: GatewayClient, prompt: str | list[int], max_tokens: int, **options: Any
+) -> Completion:
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"return_token_ids": True, "stream_options": {"include_usage": True}} | options
-    started, tokens, times = time.perf_counter(), [], []
+    tokens = []
+    arrivals_s = []
+    sent_at = time.perf_counter()
     async for event in gateway.stream("/v1/completions", body):
         for choice in event["choices"]:
             tokens += choice["token_ids"]
-            times.append(time.perf_counter() - started)
-    return Answer(tokens, event["usage"]["prompt_tokens_details"]["cached_tokens"], times)
+            arrivals_s.append(time.perf_counter() - sent_at)
+    details = event["usage"]["prompt_tokens_details"]
+    return Completion(tokens, details["cached_tokens"], arrivals_s)
 
 
-async def counter(gateway: Gateway, name: str, role: str = "decode") -> int:
-    return sum(w[name] for w in (await gateway.get("/mesh"))["workers"] if w["role"] == role)
+async def decode_counter(gateway: GatewayClient, name: str) -> int:
+    """Returns the sum of a counter of /mesh over the decode workers."""
+    state = await gateway.get("/mesh")
+    return sum(worker[name] for worker in state["workers"] if worker["role"] == "decode")
 
 
 @asynccontextmanager
-async def mesh(model: str, *options: str) -> AsyncIterator[Gateway]:
+async def warm_mesh(model: str, *options: str) -> AsyncIterator[GatewayClient]:
+    """The warm-up request moves exactly one page."""
     with running(pdmesh_up(model, *options), "/ready") as server:
-        async with Gateway(server.url) as gateway:
-            await ask(gateway, [100] * 8, 4)
+        async with GatewayClient(server.url) as gateway:
+            await complete(gateway, [100] * 8, max_tokens=4)
             yield gateway
 
 
-def tokens(count: int) -> list[int]:
-    return random.choices(range(100, 32000), k=count)
+def random_tokens(count: int) -> list[int]:
+    return random.choices(ordinary_ids(VOCAB_SIZE), k=count)
 
 
-async def prefix(model: str, runs: int) -> None:
-    """A prefix of 1,500 tokens, followed by 32 that differ each time."""
-    results: dict[str, list[tuple[float, int]]] = {"new": [], "seen before": []}
-    async with mesh(model) as gateway:
+def median(samples: list[float], digits: int = 0) -> Figure:
+    return Figure(statistics.median(samples), digits=digits, samples=tuple(samples))
+
+
+async def prefix_cache(model: str, runs: int) -> Table:
+    """Sends each long prefix twice, with a suffix that differs each time."""
+    cases = ["new", "seen before"]
+    ttfts_ms: dict[str, list[float]] = defaultdict(list)
+    transferred_mb: dict[str, list[float]] = defaultdict(list)
+    async with warm_mesh(model) as gateway:
         for _ in range(runs):
-            shared = tokens(1500)
-            for figures in results.values():
-                before = await counter(gateway, "kv_bytes_received")
-                answer = await ask(gateway, shared + tokens(32), 2)
-                moved = await counter(gateway, "kv_bytes_received") - before
-                figures.append((answer.times[0], moved))
-    print("| Prefix | first token, ms | moved, MB |\n|---|---|---|")
-    for name, figures in results.items():
-        seconds, moved = map(statistics.median, zip(*figures, strict=True))
-        print(f"| {name} | {seconds * 1e3:,.0f} | {moved / 1e6:.1f} |")
+            prefix = random_tokens(PREFIX_TOKENS)
+            for case in cases:
+                bytes_before = await decode_counter(gateway, "kv_bytes_received")
+                prompt = prefix + random_tokens(SUFFIX_TOKENS)
+                completion = await complete(gateway, prompt, max_tokens=2)
+                bytes_after = await decode_counter(gateway, "kv_bytes_received")
+                ttfts_ms[case].append(completion.ttft_ms)
+                transferred_mb[case].append((bytes_after - bytes_before) / 1e6)
+    rows = [[case, median(ttfts_ms[case]), median(transferred_mb[case], 1)] for case in cases]
+    return table(["Prefix", "TTFT, ms", "KV transferred, MB"], rows)
 
 
-async def chats(gateway: Gateway) -> str:
-    """12 chats of 4 turns, 4 at a time. The best is what one cache of any size a side would hit."""
-    hits, best = [0, 0], [0, 0]
-    page_bytes = await counter(gateway, "kv_bytes_received")  # Of the one page that warmed it up.
-
-    async def user() -> None:
-        for _ in range(3):
-            history = tokens(random.randint(64, 160))
-            for turn in range(4):
-                history += tokens(random.randint(16, 48))
-                answer = await ask(gateway, history, 16)
-                hits[0] += answer.cached_tokens // PAGE_SIZE
-                hits[1] += -(-len(history) // PAGE_SIZE)
-                if turn < 3:
-                    best[0] += len(history) // PAGE_SIZE
-                    best[1] += (len(history) + 15) // PAGE_SIZE
-                history += answer.tokens
-
-    started = time.perf_counter()
-    await asyncio.gather(*(user() for _ in range(4)))
-    hits[1] -= await counter(gateway, "kv_bytes_received") // page_bytes - 1
-    shares = (f"{found / most:.0%}" for found, most in zip(hits, best, strict=True))
-    return f"{' | '.join(shares)} | {time.perf_counter() - started:.0f}"
+async def _chat(gateway: GatewayClient, counts: PageCounts) -> None:
+    history = random_tokens(random.randint(64, 160))
+    for turn in range(CHAT_TURNS):
+        history += random_tokens(random.randint(16, 48))
+        completion = await complete(gateway, history, REPLY_TOKENS)
+        counts.prompt_pages += math.ceil(len(history) / PAGE_SIZE)
+        counts.prefill_hits += completion.cached_tokens // PAGE_SIZE
+        if turn < CHAT_TURNS - 1:
+            # The next turn can reuse this prompt. Decode also has KV for the reply, but for its
+            # last token.
+            counts.ideal_prefill_hits += len(history) // PAGE_SIZE
+            counts.ideal_decode_hits += (len(history) + REPLY_TOKENS - 1) // PAGE_SIZE
+        history += completion.tokens
 
 
-async def routing(model: str, runs: int) -> None:
-    print("| Policy | prefill's hits, of the best | decode's | time, s |\n|---|---|---|---|")
+async def _hit_rates(gateway: GatewayClient) -> list[Cell]:
+    counts = PageCounts()
+    page_bytes = await decode_counter(gateway, "kv_bytes_received")  # The warm-up's one page.
+
+    async def client() -> None:
+        for _ in range(CHATS_PER_CLIENT):
+            await _chat(gateway, counts)
+
+    started_at = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(CHAT_CLIENTS)))
+    transferred_bytes = await decode_counter(gateway, "kv_bytes_received") - page_bytes
+    decode_hits = counts.prompt_pages - transferred_bytes // page_bytes
+    return [
+        number(100 * counts.prefill_hits / counts.ideal_prefill_hits),
+        number(100 * decode_hits / counts.ideal_decode_hits),
+        number(time.perf_counter() - started_at),
+    ]
+
+
+async def routing(model: str) -> Table:
+    """Sends multi-turn chats to two workers of each role, once for each policy."""
+    rows = []
     for policy in ("cache_aware", "least_load", "round_robin"):
         random.seed(0)
         options = "--prefill=2", "--decode=2", f"--set=gateway.routing_policy={policy}"
-        async with mesh(model, *options) as gateway:
-            print(f"| `{policy}` | {await chats(gateway)} |", flush=True)
+        async with warm_mesh(model, *options) as gateway:
+            rows.append([f"`{policy}`", *await _hit_rates(gateway)])
+    return table(["Policy", "prefill hits, % of ideal", "decode hits, % of ideal", "time, s"], rows)
 
 
-async def ngram(model: str, runs: int) -> None:
-    """One stream of 128 tokens. The two meshes take turns, and must say the same."""
-    print("| Task | plain, tokens/s | `ngram` | ratio | accepted of checked |")
-    print("|---|---|---|---|---|")
-    async with AsyncExitStack() as stack:
-        plain, guessing = [
-            await stack.enter_async_context(mesh(model, f"--set=decode.speculative_algorithm={x}"))
-            for x in ("none", "ngram")
-        ]
-        for task, (prompt, sampling) in TASKS.items():
-            names, rates = ("guesses_accepted", "guesses_checked"), []
-            before = [await counter(guessing, name) for name in names]
-            for _ in range(3 * runs):
-                answers = [await ask(g, prompt, 128, **sampling) for g in (plain, guessing)]
-                assert answers[0].tokens == answers[1].tokens
-                rates.append([127 / (a.times[-1] - a.times[0]) for a in answers])
-            counts = [await counter(guessing, n) - b for n, b in zip(names, before, strict=True)]
-            slow, fast = map(statistics.median, zip(*rates, strict=True))
-            ratio = statistics.median(ours / theirs for theirs, ours in rates)
-            accepted = " of ".join(map(str, counts))
-            print(f"| {task} | {slow:.0f} | {fast:.0f} | {ratio:.2f} | {accepted} |", flush=True)
+async def _ngram_row(
+    plain: GatewayClient, speculative: GatewayClient, task: str, turns: int
+) -> list[Cell]:
+    prompt, sampling = TASKS[task]
+    accepted_before = await decode_counter(speculative, "guesses_accepted")
+    checked_before = await decode_counter(speculative, "guesses_checked")
+    plain_rates = []
+    speculative_rates = []
+    speedups = []
+    for _ in range(turns):
+        expected = await complete(plain, prompt, NGRAM_OUTPUT_TOKENS, **sampling)
+        found = await complete(speculative, prompt, NGRAM_OUTPUT_TOKENS, **sampling)
+        if found.tokens != expected.tokens:
+            sys.exit(f"speculation changed the tokens of the task {task!r}")
+        plain_rates.append(expected.decode_tokens_per_s)
+        speculative_rates.append(found.decode_tokens_per_s)
+        speedups.append(found.decode_tokens_per_s / expected.decode_tokens_per_s)
+    return [
+        task,
+        median(plain_rates),
+        median(speculative_rates),
+        median(speedups, digits=2),
+        number(await decode_counter(speculative, "guesses_accepted") - accepted_before),
+        number(await decode_counter(speculative, "guesses_checked") - checked_before),
+    ]
 
 
-async def local(model: str, runs: int) -> None:
-    """Beside 2 streams, a chat's next turn: 40 tokens after 200 of prompt and 200 of answer."""
-    print("| `local_prefill` | its first token, ms | streams' longest gap, ms |\n|---|---|---|")
+async def ngram(model: str, turns: int) -> Table:
+    """A plain mesh and a speculative one take turns at one stream."""
+    async with (
+        warm_mesh(model, "--set=decode.speculative_algorithm=none") as plain,
+        warm_mesh(model, "--set=decode.speculative_algorithm=ngram") as speculative,
+    ):
+        rows = [await _ngram_row(plain, speculative, task, turns) for task in TASKS]
+    header = ["Task", "plain, tokens/s", "`ngram`, tokens/s", "ratio"]
+    return table([*header, "draft tokens accepted", "checked"], rows)
+
+
+async def _local_prefill_row(gateway: GatewayClient, mode: str, runs: int) -> list[Cell]:
+    ttfts_ms = []
+    max_itls_ms = []
+    for _ in range(runs):
+        first_prompt = random_tokens(200)
+        reply = await complete(gateway, first_prompt, max_tokens=200)
+        next_prompt = first_prompt + reply.tokens + random_tokens(40)
+        streams = asyncio.gather(
+            *(complete(gateway, random_tokens(8), max_tokens=120) for _ in range(2))
+        )
+        await asyncio.sleep(0.5)  # The streams are decoding by then.
+        next_turn = await complete(gateway, next_prompt, max_tokens=2)
+        ttfts_ms.append(next_turn.ttft_ms)
+        max_itls_ms.append(max(stream.max_itl_ms for stream in await streams))
+    return [f"`{mode}`", median(ttfts_ms), median(max_itls_ms)]
+
+
+async def local_prefill(model: str, runs: int) -> Table:
+    """Sends a chat's short second turn while two other streams are decoding."""
+    rows = []
     for mode in ("fallback", "auto"):
-        figures = []
-        async with mesh(model, f"--set=gateway.local_prefill={mode}") as gateway:
-            for _ in range(runs):
-                history = tokens(200)
-                history += (await ask(gateway, history, 200)).tokens + tokens(40)
-                streams = asyncio.gather(*(ask(gateway, tokens(8), 120) for _ in range(2)))
-                await asyncio.sleep(0.5)
-                first_s = (await ask(gateway, history, 2)).times[0]
-                gaps = [b - a for stream in await streams for a, b in pairwise(stream.times)]
-                figures.append((first_s * 1e3, max(gaps) * 1e3))
-        first_ms, gap_ms = map(statistics.median, zip(*figures, strict=True))
-        print(f"| `{mode}` | {first_ms:.0f} | {gap_ms:.0f} |", flush=True)
+        async with warm_mesh(model, f"--set=gateway.local_prefill={mode}") as gateway:
+            rows.append(await _local_prefill_row(gateway, mode, runs))
+    return table(["`local_prefill`", "the turn's TTFT, ms", "the streams' max ITL, ms"], rows)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (prefix, routing, local, ngram)}
+    parts = ["prefix", "routing", "local", "ngram"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
-    for name in [args.only] if args.only else parts:
-        asyncio.run(parts[name](args.model, args.runs))
-        print(flush=True)
+    name = Path(args.model).name
+    if "prefix" in args.parts:
+        publish(f"prefix {name}", asyncio.run(prefix_cache(args.model, args.runs)), runs=args.runs)
+    if "routing" in args.parts:
+        publish(f"routing {name}", asyncio.run(routing(args.model)), runs=1)
+    if "local" in args.parts:
+        publish(f"local {name}", asyncio.run(local_prefill(args.model, args.runs)), runs=args.runs)
+    if "ngram" in args.parts:
+        turns = NGRAM_TURNS_PER_RUN * args.runs
+        publish(f"ngram {name}", asyncio.run(ngram(args.model, turns)), runs=turns)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,41 @@
 """Starts a server for the length of a benchmark."""
 
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-START_TIMEOUT_S, STOP_TIMEOUT_S = 600, 60
+START_TIMEOUT_S = 600
+STOP_TIMEOUT_S = 60
+LOG_TAIL_CHARS = 2000
 PORTS = iter(range(22000, 32768))
-"""Each is given once. The kernel gives none of these to a socket that asks for any port."""
+"""Each port is handed out once. They lie below the kernel's range of ephemeral ports."""
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A copy of the source, and an interpreter in which that copy is installed."""
+
+    python: str
+    root: Path
+
+    def pdmesh(self, *arguments: str) -> list[str]:
+        return [self.python, "-m", "pdmesh", *arguments]
+
+    def benchmark(self, script: str, *arguments: str) -> list[str]:
+        return [self.python, str(self.root / "benchmarks" / script), *arguments]
+
+
+THIS_CHECKOUT = Checkout(sys.executable, Path(__file__).resolve().parent.parent)
 
 
 @dataclass(frozen=True)
@@ -23,11 +44,16 @@ class Server:
     pid: int
     ready_after_s: float
 
+    def children(self) -> list[psutil.Process]:
+        return psutil.Process(self.pid).children(recursive=True)
 
-def pdmesh_up(model: str, *options: str) -> list[str]:
-    """Fallback is off, so that every prompt crosses the transport."""
-    never = ["--set", "gateway.local_prefill=never"]
-    return [sys.executable, "-m", "pdmesh", "up", "--model", model, *never, *options]
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(self.pid), *self.children()]
+
+
+def pdmesh_up(model: str, *options: str, checkout: Checkout = THIS_CHECKOUT) -> list[str]:
+    """Unless `options` turn it on, local prefill is off, so every prompt crosses the transport."""
+    return checkout.pdmesh("up", "--model", model, "--set", "gateway.local_prefill=never", *options)
 
 
 def free_port() -> int:
@@ -37,13 +63,34 @@ def free_port() -> int:
     sys.exit("no port is left")
 
 
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(times.user + times.system for times in (p.cpu_times() for p in processes))
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    times = [process.cpu_times() for process in processes]
+    return sum(each.user + each.system for each in times)
+
+
+def thread_cpu_seconds(processes: Iterable[psutil.Process]) -> dict[int, float]:
+    """Returns each thread's CPU time, by its id."""
+    seconds = {}
+    for process in processes:
+        for thread in process.threads():
+            seconds[thread.id] = thread.user_time + thread.system_time
+    return seconds
+
+
+@contextmanager
+def pinned_to(cpus: tuple[int, ...]) -> Iterator[None]:
+    """Pins this process, and so the processes that it starts meanwhile."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 @contextmanager
 def started(command: list[str]) -> Iterator[psutil.Process]:
-    """A process that isn't waited for."""
+    """Starts a process without waiting for it to be ready, and kills it afterwards."""
     with subprocess.Popen(command) as process:
         try:
             yield psutil.Process(process.pid)
@@ -53,27 +100,33 @@ def started(command: list[str]) -> Iterator[psutil.Process]:
 
 @contextmanager
 def running(command: list[str], ready_path: str) -> Iterator[Server]:
+    """Starts a server on a free port, waits until `ready_path` answers, and stops it afterwards."""
     port = free_port()
-    url, begun = f"http://127.0.0.1:{port}", time.monotonic()
+    url = f"http://127.0.0.1:{port}"
+    started_at = time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
-            while not _answers(url + ready_path):
-                if process.poll() is not None or time.monotonic() - begun > START_TIMEOUT_S:
+            while not _responds(url + ready_path):
+                if process.poll() is not None or time.monotonic() - started_at > START_TIMEOUT_S:
                     log.seek(0)
-                    sys.exit(f"{' '.join(command)} didn't start:\n{log.read()[-2000:]}")
+                    sys.exit(f"{' '.join(command)} didn't start:\n{log.read()[-LOG_TAIL_CHARS:]}")
                 time.sleep(0.1)
-            yield Server(url, process.pid, time.monotonic() - begun)
+            yield Server(url, process.pid, time.monotonic() - started_at)
         finally:
-            process.terminate()
-            try:
-                process.wait(STOP_TIMEOUT_S)
-            except subprocess.TimeoutExpired:  # llama-server sometimes hangs as it stops.
-                process.kill()
-                process.wait()
+            _stop(process)
 
 
-def _answers(url: str) -> bool:
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:  # llama-server sometimes hangs as it stops.
+        process.kill()
+        process.wait()
+
+
+def _responds(url: str) -> bool:
     try:
         urllib.request.urlopen(url, timeout=5).close()
     except OSError:

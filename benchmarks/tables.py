@@ -1,73 +1,96 @@
-"""Writes measured figures into docs/performance.md, between marks that name each table."""
+"""What a benchmark calls to turn its measurements into tables, and to publish them."""
 
 import math
-import re
 import statistics
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
+import provenance
+import render
+import results
+from results import ROOT, Cell, Figure, Result, Table
 
-DOCS = Path(__file__).parent.parent / "docs"
+from pdmesh.runtime.cores import this_machine
 
-Runs = Sequence[float]
-
-
-def spread(values: Runs) -> str:
-    middle = statistics.median(values)
-    digits = 0 if middle >= 20 else 1 if middle >= 2 else 2
-    low, high = min(values), max(values)
-    bounds = f" ({low:,.{digits}f} to {high:,.{digits}f})" if len(values) > 1 else ""
-    return f"{middle:,.{digits}f}{bounds}"
+Samples = Sequence[float]
 
 
-def ratio(above: Runs, below: Runs) -> str:
-    """Of the medians."""
-    divisor = statistics.median(below)
-    return f"{statistics.median(above) / divisor:.2f}" if divisor else "none"
+def number(value: float, digits: int = 0) -> Figure:
+    return Figure(value, digits=digits)
 
 
-def standard_error(values: Runs) -> float:
-    return statistics.stdev(values) / math.sqrt(len(values))
+def spread(samples: Samples) -> Figure:
+    """Returns the median and the range, to two or three significant digits."""
+    median = statistics.median(samples)
+    if median >= 20:
+        digits = 0
+    elif median >= 2:
+        digits = 1
+    else:
+        digits = 2
+    if len(samples) == 1:
+        return number(median, digits)
+    return Figure(median, min(samples), max(samples), digits=digits, samples=tuple(samples))
 
 
-def paired_ratio(above: Runs, below: Runs) -> str:
-    """The geometric mean over turns, with its standard error. A slow spell slows both sides."""
-    logs = [math.log(one / other) for one, other in zip(above, below, strict=True)]
-    middle = math.exp(statistics.mean(logs))
-    return f"{middle:.3f} ± {middle * standard_error(logs):.3f}"
+def ratio(numerators: Samples, denominators: Samples) -> Cell:
+    """Returns the ratio of the medians, marked as within noise if the two ranges overlap."""
+    divisor = statistics.median(denominators)
+    if not divisor:
+        return "none"
+    overlap = min(numerators) <= max(denominators) and min(denominators) <= max(numerators)
+    is_self_ratio = numerators is denominators
+    value = statistics.median(numerators) / divisor
+    return Figure(value, digits=2, within_noise=overlap and not is_self_ratio)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    first, *others = ("| " + " | ".join(row) + " |" for row in (header, *rows))
-    return "\n".join([first, "|---" * len(header) + "|", *others])
+def mean(samples: Samples, digits: int) -> Figure:
+    """Returns the mean with its standard error."""
+    error = _standard_error(samples)
+    value = statistics.mean(samples)
+    return Figure(value, standard_error=error, digits=digits, samples=tuple(samples))
 
 
-def publish(name: str, text: str) -> None:
-    print(text, end="\n\n", flush=True)
-    page, mark = DOCS / "performance.md", f"<!-- {name} -->"
-    pattern = re.compile(f"{re.escape(mark)}.*?<!-- end -->", re.DOTALL)
-    written, count = pattern.subn(lambda _: f"{mark}\n\n{text}\n\n<!-- end -->", page.read_text())
-    if count:
-        page.write_text(written)
+def paired_ratio(numerators: Samples, denominators: Samples) -> Figure:
+    """Returns the geometric mean of the pairs' ratios, with its standard error.
+
+    The two runs of a pair are adjacent in time, so a slow spell of the machine cancels out.
+    """
+    ratios = tuple(top / bottom for top, bottom in zip(numerators, denominators, strict=True))
+    value = statistics.geometric_mean(ratios)
+    log_error = _standard_error([math.log(each) for each in ratios])
+    error = None if log_error is None else value * log_error
+    return Figure(value, standard_error=error, digits=3, samples=ratios)
 
 
-def plot(name: str, title: str, points: Mapping[str, tuple[Runs, Runs]]) -> str:
-    """Throughput against the longest gap, with bars for the range. Returns its Markdown."""
+def _standard_error(samples: Samples) -> float | None:
+    if len(samples) < 2:
+        return None
+    return statistics.stdev(samples) / math.sqrt(len(samples))
 
-    def bars(values: Runs) -> list[list[float]]:
-        middle = statistics.median(values)
-        return [[middle - min(values)], [max(values) - middle]]
 
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.add_subplot(
-        title=title, xscale="log", xlabel="longest gap, ms", ylabel="chat, tokens/s"
+def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
+    return Table(list(header), [list(row) for row in rows])
+
+
+def publish(name: str, *tables: Table, runs: int | None = None, root: Path = ROOT) -> None:
+    """Prints the tables. If docs/performance.md has a block of this name, also stores them in
+    results.json and renders the pages again.
+    """
+    result = Result(
+        cpu=provenance.this_cpu(),
+        cores=this_machine().num_threads,
+        commit=provenance.commit_of(root),
+        command=provenance.this_command(),
+        runs=runs,
+        tables=list(tables),
     )
-    for label, (gaps, rates) in points.items():
-        middle = statistics.median(gaps), statistics.median(rates)
-        axes.errorbar(*middle, bars(rates), bars(gaps), "o", label=label.replace("`", ""))
-    axes.set_ylim(bottom=0)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(DOCS / f"images/{name}.png", dpi=110)
-    return f"![Chat throughput against the longest gap on {title}](images/{name}.png)"
+    print(render.format_result(result), end="\n\n", flush=True)
+    if name not in render.block_names(root / render.PERFORMANCE_PAGE):
+        print(f"Not stored: {render.PERFORMANCE_PAGE} has no block {name!r}.", file=sys.stderr)
+        return
+    results.save(root, results.load(root) | {name: result})
+    render.write_pages(root)
+    if name in render.PLOTTED:
+        render.write_plot(root, name, result)
