@@ -9,6 +9,7 @@ class Topic(enum.Enum):
     """A setting names its topic in its annotation. The topics are shown in this order."""
 
     MODEL = "Model"
+    ENGINE = "Engine"
     HARDWARE = "Devices and kernels"
     PARALLELISM = "Parallelism"
     KV_CACHE = "Memory and the KV cache"

@@ -1,10 +1,11 @@
 """The settings of prefill and decode workers, and the sizes that follow from them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pdmesh.config.common import ServingSettings
+from pdmesh.config.engine_args import EngineArgs
 from pdmesh.config.topics import Topic
 from pdmesh.config.values import (
     Count,
@@ -48,9 +49,17 @@ class WorkerSettings(ServingSettings):
     revision: Annotated[str, Topic.MODEL] = ""
     """Only workers with the same label pair, so that new weights can run beside old ones. It does
     not choose a revision on the hub."""
+    engine: Annotated[Literal["pdmesh", "vllm"], Topic.ENGINE] = "pdmesh"
+    """This [engine](engines.md) computes the model."""
+    engine_python: Annotated[Text | None, Topic.ENGINE] = None
+    """The worker runs under this Python interpreter, which must have both pdmesh and the engine
+    installed. By default it runs under pdmesh's own."""
+    engine_args: Annotated[EngineArgs | None, Topic.ENGINE] = None
+    """vLLM gets these further flags, such as `--enforce-eager --quantization fp8`. A recipe may
+    also give them as a list or as a mapping."""
     device: Annotated[Text, Topic.HARDWARE] = "cpu"
-    """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a
-    GPU."""
+    """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a GPU,
+    and is the default for vLLM."""
     dtype: Annotated[FloatType, Topic.MODEL] = "auto"
     """The model computes in this type. `auto` is float32 on a CPU and bfloat16 elsewhere."""
     weight_dtype: Annotated[Literal["auto", "int8"], Topic.MODEL] = "auto"
@@ -88,7 +97,8 @@ class WorkerSettings(ServingSettings):
     """The worker also computes on another worker's cores while that one is
     [idle](running.md#idle-cores)."""
     page_size: Annotated[Count, Topic.KV_CACHE] = 16
-    """A page of the KV cache holds this many tokens."""
+    """A page of the KV cache holds this many tokens. vLLM calls it a block, and has its own
+    default."""
     kv_layout: Annotated[Literal["nhd", "hnd", "vectorized_5d"], Topic.KV_CACHE] = "nhd"
     """A page of the KV cache keeps its elements in this order."""
     kv_cache_dtype: Annotated[Literal[FloatType, "fp8_e4m3"], Topic.KV_CACHE] = "auto"
@@ -211,6 +221,13 @@ class WorkerSettings(ServingSettings):
         if self.speculative_num_draft_tokens:
             limits.append(self.speculative_num_draft_tokens - 1)
         return min(limits, default=DEFAULT_DRAFT_TOKENS[self.speculative_algorithm])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _vllm_finds_its_device(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("engine") == "vllm":
+            return {"device": "auto", **given}
+        return given
 
     @field_validator("speculative_num_steps", "speculative_num_draft_tokens")
     @classmethod

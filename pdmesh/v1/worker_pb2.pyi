@@ -72,6 +72,50 @@ WORKER_STATE_DRAINING: WorkerState.ValueType  # 3
 """Finishing its requests before it exits."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
+class _Feature:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
+    """Not set."""
+    FEATURE_SEED: _Feature.ValueType  # 1
+    """Drawing by seed and position, which a request needs if its client gave a seed and it is not
+    greedy.
+    """
+    FEATURE_PENALTIES: _Feature.ValueType  # 2
+    """Presence and frequency penalties."""
+    FEATURE_LOGIT_BIAS: _Feature.ValueType  # 3
+    """`logit_bias`."""
+    FEATURE_MIN_P: _Feature.ValueType  # 4
+    """`min_p`."""
+    FEATURE_GRAMMAR: _Feature.ValueType  # 5
+    """A grammar, which schemas and forced tool calls become."""
+    FEATURE_LOGPROBS: _Feature.ValueType  # 6
+    """Log-probabilities, of the answer or of the prompt."""
+
+class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
+    """Something that a request may need, and that not every engine can do."""
+
+FEATURE_UNSPECIFIED: Feature.ValueType  # 0
+"""Not set."""
+FEATURE_SEED: Feature.ValueType  # 1
+"""Drawing by seed and position, which a request needs if its client gave a seed and it is not
+greedy.
+"""
+FEATURE_PENALTIES: Feature.ValueType  # 2
+"""Presence and frequency penalties."""
+FEATURE_LOGIT_BIAS: Feature.ValueType  # 3
+"""`logit_bias`."""
+FEATURE_MIN_P: Feature.ValueType  # 4
+"""`min_p`."""
+FEATURE_GRAMMAR: Feature.ValueType  # 5
+"""A grammar, which schemas and forced tool calls become."""
+FEATURE_LOGPROBS: Feature.ValueType  # 6
+"""Log-probabilities, of the answer or of the prompt."""
+Global___Feature: _TypeAlias = Feature  # noqa: Y015
+
 class _Staging:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -617,6 +661,9 @@ class WorkerInfo(_message.Message):
     NUM_REPLICAS_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    ENGINE_VERSION_FIELD_NUMBER: _builtins.int
+    MISSING_FEATURES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The worker's name in logs and status. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -645,6 +692,10 @@ class WorkerInfo(_message.Message):
     """The number of data-parallel replicas. Each is a group of ranks with its own requests and pages."""
     max_running_requests: _builtins.int
     """The maximum number of requests that it runs at once, over all its replicas."""
+    engine: _builtins.str
+    """The engine that computes: "pdmesh" or "vllm". Empty stands for "pdmesh"."""
+    engine_version: _builtins.str
+    """The engine's version, if the engine is not pdmesh's own."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -660,6 +711,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def policy(self) -> Global___TransferPolicy:
         """What it demands of a pairing."""
+
+    @_builtins.property
+    def missing_features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """What the worker can't do. A gateway sends it no request that needs any of these."""
 
     def __init__(
         self,
@@ -681,10 +736,13 @@ class WorkerInfo(_message.Message):
         num_replicas: _builtins.int = ...,
         policy: Global___TransferPolicy | None = ...,
         max_running_requests: _builtins.int = ...,
+        engine: _builtins.str = ...,
+        engine_version: _builtins.str = ...,
+        missing_features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "max_running_requests", b"max_running_requests", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
