@@ -13,11 +13,15 @@ from opentelemetry.trace import Span
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError, invalid
+from pdmesh.sampling.features import needed_features
+from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
 from .admission import Admission
 from .request import NUM_SEEDS, Request
+from .routing.capabilities import UnsupportedError
+from .routing.workers import Features
 from .served_model import ServedModel
 from .streaming.failover import ContextTooShortError, FailoverStream
 from .telemetry import span_attributes
@@ -25,6 +29,7 @@ from .telemetry.timelines import Timeline, Timelines
 from .text.grammar import grammar_of, is_constrained
 from .text.output_parser import THINK, Thinking
 from .text.output_processor import OutputProcessor
+from .unsupported import as_invalid_parameter
 
 MAX_UINT32 = 2**32 - 1
 THINK_LOOKBACK_TOKENS = 2 * len(THINK)
@@ -120,10 +125,12 @@ class ServingPipeline:
     ) -> Outputs:
         """Yields one choice's outputs. The last comes after its worker has been released."""
         model = self._model
-        message = self._decode_request(request, processor, grammar)
+        sampling = _choice_sampling(request, processor.index, grammar)
+        features = needed_features(sampling, request.has_own_seed)
+        message = self._decode_request(request, processor.prompt, sampling)
         timeline.on_tokenized(len(processor.prompt))
         stream = FailoverStream(
-            model.router, self._settings, message, model.vocab_size, span, timeline
+            model.router, self._settings, message, model.vocab_size, span, timeline, features
         )
         try:
             with self._admission.tracking(stream):
@@ -138,35 +145,34 @@ class ServingPipeline:
         except ContextTooShortError:
             if timeline.num_tokens:
                 raise
-            raise self._too_long(request, len(processor.prompt)) from None
+            raise self._too_long(request, len(processor.prompt), features) from None
+        except UnsupportedError as error:
+            raise as_invalid_parameter(error, request) from None
         assert output is not None
         backlog.has_next = False
         timeline.on_finish(output.finish_reason)
         yield output
 
-    def _too_long(self, request: Request, num_prompt_tokens: int) -> RequestError:
-        context = self._model.context_length()
+    def _too_long(
+        self, request: Request, num_prompt_tokens: int, features: Features = frozenset()
+    ) -> RequestError:
+        context = self._model.router.context_length(features)
+        note = self._model.router.scope_note(features)
         if num_prompt_tokens >= context:
             reason = f"its {num_prompt_tokens} tokens leave no room in the context of {context}"
-            return invalid(request.prompt_field, reason)
+            return invalid(request.prompt_field, reason + note)
         if num_prompt_tokens + (request.max_tokens or 1) > context:
             reason = (
                 f"{request.max_tokens} tokens after a prompt of {num_prompt_tokens} exceed the "
                 f"context of {context}"
             )
-            return invalid(request.max_tokens_field, reason)
+            return invalid(request.max_tokens_field, reason + note)
         reason = f"its {num_prompt_tokens} tokens exceed the context of every prefill worker"
-        return invalid(request.prompt_field, reason)
+        return invalid(request.prompt_field, reason + note)
 
     def _decode_request(
-        self, request: Request, processor: OutputProcessor, grammar: str
+        self, request: Request, prompt: Sequence[int], sampling: SamplingParams
     ) -> DecodeGenerateRequest:
-        sampling = replace(
-            request.sampling,
-            seed=(request.sampling.seed + processor.index % request.n) % NUM_SEEDS,
-            grammar=grammar,
-            score_prompt=request.echo and request.sampling.logprobs is not None,
-        )
         eos_ids = set() if request.ignore_eos else self._model.tokenizer.eos_ids
         max_tokens = 0  # The failover stream takes zero for whatever the context leaves.
         if request.max_tokens is not None:
@@ -174,12 +180,21 @@ class ServingPipeline:
             max_tokens = max(1, min(request.max_tokens, MAX_UINT32))
         return DecodeGenerateRequest(
             request_id=request.id,
-            token_ids=processor.prompt,
+            token_ids=prompt,
             sampling=sampling.to_proto(),
             max_tokens=max_tokens,
             stop_token_ids=eos_ids.union(request.stop_token_ids),
             cache_salt=request.cache_salt,
         )
+
+
+def _choice_sampling(request: Request, index: int, grammar: str) -> SamplingParams:
+    return replace(
+        request.sampling,
+        seed=(request.sampling.seed + index % request.n) % NUM_SEEDS,
+        grammar=grammar,
+        score_prompt=request.echo and request.sampling.logprobs is not None,
+    )
 
 
 async def merged(choices: Sequence[Outputs]) -> Outputs:

@@ -77,6 +77,8 @@ class Request:
     model: str | None
     prompts: Sequence[Prompt]
     sampling: SamplingParams
+    has_own_seed: bool = False
+    """Whether the client chose `sampling.seed`. Otherwise the gateway drew it."""
     n: int = 1
     max_tokens: int | None = None
     stop: Sequence[str] = ()

@@ -129,6 +129,7 @@ class GenerateBody(Body):
             id=f"{self.id_prefix}-{uuid.uuid4().hex}",
             model=self.model,
             sampling=sampling,
+            has_own_seed=self.seed is not None,
             n=self.n,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,

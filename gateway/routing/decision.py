@@ -6,13 +6,15 @@ from typing import Self
 from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
-from .workers import Replica
+from .workers import Features, Replica
 
 
 @dataclass
 class RequestHistory:
-    """What has happened to a request, as far as its next attempt depends on that."""
+    """What a request needs and what has happened to it, as far as its next attempt depends."""
 
+    features: Features = frozenset()
+    """Only workers that have all of these features may take any part of the request."""
     answer_token_ids: list[int] = field(default_factory=list)
     fingerprint: ModelFingerprint | None = None
     """This identifies the model that began the answer. No other model may continue it."""

@@ -11,6 +11,7 @@ import numpy as np
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
 from pdmesh.membership.registry import RemoteWorker
+from pdmesh.sampling.features import feature_names
 from pdmesh.v1.decode_pb2 import (
     LOCAL_PREFILL_AUTO,
     LOCAL_PREFILL_FALLBACK,
@@ -18,12 +19,13 @@ from pdmesh.v1.decode_pb2 import (
 )
 from pdmesh.v1.worker_pb2 import WORKER_STATE_DRAINING, WorkerInfo
 
+from .capabilities import find_unsupported
 from .decision import RequestHistory, RoutingDecision
 from .load_table import Array, LoadTable
 from .policies import POLICIES, CostWeights
 from .prefix_index import PrefixIndex, TokenizedPrompt
 from .snapshot import RoutingSnapshot, rows_of
-from .workers import Replica, WorkerState
+from .workers import Features, Replica, WorkerState
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +85,9 @@ class Router:
         """Returns how many requests the decode workers can run at once."""
         return self.snapshot.capacity
 
-    def context_length(self) -> int:
-        """Returns the longest context of a usable decode worker, or 0 if there is none."""
-        return self.snapshot.context_length
+    def context_length(self, features: Features = frozenset()) -> int:
+        """Returns the longest context of a usable decode worker with these features, or else 0."""
+        return self.snapshot.capable_of(features).context_length
 
     # Following the workers.
 
@@ -147,7 +149,7 @@ class Router:
     def why_not_ready(self) -> str | None:
         if not self._expected_have_joined and (reason := self._why_not_joined()):
             return reason
-        return self._why_not_serving()
+        return self._why_not_serving(self.snapshot)
 
     def _why_not_joined(self) -> str | None:
         """A worker has joined when it is paired, so that a refusal comes before readiness."""
@@ -168,8 +170,7 @@ class Router:
             f"{num_decodes} of {settings.expect_decode} decode workers have joined"
         )
 
-    def _why_not_serving(self) -> str | None:
-        snapshot = self.snapshot
+    def _why_not_serving(self, snapshot: RoutingSnapshot) -> str | None:
         if not snapshot.decodes:
             for worker in self.workers.values():
                 if worker.is_decode and worker.mismatch:
@@ -185,7 +186,8 @@ class Router:
         def could_serve(worker: WorkerState) -> bool:
             is_loading = not worker.fingerprint.weights
             may_have_model = is_loading or history.fingerprint in (None, worker.fingerprint)
-            return may_have_model and not worker.mismatch and worker.draining_since is None
+            is_suitable = may_have_model and worker.supports(history.features)
+            return is_suitable and not worker.mismatch and worker.draining_since is None
 
         candidates = [worker for worker in self.workers.values() if could_serve(worker)]
         decodes = [worker for worker in candidates if worker.is_decode]
@@ -200,20 +202,21 @@ class Router:
         self, prompt: TokenizedPrompt, max_new_tokens: int, history: RequestHistory | None = None
     ) -> RoutingDecision | None:
         """Returns None if no worker has the context. `prompt` includes the answer so far."""
-        if reason := self._why_not_serving():
-            raise RequestError(Code.UNAVAILABLE, reason)
         history = history or RequestHistory()
-        snapshot = self.snapshot
+        snapshot = self.snapshot.capable_of(history.features)
+        if reason := self._why_not_serving(snapshot):
+            raise self._refusal(reason, history)
         num_tokens = len(prompt.token_ids)
         # Only the client's own prompt must fit a prefill worker. If the answer so far makes it too
         # long, the decode worker computes it.
         num_original_tokens = num_tokens - len(history.answer_token_ids)
 
-        decode_rows = self._decode_rows(num_original_tokens, num_tokens + max_new_tokens, history)
+        num_total_tokens = num_tokens + max_new_tokens
+        decode_rows = self._decode_rows(snapshot, num_original_tokens, num_total_tokens, history)
         if not len(decode_rows):
             return None
         ranking = _Ranking(
-            penalties=self._penalties(num_original_tokens, history),
+            penalties=self._penalties(snapshot, num_original_tokens, history),
             loads=self._table.loads(),
             cached_tokens=self.prefix_index.cached_tokens(prompt),
             last_turns=self._table.last_turn,
@@ -231,11 +234,31 @@ class Router:
         }
         return RoutingDecision(decode, uncached_tokens, self._local_prefill)
 
+    def _refusal(self, reason: str, history: RequestHistory) -> RequestError:
+        """`reason` says why the usable workers that have the request's features can't serve."""
+        features = history.features
+        # A request that has had a capable worker was valid, even if none is left for it now.
+        if features and not history.tried:
+            workers = self.workers.values()
+            if error := find_unsupported(workers, features, self._allows_local_prefill):
+                return error
+        reason = self._why_not_serving(self.snapshot) or reason + self.scope_note(features)
+        return RequestError(Code.UNAVAILABLE, reason)
+
+    def scope_note(self, features: Features) -> str:
+        """Returns what an error must add if these features have ruled out any usable worker."""
+        if self.snapshot.capable_of(features) is self.snapshot:
+            return ""
+        return f" (counting only workers that support {' and '.join(feature_names(features))})"
+
     def _decode_rows(
-        self, num_prompt_tokens: int, num_total_tokens: int, history: RequestHistory
+        self,
+        snapshot: RoutingSnapshot,
+        num_prompt_tokens: int,
+        num_total_tokens: int,
+        history: RequestHistory,
     ) -> Array:
         """Returns the rows of the decode replicas that can serve the request."""
-        snapshot = self.snapshot
         can_serve = snapshot.context_mask(num_total_tokens)
         if history.fingerprint is not None:
             can_continue = snapshot.model_mask(history.fingerprint)
@@ -249,8 +272,9 @@ class Router:
             can_serve &= snapshot.handoff_mask(num_prompt_tokens)
         return snapshot.decode_rows[can_serve]
 
-    def _penalties(self, num_prompt_tokens: int, history: RequestHistory) -> Array:
-        snapshot = self.snapshot
+    def _penalties(
+        self, snapshot: RoutingSnapshot, num_prompt_tokens: int, history: RequestHistory
+    ) -> Array:
         penalties = np.where(self._table.avoid_until > time.monotonic(), OPEN_BREAKER_PENALTY, 0)
         unpaired_rows = snapshot.decode_rows[snapshot.unpaired_mask(num_prompt_tokens)]
         penalties[unpaired_rows] += UNPAIRED_PENALTY

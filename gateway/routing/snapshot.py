@@ -9,7 +9,7 @@ import numpy as np
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
 from .load_table import Array
-from .workers import Replica, WorkerState
+from .workers import Features, Replica, WorkerState
 
 
 def rows_of(workers: Iterable[WorkerState]) -> Array:
@@ -21,7 +21,7 @@ class RoutingSnapshot:
     """A mask has a boolean for each decode replica, in the order of `decode_rows`."""
 
     def __init__(self, workers: Collection[WorkerState]) -> None:
-        self.decodes = _serving_decodes(workers)
+        self.decodes = [worker for worker in eligible_decodes(workers) if worker.is_usable]
         self.prefills = {
             worker.incarnation: worker
             for worker in workers
@@ -30,9 +30,7 @@ class RoutingSnapshot:
         self.capacity = sum(worker.info.max_running_requests for worker in self.decodes)
         self.context_length = max((worker.context_length for worker in self.decodes), default=0)
         self.replica_at: dict[int, Replica] = {
-            replica.row: replica
-            for worker in (*self.decodes, *self.prefills.values())
-            for replica in worker.replicas
+            replica.row: replica for worker in self._workers() for replica in worker.replicas
         }
         self.decode_rows = rows_of(self.decodes)
         self.fake_mask = self._mask([worker.is_fake for worker in self.decodes])
@@ -47,6 +45,25 @@ class RoutingSnapshot:
         self._unpaired_masks: dict[int, Array] = {}
         self._model_masks: dict[bytes, Array] = {}
         self._prefill_rows: dict[WorkerState, Array] = {}
+        self._capable_snapshots: dict[Features, RoutingSnapshot] = {}
+
+    def capable_of(self, features: Features) -> "RoutingSnapshot":
+        """Returns the snapshot of only those workers that have all of these features."""
+        if not features or features.isdisjoint(self._missing_features):
+            return self
+        scarce = features & self._missing_features
+        if scarce not in self._capable_snapshots:
+            capable = [worker for worker in self._workers() if worker.supports(scarce)]
+            self._capable_snapshots[scarce] = RoutingSnapshot(capable)
+        return self._capable_snapshots[scarce]
+
+    @cached_property
+    def _missing_features(self) -> Features:
+        """At least one usable worker lacks each of these features."""
+        return frozenset().union(*(worker.missing_features for worker in self._workers()))
+
+    def _workers(self) -> list[WorkerState]:
+        return [*self.decodes, *self.prefills.values()]
 
     def _mask(self, value_by_worker: list[bool]) -> Array:
         num_replicas = np.array([len(worker.replicas) for worker in self.decodes], np.intp)
@@ -99,8 +116,8 @@ class RoutingSnapshot:
         return rows[self._context_by_row[rows] >= num_prompt_tokens]
 
 
-def _serving_decodes(workers: Iterable[WorkerState]) -> list[WorkerState]:
+def eligible_decodes(workers: Iterable[WorkerState]) -> list[WorkerState]:
     """Workers with the fake transport serve only where no real one has joined, ready or not."""
     decodes = [worker for worker in workers if worker.is_decode and not worker.mismatch]
     real = [worker for worker in decodes if not worker.is_fake]
-    return [worker for worker in real or decodes if worker.is_usable]
+    return real or decodes

@@ -9,6 +9,7 @@ from pdmesh.rpc.breaker import Breaker
 from pdmesh.v1.worker_pb2 import (
     ROLE_DECODE,
     WORKER_STATE_READY,
+    Feature,
     ModelFingerprint,
     WorkerInfo,
     WorkerStatus,
@@ -16,6 +17,8 @@ from pdmesh.v1.worker_pb2 import (
 
 from ..streaming.token_stream import SharedStreamReader
 from .load_table import LoadTable
+
+Features = frozenset[Feature.ValueType]
 
 
 class Replica:
@@ -71,6 +74,7 @@ class WorkerState:
         self.agreed_prefills: frozenset[str] = frozenset()
         """The prefill incarnations that this decode worker can read from."""
         self.context_length = 0
+        self.missing_features: Features = frozenset()
         self.is_fake = False
         self.is_usable = False
         self._copied_version: object = None
@@ -88,12 +92,20 @@ class WorkerState:
         return self.info.id
 
     @property
+    def engine(self) -> str:
+        """A record that names no engine comes from a release that had only pdmesh's own."""
+        return self.info.engine or "pdmesh"
+
+    @property
     def fingerprint(self) -> ModelFingerprint:
         return self.info.fingerprint
 
     @property
     def page_size(self) -> int:
         return self.info.geometries[0].page_size
+
+    def supports(self, features: Features) -> bool:
+        return self.missing_features.isdisjoint(features)
 
     def shared_stream(self) -> SharedStreamReader:
         """Returns the worker's shared stream, after opening a new one if none is open."""
@@ -138,6 +150,7 @@ class WorkerState:
             if pairing.transport and not pairing.error
         )
         self.context_length = info.context_length
+        self.missing_features = frozenset(info.missing_features)
         self.is_fake = is_fake(info)
         is_ready = self.status.state == WORKER_STATE_READY and not self.mismatch
         # Only decode workers need to reach a prefill worker, and they report on that.

@@ -44,6 +44,7 @@ def read_request(message: pb.GenerateRequest) -> Request:
             repetition_penalty=message.repetition_penalty or 1.0,
             logit_bias=dict(message.logit_bias),
         ),
+        has_own_seed=message.HasField("seed"),
         n=message.n or 1,
         max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
         stop=list(message.stop),

@@ -31,7 +31,7 @@ from pdmesh.v1.sampling_pb2 import (
 from ..routing.decision import RequestHistory, RoutingDecision
 from ..routing.prefix_index import TokenizedPrompt
 from ..routing.router import Router
-from ..routing.workers import WorkerState
+from ..routing.workers import Features, WorkerState
 from ..telemetry.timelines import Timeline
 from .token_stream import TokenInbox
 
@@ -97,6 +97,7 @@ class FailoverStream:
         vocab_size: int,
         span: Span,
         timeline: Timeline,
+        features: Features = frozenset(),
     ) -> None:
         """A `max_tokens` of zero in the request stands for what the context leaves."""
         self._router = router
@@ -105,7 +106,7 @@ class FailoverStream:
         self._vocab_size = vocab_size
         self._span = span
         self._timeline = timeline
-        self._history = RequestHistory()
+        self._history = RequestHistory(features)
         self._cached_tokens = 0
         self._backoff = Backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         self._give_up_at: float | None = None

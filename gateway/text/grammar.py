@@ -21,10 +21,16 @@ def is_constrained(request: Request) -> bool:
     return request.json_schema is not None or tools.is_forced or is_strict
 
 
+def grammar_field(request: Request) -> str:
+    """Returns the name of the parameter that a constrained request's grammar comes from."""
+    is_from_tools = request.json_schema is None or request.tools.is_forced
+    return "tools" if is_from_tools else request.schema_field
+
+
 def grammar_of(request: Request, thinking: Thinking, grammars: Grammars) -> str:
     """Returns a grammar in Lark syntax. It blocks while compiling, which checks the grammar."""
     tools = request.tools
-    field = "tools" if request.json_schema is None or tools.is_forced else request.schema_field
+    field = grammar_field(request)
     if request.ignore_eos:
         raise invalid("ignore_eos", f"it can't be used with {field}, which decides where text ends")
     try:

@@ -5,16 +5,27 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from pdmesh.gateway.routing.decision import RequestHistory
 from pdmesh.gateway.routing.prefix_index import TokenizedPrompt
 from pdmesh.gateway.routing.router import Router
 
 from pdmesh.config.settings import GatewaySettings
-from pdmesh.errors import RequestError
+from pdmesh.errors import Code, RequestError
 from pdmesh.kv.keys import extend_keys
 from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.breaker import FAILURES_TO_OPEN
 from pdmesh.rpc.credentials import ClusterCredentials
-from pdmesh.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, WORKER_STATE_READY, WorkerRecord
+from pdmesh.v1.worker_pb2 import (
+    FEATURE_GRAMMAR,
+    FEATURE_MIN_P,
+    FEATURE_SEED,
+    ROLE_DECODE,
+    ROLE_PREFILL,
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    WORKER_STATE_STARTING,
+    WorkerRecord,
+)
 
 KEYS = extend_keys([], range(480), 30, 16, "")
 
@@ -23,7 +34,7 @@ def router_with(**settings):
     return Router(GatewaySettings(model="m", **settings), "digest")
 
 
-def join(router, name, agreed=(), active=0, **info):
+def join(router, name, agreed=(), active=0, state=WORKER_STATE_READY, **info):
     """Adds or updates a worker. A name that begins with d is a decode worker's."""
     role = ROLE_DECODE if name[0] == "d" else ROLE_PREFILL
     defaults = {
@@ -34,7 +45,7 @@ def join(router, name, agreed=(), active=0, **info):
     }
     pairings = [{"prefill_incarnation": prefill, "transport": "grpc"} for prefill in agreed]
     status = {
-        "state": WORKER_STATE_READY,
+        "state": state,
         "epoch": len(pairings),
         "pairings": pairings,
         "replicas": [{"requests_active": active}],
@@ -186,6 +197,22 @@ def test_a_page_that_one_replica_evicts_stays_indexed_for_the_others():
     assert (found[d0.row], found[d1.row], found.sum()) == (160, 80, 240)
 
 
+def test_cache_aware_routing_looks_a_prompt_up_in_each_workers_own_page_size():
+    router = router_with(routing_policy="cache_aware")
+    page_sizes = {"p16": 16, "p32": 32, "p128": 128, "d16": 16, "d32": 32, "d128": 128}
+    for name, page_size in page_sizes.items():
+        join(router, name, ["p16", "p32", "p128"], geometries=[{"page_size": page_size}])
+        num_cached_tokens = 100 if name == "d16" else 250
+        keys = extend_keys([], range(500), num_cached_tokens // page_size, page_size, "")
+        router.prefix_index.update(router.workers[name].replicas[0], keys)
+    decision = router.route(prompt(500), 1)
+    assert names(decision) == ["d32", "p16", "p32", "p128"]
+    assert [500 - choice.uncached_tokens for choice in decision.prefill_choices] == [240, 224, 128]
+    router.prefix_index.forget(router.workers["d32"])
+    assert names(router.route(prompt(500), 1))[:3] == ["d128", "p16", "p32"]
+    assert names(router.route(prompt(127), 1))[0] == "d16"
+
+
 def test_a_lost_workers_row_is_reused_only_once_its_requests_have_ended():
     router = router_with()
     join(router, "d0")
@@ -210,3 +237,76 @@ def test_a_worker_that_keeps_failing_is_the_last_choice_until_it_succeeds():
     assert names(router.route(prompt(1), 1)) == ["d1"]
     router.workers["d0"].on_success()
     assert names(router.route(prompt(1), 1)) == ["d0"]
+
+
+def route_needing(router, *features, **history):
+    return router.route(prompt(1), 1, RequestHistory(frozenset(features), **history))
+
+
+def refusal(router, *features, **history):
+    with pytest.raises(RequestError) as raised:
+        route_needing(router, *features, **history)
+    return raised.value
+
+
+def test_a_request_goes_only_to_workers_that_have_its_features_even_if_it_has_tried_them():
+    router = router_with(local_prefill="never")
+    join(router, "p-lacks", missing_features=[FEATURE_SEED])
+    join(router, "p-full")
+    join(router, "d-lacks", ["p-lacks", "p-full"], missing_features=[FEATURE_SEED])
+    join(router, "d-full", ["p-lacks", "p-full"], active=50)
+    assert names(route_needing(router, FEATURE_SEED)) == ["d-full", "p-full"]
+    tried = {"d-full", "p-full"}
+    assert names(route_needing(router, FEATURE_SEED, tried=tried)) == ["d-full", "p-full"]
+    for features in ([], [FEATURE_MIN_P]):
+        assert set(names(route_needing(router, *features))) == {"d-lacks", "p-lacks", "p-full"}
+
+
+def test_a_decode_worker_is_preferred_if_its_prefill_worker_has_the_feature_too():
+    router = router_with()
+    join(router, "p-lacks", missing_features=[FEATURE_SEED])
+    join(router, "p-full")
+    join(router, "d0", ["p-lacks"])
+    join(router, "d1", ["p-full"], active=50)
+    assert names(route_needing(router, FEATURE_SEED)) == ["d1", "p-full"]
+
+
+def test_a_feature_that_only_prefill_workers_lack_needs_local_prefill():
+    never = router_with(local_prefill="never")
+    fallback = router_with()
+    for router in (never, fallback):
+        join(router, "p0", missing_features=[FEATURE_SEED])
+        join(router, "d0", ["p0"])
+    decision = route_needing(fallback, FEATURE_SEED)
+    assert names(decision) == ["d0"]
+    assert decision.local_prefill
+    error = refusal(never, FEATURE_SEED)
+    assert error.code is Code.INVALID
+    assert "no prefill worker" in str(error)
+    assert "local_prefill is never" in str(error)
+    never.on_worker("p0", None)
+    assert refusal(never, FEATURE_SEED).code is Code.UNAVAILABLE
+
+
+@pytest.mark.parametrize("state", [WORKER_STATE_STARTING, WORKER_STATE_DRAINING])
+def test_a_feature_is_unavailable_and_not_invalid_while_its_only_worker_is_not_ready(state):
+    router = router_with()
+    assert refusal(router, FEATURE_SEED).code is Code.UNAVAILABLE
+    join(router, "d-lacks", missing_features=[FEATURE_SEED])
+    join(router, "d-other-model", served_model_name="other")
+    join(router, "d-fake", transports=["fake"])
+    assert refusal(router, FEATURE_SEED).code is Code.INVALID
+    join(router, "d-full", state=state)
+    error = refusal(router, FEATURE_SEED)
+    assert error.code is Code.UNAVAILABLE
+    assert "only workers that support seed" in str(error)
+
+
+def test_a_request_that_has_lost_its_last_capable_worker_does_not_wait_for_the_others():
+    router = router_with()
+    join(router, "d-lacks", missing_features=[FEATURE_GRAMMAR])
+    assert refusal(router, FEATURE_GRAMMAR, tried={"d-gone"}).code is Code.UNAVAILABLE
+    history = RequestHistory(frozenset({FEATURE_GRAMMAR}))
+    assert not router.may_recover(history)
+    join(router, "d-new", state=WORKER_STATE_STARTING)
+    assert router.may_recover(history)
