@@ -16,6 +16,8 @@ from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
 from pdmesh.errors import StartupError
 
 REFRESH_S = 1.0
+PIPE_WIDTH = 1000
+"""A program that reads the output gets whole lines, with no cell cut short."""
 
 
 def status(
@@ -32,6 +34,8 @@ def status(
     """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""
     gateway = GatewayClient(url, admin_api_key)
     console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
     if [watch, wait, as_json].count(True) > 1:
         raise StartupError("give only one of --watch, --wait and --json")
     if wait:
@@ -49,7 +53,7 @@ def status(
         if as_json:
             print(json.dumps(mesh, indent=2))
         else:
-            console.print(mesh_view(mesh, why_not_ready))
+            console.print(mesh_view(mesh, why_not_ready, console.width))
         return 1 if why_not_ready else 0
 
     raise typer.Exit(asyncio.run(show()))
@@ -75,7 +79,7 @@ async def _watch(gateway: GatewayClient, console: Console) -> None:
             recent = await gateway.get("/requests")
         except GatewayError as error:
             return Text(str(error))
-        return mesh_view(mesh, await gateway.why_not_ready(), recent["requests"])
+        return mesh_view(mesh, await gateway.why_not_ready(), console.width, recent["requests"])
 
     async with gateway:
         with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:

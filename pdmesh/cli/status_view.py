@@ -9,7 +9,19 @@ from rich.text import Text
 
 from pdmesh.client.gateway import Json
 
-COLUMNS = ["worker", "state", "address", "active", "pages", "cached", "prefilled", "KV read"]
+COLUMNS = [
+    "worker",
+    "state",
+    "address",
+    "active",
+    "pages",
+    "cached",
+    "prefilled",
+    "KV read",
+    "engine",
+]
+ROOMY_WIDTH = 100
+"""In a narrower terminal, the columns stand closer together so that no address is cut short."""
 SHOWN_REQUESTS = 10
 WATERFALL_WIDTH = 28
 # Each stage has a letter and a colour. Where stages overlap, the one listed later is shown.
@@ -28,9 +40,9 @@ def _plain(text: str) -> Text:
 
 
 def mesh_view(
-    mesh: Json, why_not_ready: str | None, requests: Sequence[Json] = ()
+    mesh: Json, why_not_ready: str | None, width: int, requests: Sequence[Json] = ()
 ) -> RenderableType:
-    table = Table(*COLUMNS, box=None, pad_edge=False)
+    table = Table(*COLUMNS, box=None, pad_edge=False, collapse_padding=width < ROOMY_WIDTH)
     for worker in mesh["workers"]:
         cells = [
             *(worker[name] for name in ("id", "state", "address", "requests_active")),
@@ -38,6 +50,7 @@ def mesh_view(
             worker["pages_cached"],
             worker["prompt_tokens_computed"],
             filesize.decimal(worker["kv_bytes_received"]) if worker["role"] == "decode" else "",
+            worker.get("engine", "pdmesh"),  # Older gateways report no engine.
         ]
         table.add_row(*(_plain(str(cell)) for cell in cells))
     notes = [_plain(note) for worker in mesh["workers"] for note in _notes(worker)]
@@ -58,6 +71,10 @@ def mesh_view(
 
 def _notes(worker: Json) -> Iterator[str]:
     name = worker["id"]
+    if version := worker.get("engine_version"):
+        yield f"{name} runs {worker['engine']} {version}"
+    if missing := worker.get("missing_features"):
+        yield f"{name} gets no requests that need: {', '.join(missing)}"
     for pair in worker["pairings"]:
         agreed = pair["transport"] and f"{pair['transport']}, {pair['terms']}"
         detail = pair["reason"] or agreed or "handshake under way"

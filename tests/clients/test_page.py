@@ -47,6 +47,7 @@ def test_the_page_shows_only_what_the_api_key_authorises(page):
     assert "decode-0" not in page.content()
     enter_key(page, "admin-key")
     expect(page.locator(".worker b")).to_have_text(["prefill-0", "decode-0"])
+    expect(page.locator(".engine")).to_have_text(["engine pdmesh"] * 2)
     expect(page.locator("#pairs td")).to_have_text(
         ["prefill-0", "decode-0", "agreed", "grpc: direct"]
     )
@@ -97,6 +98,7 @@ def test_the_page_renders_markup_from_a_model_or_a_worker_as_text(page):
         mesh = reply.json() | {"model": MARKUP}
         for worker in mesh["workers"]:
             worker |= {"id": MARKUP, "revision": MARKUP}
+            worker |= {"engine": "vllm", "engine_version": MARKUP, "missing_features": ["seed"]}
             worker["pairings"] = [pair | {"reason": MARKUP} for pair in worker["pairings"]]
         route.fulfill(json=mesh)
 
@@ -110,6 +112,7 @@ def test_the_page_renders_markup_from_a_model_or_a_worker_as_text(page):
     say(page, "hello")
     expect(page.locator(".assistant")).to_have_text(MARKUP * 3)
     expect(page.locator("#pairs td").last).to_have_text(MARKUP)
+    expect(page.locator(".engine").last).to_have_text(f"engine vllm {MARKUP}, without seed")
     assert page.locator("img").count() == 0
     assert page.evaluate("window.ran") is None
     page.unroute_all(behavior="ignoreErrors")

@@ -47,6 +47,12 @@ function poolView(pool) {
   return [element("div", "pool", ...parts), element("div", "faint", text + held)];
 }
 
+function engineView(worker) {
+  const name = `${worker.engine} ${worker.engine_version}`.trim();
+  const lacks = worker.missing_features.length ? `, without ${worker.missing_features.join(", ")}` : "";
+  return element("div", "faint engine", `engine ${name}${lacks}`);
+}
+
 function workerView(worker) {
   const shape = worker.page_size
     ? `pages of ${worker.page_size}, ${worker.kv_layout}, ${worker.kv_cache_dtype}, ` +
@@ -56,6 +62,7 @@ function workerView(worker) {
     "div",
     "worker",
     element("div", "", element("b", "", worker.id), badge(worker.state, worker.state === "ready")),
+    engineView(worker),
     element("div", "faint", shape + (worker.revision && `, revision ${worker.revision}`)),
     element("div", "", `${worker.requests_active} requests, ${worker.requests_waiting} of them waiting`),
     ...worker.pools.flatMap(poolView),
