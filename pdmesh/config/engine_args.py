@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -12,27 +13,45 @@ def to_words(options: Mapping[str, Any]) -> list[str]:
     """Spells options as flags. True is a bare flag, and false is its `--no-` form."""
     words = []
     for key, value in options.items():
-        name = str(key).removeprefix("--").replace("_", "-")
-        if value is True or value is None:
-            words.append(f"--{name}")
+        # What follows a dot is a key within the flag's JSON value, and keeps its underscores.
+        name, dot, inner_key = str(key).partition(".")
+        flag = name.replace("_", "-") if name.startswith("-") else f"--{name.replace('_', '-')}"
+        if dot:
+            words += [f"{flag}.{inner_key}", _to_word(value)]
+        elif value is True or value is None:
+            words.append(flag)
         elif value is False:
-            words.append(f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}")
+            words.append(_negated(flag))
         elif isinstance(value, list):
-            words += [f"--{name}", *map(_to_word, value)]
+            words += [flag, *map(_to_word, value)]
         else:
-            words += [f"--{name}", _to_word(value)]
+            words += [flag, _to_word(value)]
     return words
+
+
+def _negated(flag: str) -> str:
+    name = flag.lstrip("-")
+    return f"--{name.removeprefix('no-')}" if name.startswith("no-") else f"--no-{name}"
 
 
 def _to_word(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def flags_in(engine_args: str | None) -> list[str]:
-    """Returns the flags without their values, with dashes for underscores as vLLM reads them."""
-    words = shlex.split(engine_args or "")
-    names = (word.partition("=")[0].partition(".")[0] for word in words if word.startswith("-"))
-    return [name.replace("_", "-") for name in names if name.lstrip("-")[:1].isalpha()]
+def flags_in(engine_args: str | None) -> dict[str, str | None]:
+    """Returns each flag with its first value, and with dashes for underscores as vLLM reads it."""
+    flags: dict[str, str | None] = {}
+    for word, following in pairwise([*shlex.split(engine_args or ""), ""]):
+        if _is_flag(word):
+            name, equals, value = word.partition("=")
+            if not (equals or _is_flag(following)):
+                value = following
+            flags[name.partition(".")[0].replace("_", "-")] = value or None
+    return flags
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word.lstrip("-")[:1].isalpha()
 
 
 def _to_line(value: object) -> object:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pdmesh.config import vllm
 from pdmesh.config.settings import DecodeSettings, PrefillSettings, Settings, WorkerSettings
 
 S = TypeVar("S", bound=Settings)
@@ -45,7 +46,7 @@ class NoEffect:
     reason: str
     remedy: str = "remove it"
     is_for_other_roles: bool = False
-    """The setting has its effect on another role, and on this role it never has one."""
+    """The setting has its effect on another role or engine, and on this one it never has any."""
 
 
 def find(settings: Settings) -> list[NoEffect]:
@@ -65,7 +66,7 @@ def is_asked_for(settings: Settings, name: str) -> bool:
 
 
 def without_other_roles_settings(settings: S) -> S:
-    """Returns the settings as if those that only other roles use had not been given."""
+    """Returns the settings as if those that only other roles or engines use were not given."""
     names = {unused.setting for unused in find(settings) if unused.is_for_other_roles}
     return type(settings).model_validate(settings.model_dump(exclude_unset=True, exclude=names))
 
@@ -74,6 +75,8 @@ def _candidates(settings: Settings) -> Iterator[NoEffect]:
     """Yields the settings that would have no effect, whether or not they were given."""
     if not settings.cluster_tls_cert:
         yield NoEffect("cluster_tls_name", "the mesh uses no TLS", "set cluster_tls_cert too")
+    if isinstance(settings, WorkerSettings):
+        yield from _of_other_engines(settings)
     if isinstance(settings, PrefillSettings):
         for name, reason in UNUSED_BY_PREFILL.items():
             yield NoEffect(name, reason, "set it on decode", is_for_other_roles=True)
@@ -81,6 +84,15 @@ def _candidates(settings: Settings) -> Iterator[NoEffect]:
         yield from _of_workers(settings)
     if isinstance(settings, DecodeSettings):
         yield from _of_decode(settings)
+
+
+def _of_other_engines(settings: WorkerSettings) -> Iterator[NoEffect]:
+    if settings.engine == "vllm":
+        for name, reason in vllm.UNUSED.items():
+            yield NoEffect(name, reason, is_for_other_roles=True)
+    else:
+        reason = "pdmesh's own engine takes no flags"
+        yield NoEffect("engine_args", reason, "set engine to vllm", is_for_other_roles=True)
 
 
 def _of_workers(settings: WorkerSettings) -> Iterator[NoEffect]:

@@ -42,7 +42,7 @@ in a table is SGLang's, and works in all three ways. Each setting is also a key 
 [recipe](recipes.md). [Flags of vLLM and SGLang](flags.md) gives the settings that match theirs.
 
 A setting that can have no effect, such as `prefill.heartbeat_s`, is accepted with a warning that
-gives the reason. A value for all workers, or in a variable, gets no warning if any role uses it.
+gives the reason. A value for all workers, or in a variable, gets no warning if any worker uses it.
 """
 TABLE_HEAD = "| Setting | Roles | Default | Meaning |\n|---|---|---|---|\n"
 

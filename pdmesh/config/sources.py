@@ -99,8 +99,19 @@ def _parser(kind: type[BaseModel], command: str) -> _Parser:
     return parser
 
 
+def _with_engine_args_joined(argv: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--engine-args --enforce-eager` for a flag of pdmesh's."""
+    joined: list[str] = []
+    for word in argv:
+        if joined and joined[-1] == flag("engine_args"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def from_flags(kind: type[S], command: str, argv: Sequence[str], environ: Mapping[str, str]) -> S:
-    given, unknown = _parser(kind, command).parse_known_args(argv)
+    given, unknown = _parser(kind, command).parse_known_args(_with_engine_args_joined(argv))
     if unknown:
         name = unknown[0].partition("=")[0]
         raise StartupError(f"unknown flag {name}{_suggest(name, map(flag, kind.model_fields))}")

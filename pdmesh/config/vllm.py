@@ -19,7 +19,60 @@ FLAGS = {
 }
 """Each of these settings gives its value, as it is, to one flag of vLLM's."""
 
-SETTINGS_OF_SHORT_FLAGS = {"-tp": "tensor_parallel_size", "-dp": "data_parallel_size"}
+DERIVED_FLAGS = {
+    "cuda_graphs": ("--enforce-eager",),
+    "expert_parallel_size": ("--enable-expert-parallel",),
+    "max_total_tokens": ("--num-gpu-blocks-override", "--kv-cache-memory-bytes"),
+    "speculative_algorithm": (
+        "--speculative-config",
+        "--spec-method",
+        "--spec-model",
+        "--spec-tokens",
+    ),
+}
+"""Each of these settings decides what these flags would, in other terms."""
+
+LONG_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-pp": "--pipeline-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-sc": "--speculative-config",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
+    "-dpn": "--data-parallel-rank",
+    "-dpr": "--data-parallel-start-rank",
+    "-dpl": "--data-parallel-size-local",
+    "-dpb": "--data-parallel-backend",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpe": "--data-parallel-external-lb",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "--device-memory-utilization": "--gpu-memory-utilization",
+}
+"""vLLM's other spellings of the flags in this module's tables."""
+
+UNSUPPORTED_PARALLELISM = {
+    "--pipeline-parallel-size": "pipeline parallelism",
+    "--decode-context-parallel-size": "context parallelism",
+    "--prefill-context-parallel-size": "context parallelism",
+}
+"""A handoff can't describe KV that is split in these ways, so each of these sizes must be 1."""
+
+MULTI_NODE_FLAGS: dict[str, tuple[str, ...]] = {
+    "--nnodes": ("1",),
+    "--node-rank": ("0",),
+    "--distributed-executor-backend": ("mp", "uni"),
+    "--data-parallel-backend": ("mp",),
+    "--data-parallel-rank": (),
+    "--data-parallel-start-rank": (),
+    "--data-parallel-size-local": (),
+    "--data-parallel-hybrid-lb": (),
+    "--data-parallel-external-lb": (),
+    "--data-parallel-multi-port-external-lb": (),
+}
+"""With any value but those listed, a flag takes ranks out of the worker's own child processes."""
 
 READ_BY_THE_MESH = (
     "model",

@@ -1,6 +1,7 @@
 """The settings of prefill and decode workers, and the sizes that follow from them."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -35,6 +36,11 @@ SLOTS_WITH_CHECKPOINTS = 3
 
 def _divide_up(total: int, parts: int) -> int:
     return (total + parts - 1) // parts
+
+
+def _is_builtin(known: ValidationInfo) -> bool:
+    """vLLM's limits differ from the built-in engine's, and the recipe rules check those."""
+    return known.data.get("engine") != "vllm"
 
 
 class WorkerSettings(ServingSettings):
@@ -83,10 +89,10 @@ class WorkerSettings(ServingSettings):
     themselves, instead of each having them in full."""
     expert_parallel_size: Annotated[Ranks, Topic.PARALLELISM] = 1
     """The experts are divided into this many sets. Each set is split over its share of the
-    `tensor_parallel_size` ranks."""
+    `tensor_parallel_size` ranks. For vLLM it is 1 or the number of all the worker's ranks."""
     ranks_per_node: Annotated[Ranks | None, Topic.PARALLELISM] = None
     """Under Ray, a node runs at most this many of the worker's ranks. By default it runs one for
-    each of its GPUs."""
+    each of its GPUs. A vLLM worker stays on one node."""
     cpus: Annotated[CpuList | None, Topic.HARDWARE] = None
     """The worker is pinned to these CPUs, such as `0-3,8` (Linux only). By default it may use
     any."""
@@ -202,6 +208,10 @@ class WorkerSettings(ServingSettings):
     def num_nodes(self) -> int:
         return _divide_up(self.num_ranks, self.ranks_on_a_node)
 
+    @property
+    def is_profiled(self) -> bool:
+        return self.engine == "pdmesh" and self.profile_steps is not None
+
     def per_replica(self, limit: int) -> int:
         """Returns one replica's share of a limit that was set for the worker."""
         return _divide_up(limit, self.data_parallel_size) if self.enable_dp_attention else limit
@@ -222,12 +232,14 @@ class WorkerSettings(ServingSettings):
             limits.append(self.speculative_num_draft_tokens - 1)
         return min(limits, default=DEFAULT_DRAFT_TOKENS[self.speculative_algorithm])
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _vllm_finds_its_device(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("engine") == "vllm":
-            return {"device": "auto", **given}
-        return given
+    def _vllm_finds_its_device(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(given, dict) or given.get("engine") != "vllm" or "device" in given:
+            return validate(given)
+        settings = validate({**given, "device": "auto"})
+        settings.model_fields_set.discard("device")  # A default doesn't count as given.
+        return settings
 
     @field_validator("speculative_num_steps", "speculative_num_draft_tokens")
     @classmethod
@@ -240,7 +252,7 @@ class WorkerSettings(ServingSettings):
     @classmethod
     def _expert_sets_divide_ranks(cls, sets: int, known: ValidationInfo) -> int:
         ranks = known.data.get("tensor_parallel_size", sets)
-        if ranks % sets:
+        if _is_builtin(known) and ranks % sets:
             raise ValueError(f"it must divide --tensor-parallel-size {ranks}")
         return sets
 
@@ -249,7 +261,7 @@ class WorkerSettings(ServingSettings):
     def _replicas_divide_ranks(cls, enabled: bool, known: ValidationInfo) -> bool:
         ranks = known.data.get("tensor_parallel_size", 1)
         replicas = known.data.get("data_parallel_size", 1)
-        if enabled and ranks % replicas:
+        if enabled and _is_builtin(known) and ranks % replicas:
             raise ValueError(
                 f"--data-parallel-size {replicas} must then divide --tensor-parallel-size {ranks}"
             )
@@ -305,6 +317,7 @@ class DecodeSettings(WorkerSettings):
     @field_validator("overlap_scheduling")
     @classmethod
     def _not_speculating(cls, overlaps: bool | None, known: ValidationInfo) -> bool | None:
-        if overlaps and known.data.get("speculative_algorithm", "none") != "none":
+        speculates = known.data.get("speculative_algorithm", "none") != "none"
+        if overlaps and speculates and _is_builtin(known):
             raise ValueError("with speculative_algorithm, a step depends on the one before it")
         return overlaps

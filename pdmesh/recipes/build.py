@@ -80,6 +80,18 @@ def _of_kind(keys: Keys, kind: type[BaseModel]) -> Keys:
     return {name: node for name, node in keys.items() if name in kind.model_fields}
 
 
+def _engine_options(mapping: Node) -> dict[str, object]:
+    """A switch becomes a boolean, and a mapping keeps its types. Other values stay text."""
+    options: dict[str, object] = {}
+    for node in mapping.entries.values():
+        if isinstance(node.value, str):
+            is_switch = node.value.lower() in ("true", "false")
+            options[node.key] = node.is_on if is_switch else node.value
+        else:
+            options[node.key] = node.as_json()
+    return options
+
+
 @dataclass(frozen=True)
 class _GroupNode:
     role: str
@@ -185,6 +197,8 @@ class _Builder:
     def _typed(self, kind: type[M], given: Keys, path: str, at: Node) -> M | None:
         self._lines |= {f"{path}.{name}": node.line for name, node in given.items()}
         values = {name: node.plain() for name, node in given.items()}
+        if isinstance(values.get("engine_args"), dict):
+            values["engine_args"] = _engine_options(given["engine_args"])
         if issubclass(kind, ClusterSettings):
             values = from_environment(kind, self._environ) | values
         try:
@@ -199,7 +213,8 @@ class _Builder:
         node = section.get(*keys)
         reason = problem["msg"].removeprefix("Value error, ")
         # The validators name flags, and a recipe has keys.
-        reason = re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), reason)
+        if keys != ["engine_args"]:
+            reason = re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), reason)
         is_shown = keys and isinstance(node.value, str) and keys[0] not in SECRETS
         verdict = f"is {node.value!r}" if is_shown else "is not valid"
         rule = "parallel-sizes" if "must" in reason and "divide" in reason else "bad-value"

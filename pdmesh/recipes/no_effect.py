@@ -35,7 +35,7 @@ def in_worker_started_by_hand(
     """Every role reads the same variables, so one that is meant for other roles is no mistake."""
     variables = set_variables(type(settings), environ)
     found = no_effect.find(settings)
-    is_nsys = settings.profile_steps and settings.profiler == "nsys"
+    is_nsys = settings.is_profiled and settings.profiler == "nsys"
     if is_nsys and no_effect.is_asked_for(settings, "profile_dir"):
         reason = "the `nsys profile` command writes the profile"
         found.append(NoEffect("profile_dir", reason, "give that command --output"))

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import combinations, product
 
+from pdmesh.config import vllm
 from pdmesh.config.no_effect import find as find_no_effect
 from pdmesh.config.settings import Settings, WorkerSettings
-from pdmesh.recipes import no_effect
+from pdmesh.recipes import no_effect, vllm_rules
 from pdmesh.recipes.findings import Finding
 from pdmesh.recipes.recipe import Group, Recipe
 
@@ -42,8 +43,12 @@ def check_lone_worker(recipe: Recipe, group: Group) -> Iterator[Finding]:
 
 
 def _group(recipe: Recipe, group: Group) -> Iterator[Finding]:
-    for rule in (_fake_transport, _recurrent_states, _whole_nodes, _transport_variables):
-        yield from rule(recipe, group)
+    if group.settings.engine == "vllm":
+        yield from vllm_rules.check(recipe, group)
+    else:
+        for rule in (_fake_transport, _recurrent_states, _whole_nodes):
+            yield from rule(recipe, group)
+    yield from _transport_variables(recipe, group)
     yield from _timeouts(recipe, group.name, group.settings)
 
 
@@ -166,7 +171,10 @@ def _pairs(recipe: Recipe) -> Iterator[Finding]:
             yield Finding.warning("fake-decode", line, message, "remove the prefill workers")
         else:
             yield from _pair_transports(recipe, prefill, decode)
-            yield from _pair_staging(recipe, prefill, decode)
+            if "vllm" in (prefill.settings.engine, decode.settings.engine):
+                yield from vllm_rules.check_pair(recipe, prefill, decode)
+            else:
+                yield from _pair_staging(recipe, prefill, decode)
     needs_prefill = recipe.gateway.local_prefill == "never" and not recipe.is_fake
     if needs_prefill and not recipe.of_role("prefill"):
         message = "with no prefill workers and local_prefill never, nothing can be served"
@@ -207,7 +215,7 @@ def _gpus(recipe: Recipe) -> Iterator[Finding]:
         yield Finding.error("parallel-sizes", recipe.line("resources.nodes"), message, remedy)
     for group in recipe.groups:
         ranks = group.settings.num_ranks
-        if ranks > per_node and ranks % per_node:
+        if group.settings.engine == "pdmesh" and ranks > per_node and ranks % per_node:
             message = f"{group.name}'s {ranks} ranks fill no whole number of {per_node}-GPU nodes"
             remedy = f"make them a multiple of {per_node}"
             line = recipe.line_of(group, "tensor_parallel_size")
@@ -273,3 +281,9 @@ def _profiling(recipe: Recipe) -> Iterator[Finding]:
         message = "profiling must give steps, and only for roles that the recipe has"
         remedy = f"give them for {' or '.join(sorted(roles))}"
         yield Finding.error("bad-value", recipe.line("profiling"), message, remedy)
+    for role in sorted(profiled):
+        groups = recipe.of_role("prefill" if role == "prefill" else "decode")
+        if {group.settings.engine for group in groups} == {"vllm"}:
+            message = f"profiling.{role} has no effect: {vllm.UNUSED['profile_steps']}"
+            line = recipe.line(f"profiling.{role}")
+            yield Finding.warning("no-effect", line, message, "remove it")

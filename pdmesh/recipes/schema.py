@@ -58,6 +58,8 @@ def _properties(kind: type[BaseModel], definitions: Json) -> Json:
             "description": description(kind.model_fields[name]),
             "anyOf": [*_alternatives(field_schema), _ref("spelled")],
         }
+        if name == "engine_args":
+            value["anyOf"] = [{"type": ["string", "array", "object", "null"]}]
         key = name if definitions.get(name, value) == value else f"{kind.__name__}.{name}"
         definitions[key] = value
         for spelling in spellings(name):

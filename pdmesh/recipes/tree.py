@@ -5,6 +5,8 @@ neither a revision of 1.10 nor a time of 4:00:00 becomes a number.
 """
 
 import itertools
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -17,6 +19,8 @@ from pdmesh.recipes.findings import UnreadableError
 MAX_NODES = 200_000
 MAX_DEPTH = 32
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 Value: TypeAlias = "str | list[Node] | dict[str, Node] | None"
 
@@ -27,6 +31,7 @@ class Node:
     line: int = 0
     key: str = ""
     """The key as it was written, if the node is a value in a mapping."""
+    is_quoted: bool = False
 
     @property
     def entries(self) -> dict[str, "Node"]:
@@ -38,6 +43,10 @@ class Node:
     def items(self) -> list["Node"]:
         """A list's items. Any other node stands for a list of itself alone."""
         return self.value if isinstance(self.value, list) else [self]
+
+    @property
+    def first_item(self) -> "Node":
+        return next(iter(self.items), Node(None, self.line))
 
     @property
     def is_on(self) -> bool:
@@ -55,6 +64,18 @@ class Node:
         if isinstance(self.value, list):
             return [item.plain() for item in self.value]
         return self.value
+
+    def as_json(self) -> Any:
+        """Returns the value for another program: keys as written, and scalars with their types."""
+        if isinstance(self.value, dict):
+            return {node.key or name: node.as_json() for name, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.as_json() for item in self.value]
+        if self.value is None or self.is_quoted:
+            return self.value
+        if JSON_NUMBER.fullmatch(self.value):
+            return json.loads(self.value)
+        return BOOLEANS.get(self.value.lower(), self.value)
 
     def leaves(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Node"]]:
         if not isinstance(self.value, dict):
@@ -105,7 +126,8 @@ def _convert(source: yaml.Node, counter: Iterator[int], depth: int) -> Node:
     if next(counter) > MAX_NODES or depth > MAX_DEPTH:
         raise UnreadableError("syntax", line, "it expands without end", "check its anchors")
     if isinstance(source, yaml.ScalarNode):
-        return Node(None if source.tag.endswith(":null") else source.value, line)
+        text = None if source.tag.endswith(":null") else source.value
+        return Node(text, line, is_quoted=bool(source.style))
     if isinstance(source, yaml.SequenceNode):
         return Node([_convert(item, counter, depth + 1) for item in source.value], line)
     inherited: dict[str, Node] = {}

@@ -114,7 +114,8 @@ def _slice(node: Node, index: int) -> Node:
         sliced = {name: _slice(child, index) for name, child in node.value.items()}
         return replace(node, value=sliced)
     if isinstance(node.value, list):
-        return replace(node, value=node.value[index % len(node.value)].value)
+        item = node.value[index % len(node.value)]
+        return replace(node, value=item.value, is_quoted=item.is_quoted)
     return node
 
 
