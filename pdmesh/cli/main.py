@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from pdmesh.cli import bench, chat, doctor, jobs, render, run, status, up, validate
-from pdmesh.config.settings import ROLES
-from pdmesh.errors import ExitError
+from pdmesh.config.settings import ROLES, WorkerSettings
+from pdmesh.config.sources import from_flags
+from pdmesh.errors import ExitError, StartupError
+from pdmesh.launch import interpreter
 from pdmesh.launch.child import command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -33,7 +35,21 @@ def pdmesh(
 def _become_service(context: typer.Context) -> None:
     """Replaces this process with the service, which reads its own flags, `--help` included."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.execv(sys.executable, command(str(context.info_name), context.args))
+    role = str(context.info_name)
+    python = _interpreter_of(role, context.args)
+    os.execv(python, command(python, role, context.args))
+
+
+def _interpreter_of(role: str, flags: list[str]) -> str:
+    kind = ROLES[role]
+    if not issubclass(kind, WorkerSettings):
+        return sys.executable
+    try:
+        settings = from_flags(kind, role, flags, os.environ)
+    except StartupError:
+        return sys.executable  # The service finds the same mistake, and logs it.
+    interpreter.check(settings, os.environ)
+    return interpreter.find(settings, os.environ)
 
 
 app.command()(up.up)

@@ -148,7 +148,7 @@ def _recorded_settings(plan: LaunchPlan) -> Json:
 def _check_profiles(plan: LaunchPlan) -> None:
     for worker in plan.workers:
         profiles = Path(worker.profile_dir).glob(f"{worker.worker_id}.*")
-        if worker.profile_steps and not any(profiles):
+        if worker.is_profiled and not any(profiles):
             raise ExitError(
                 f"{worker.worker_id} left no profile in {worker.profile_dir}: the job must last "
                 f"through its steps {worker.profile_steps}, and every node must see that folder"

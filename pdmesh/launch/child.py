@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import socket
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO
 
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.config.sources import secret_variables, to_flags
+from pdmesh.launch import interpreter
 from pdmesh.runtime.process import SUPERVISOR_FD
 
 MODULES = {
@@ -25,9 +25,9 @@ MODULES = {
 STOP_TIMEOUT_S = 4.0
 
 
-def command(role: str, flags: list[str]) -> list[str]:
+def command(python: str, role: str, flags: list[str]) -> list[str]:
     # -P keeps a folder named pdmesh in the working directory from shadowing the package.
-    return [sys.executable, "-P", "-m", MODULES[role], *flags]
+    return [python, "-P", "-m", MODULES[role], *flags]
 
 
 class Child:
@@ -60,7 +60,7 @@ class Child:
         settings = self.settings
         if not isinstance(settings, WorkerSettings):
             return []
-        if not (settings.profile_steps and settings.profiler == "nsys"):
+        if not (settings.is_profiled and settings.profiler == "nsys"):
             return []
         folder = Path(settings.profile_dir)
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,14 +68,15 @@ class Child:
         return ["nsys", "profile", *capture, f"--output={folder / self.name}"]
 
     async def start(self) -> None:
-        ours, theirs = socket.socketpair()
         # numpy's BLAS would start a thread for every core, and is never used.
-        environ = {"OPENBLAS_NUM_THREADS": "1", **os.environ, SUPERVISOR_FD: str(theirs.fileno())}
-        environ |= {**self.environment, **secret_variables(self.settings)}
+        environ = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **self.environment}
+        python = interpreter.find(self.settings, environ)
+        ours, theirs = socket.socketpair()
+        environ |= {SUPERVISOR_FD: str(theirs.fileno()), **secret_variables(self.settings)}
         with theirs, self.open_log() as log_file:
             self._process = await asyncio.create_subprocess_exec(
                 *self._profiler_command(),
-                *command(self.role, to_flags(self.settings)),
+                *command(python, self.role, to_flags(self.settings)),
                 env=environ,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log_file,

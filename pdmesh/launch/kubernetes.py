@@ -17,6 +17,8 @@ from pdmesh.config.settings import (
     variable,
 )
 from pdmesh.config.sources import secret_variables, to_flags
+from pdmesh.errors import StartupError
+from pdmesh.launch import interpreter
 from pdmesh.launch.plan import for_cluster, started_groups, with_values
 from pdmesh.recipes.recipe import Group, Recipe
 
@@ -42,6 +44,15 @@ SETTINGS_FROM_POD = {"advertise_host": "status.podIP", "worker_id": "metadata.na
 STARTUP_TIMING = {"periodSeconds": 5, "failureThreshold": STARTUP_S // 5}
 READINESS_TIMING = {"periodSeconds": 2, "timeoutSeconds": 2}
 LIVENESS_TIMING = {"periodSeconds": 10}
+VLLM_CACHE = "/var/cache/vllm"
+VLLM_CACHE_VARIABLES = {
+    "VLLM_CACHE_ROOT": VLLM_CACHE,
+    "VLLM_CONFIG_ROOT": f"{VLLM_CACHE}/config",
+    "TRITON_CACHE_DIR": f"{VLLM_CACHE}/triton",
+    "FLASHINFER_WORKSPACE_BASE": VLLM_CACHE,
+}
+"""vLLM compiles kernels as it starts. On a volume they need no writable home, and outlast a restart
+of the container."""
 
 
 def _literal(text: str) -> str:
@@ -179,7 +190,15 @@ class _Manifests:
     def workers(self, group: Group) -> list[Json]:
         resources = self._recipe.resources
         settings = with_values(group.settings, port=group.settings.port or WORKER_PORT)
-        container = self._container(group.role, settings, group.environment, _grpc_probes(settings))
+        variables = group.environment
+        mounts = {"shared-memory": "/dev/shm"}
+        # With no size limit, this volume may grow to the pod's memory.
+        volumes: list[Json] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+        if settings.engine == "vllm":
+            variables = {**VLLM_CACHE_VARIABLES, **self._recipe.environment, **variables}
+            mounts["vllm-cache"] = VLLM_CACHE
+            volumes.append({"name": "vllm-cache", "emptyDir": {}})
+        container = self._container(group.role, settings, variables, _grpc_probes(settings))
         limits = {"nvidia.com/gpu": settings.num_ranks} if settings.device != "cpu" else {}
         if resources.rdma_resource:
             limits[resources.rdma_resource] = 1
@@ -188,8 +207,9 @@ class _Manifests:
             "requests": {"cpu": settings.num_ranks * resources.reserved_cpus},
             "limits": limits,
         }
-        container["volumeMounts"] = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
-        volumes = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+        container["volumeMounts"] = [
+            {"name": name, "mountPath": path} for name, path in mounts.items()
+        ]
         budget = {"maxUnavailable": 1, "selector": {"matchLabels": self._labels(group.name)}}
         return [
             self._deployment(
@@ -207,9 +227,22 @@ class _Manifests:
         )
 
 
+def _check_interpreters(recipe: Recipe) -> None:
+    for group in recipe.groups:
+        python = group.settings.engine_python
+        if python and interpreter.is_relative(python):
+            raise StartupError(
+                f"{group.name}'s engine_python is {python}, and a pod doesn't start in this "
+                "folder; give its absolute path in the container"
+            )
+    if not recipe.container and any(group.settings.engine == "vllm" for group in recipe.groups):
+        log.warning("the default image has no vLLM; set container, and see deploy/Dockerfile.vllm")
+
+
 def render(recipe: Recipe) -> str:
     if recipe.benchmark or recipe.evaluation or recipe.profiling:
         log.warning("manifests hold no jobs; for those see `pdmesh bench sweep` and `pdmesh eval`")
+    _check_interpreters(recipe)
     recipe = for_cluster(recipe)
     manifests = _Manifests(recipe)
     objects = [*manifests.bootstrap(), *manifests.gateway()]

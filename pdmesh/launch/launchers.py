@@ -1,5 +1,6 @@
 """Chooses where a supervisor's workers run. The bootstrap and the gateway always run beside it."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.errors import StartupError
+from pdmesh.launch import interpreter
 from pdmesh.launch.child import Child
 from pdmesh.launch.plan import LaunchPlan, place
 from pdmesh.recipes.sections import Resources
@@ -40,25 +42,65 @@ def choose(
     name: str, plan: LaunchPlan, resources: Resources, log_folder: Path | None = None
 ) -> Launcher:
     """Returns the `local` or the `ray` launcher, after checking for common mistakes."""
-    # These load numpy, which other commands don't need.
-    from pdmesh.checkpoint.files import locate
-    from pdmesh.models.families import fetch, read_spec
-
     gateway = plan.gateway
     try:
         listen(gateway.host, gateway.port).close()
     except OSError as error:
         raise StartupError(f"{error.strerror}; see --host and --port") from None
-    spec = read_spec(locate(gateway.model, weights=False), gateway.model, gateway.model_overrides)
-    launcher = Launcher(plan, spec.config.vocab_size, log_folder)
     if name == "ray":
-        return _on_ray(launcher, resources)
+        return _on_ray(Launcher(plan, _check_model(plan), log_folder), resources)
+    _check_interpreters(plan)
+    vocab_size = _check_model(plan)
     if any(worker.num_nodes > 1 for worker in plan.workers):
         raise StartupError("ranks_per_node puts a worker on several nodes; add --launcher ray")
-    for model, worker in {worker.model: worker for worker in plan.workers}.items():
-        fetch(model, worker.model_overrides)  # Otherwise every worker would download it.
+    _download_models(plan)
     placed = place(plan, this_machine())
-    return replace(launcher, plan=placed, core_sharing=arrange(placed.core_sharing_workers))
+    core_sharing = arrange(placed.core_sharing_workers)
+    return Launcher(placed, vocab_size, log_folder, core_sharing=core_sharing)
+
+
+def _check_interpreters(plan: LaunchPlan) -> None:
+    checked = set()
+    for worker in plan.workers:
+        variables = plan.environments.get(worker.worker_id, {})
+        case = (worker.engine, worker.engine_python, *variables.items())
+        if case not in checked:
+            interpreter.check(worker, {**os.environ, **variables})
+            checked.add(case)
+
+
+def _check_model(plan: LaunchPlan) -> int:
+    """Returns the vocabulary's size. Only the built-in engine needs a family for the model."""
+    # These load numpy, which other commands don't need.
+    from pdmesh.checkpoint.files import locate, read_config
+    from pdmesh.checkpoint.limits import read_limits
+    from pdmesh.models.families import FAMILIES, read_spec
+
+    model = plan.gateway.model
+    overrides = plan.gateway.model_overrides
+    folder = locate(model, weights=False)
+    if all(worker.engine != "pdmesh" for worker in plan.workers):
+        return read_limits(folder, model, overrides).vocab_size
+    try:
+        return read_spec(folder, model, overrides).config.vocab_size
+    except StartupError as error:
+        architectures = read_config(folder, overrides).get("architectures")
+        if architectures and str(architectures[0]) not in FAMILIES:
+            remedy = "vLLM may serve it, with --set workers.engine=vllm"
+            raise StartupError(f"{error}; {remedy}") from None
+        raise
+
+
+def _download_models(plan: LaunchPlan) -> None:
+    """Otherwise every worker would download its model."""
+    from pdmesh.checkpoint.files import locate
+    from pdmesh.models.families import fetch
+
+    for worker in {(worker.model, worker.engine): worker for worker in plan.workers}.values():
+        if worker.engine == "pdmesh":
+            fetch(worker.model, worker.model_overrides)
+        else:
+            locate(worker.model, weights=True)
 
 
 def _on_ray(launcher: Launcher, resources: Resources) -> Launcher:

@@ -199,7 +199,7 @@ def with_profiling(recipe: Recipe, folder: str | None) -> Recipe:
 
     def profiled(group: Group) -> Group:
         steps = by_role[group.role]
-        if not steps:
+        if not steps or group.settings.engine != "pdmesh":
             return group
         settings = with_values(
             group.settings,
@@ -216,7 +216,7 @@ def for_cluster(recipe: Recipe) -> Recipe:
     """Fits the workers to the recipe's `resources`, each within one node, for Slurm or Kubernetes.
 
     There each worker starts from flags alone, and would take a value that was meant for all workers
-    as its own and warn of it. So the settings that only other roles use are left out.
+    as its own and warn of it. So the settings that only others use are left out.
     """
     resources = recipe.resources
     groups = []
@@ -239,7 +239,9 @@ def place(plan: LaunchPlan, machine: Machine) -> LaunchPlan:
     if is_placed_by_hand or not has_own_cores:
         return replace(plan, workers=workers, core_sharing_workers=())
     core_sharing_workers = [
-        worker for worker in workers if worker.device == "cpu" and worker.num_ranks == 1
+        worker
+        for worker in workers
+        if worker.engine == "pdmesh" and worker.device == "cpu" and worker.num_ranks == 1
     ]
     return replace(plan, workers=workers, core_sharing_workers=core_sharing_workers)
 
@@ -281,7 +283,8 @@ def on_device(worker: WorkerSettings, num_gpus: int) -> WorkerSettings:
         return worker
     if num_gpus:
         return with_values(worker, device="cuda")
-    if worker.mem_fraction_static is None:
+    # A fraction is meant for a GPU if it came with a request for one, and not with vLLM's default.
+    if worker.mem_fraction_static is None or "device" not in worker.model_fields_set:
         return with_values(worker, device="cpu")
     log.info("%s runs on the CPU, without its mem_fraction_static for a GPU", worker.worker_id)
     values = worker.model_dump(exclude_unset=True, exclude={"mem_fraction_static"})

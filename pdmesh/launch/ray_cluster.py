@@ -19,8 +19,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import StartupError
+from pdmesh.launch import interpreter
 from pdmesh.launch.child import Child
-from pdmesh.launch.plan import LaunchPlan, on_device, with_defaults
+from pdmesh.launch.plan import LaunchPlan, on_device, with_defaults, with_values
 from pdmesh.recipes.sections import Resources
 
 log = logging.getLogger(__name__)
@@ -76,8 +77,12 @@ def place(plan: LaunchPlan, resources: Resources) -> LaunchPlan:
     workers = []
     for worker in plan.workers:
         worker = on_device(worker, gpus_per_node)
-        if worker.device != "cpu" and gpus_per_node:
+        # vLLM starts its own ranks, so its one bundle must hold them all.
+        if worker.engine == "pdmesh" and worker.device != "cpu" and gpus_per_node:
             worker = with_defaults(worker, ranks_per_node=gpus_per_node)
+        if worker.engine_python and interpreter.is_relative(worker.engine_python):
+            # An actor's working directory is that of its Ray node.
+            worker = with_values(worker, engine_python=str(Path(worker.engine_python).absolute()))
         workers.append(with_defaults(worker, num_threads=cpus_per_rank * worker.num_ranks))
     _check_room(workers, nodes, cpus_per_rank)
     return replace(plan, bootstrap=with_defaults(plan.bootstrap, host=this_node), workers=workers)
@@ -92,9 +97,10 @@ def _check_room(
         bundles = _bundles(worker, cpus_per_rank)
         fitting = [node for node in free if node >= Counter(bundles[0])]
         if len(fitting) < len(bundles):
+            setting = "ranks_per_node" if worker.engine == "pdmesh" else "its parallel sizes"
             raise StartupError(
                 f"{worker.worker_id} needs {len(bundles)} nodes with {bundles[0]} free, and Ray "
-                f"would have {len(fitting)}; see ranks_per_node and resources.cpus_per_rank"
+                f"would have {len(fitting)}; see {setting} and resources.cpus_per_rank"
             )
         for node in fitting[: len(bundles)]:
             node.subtract(bundles[0])
@@ -107,6 +113,16 @@ class _ChildOfActor(Child):
 
 class _WorkerActor:
     """Runs one worker. If the actor dies its worker does too, as under a local supervisor."""
+
+    async def why_not_startable(
+        self, settings: WorkerSettings, environment: Mapping[str, str]
+    ) -> str | None:
+        """Checks the worker's interpreter here, since the supervisor's node needn't have it."""
+        try:
+            await asyncio.to_thread(interpreter.check, settings, {**os.environ, **environment})
+        except StartupError as error:
+            return f"on {node_address()}, {error}"
+        return None
 
     async def start(
         self, role: str, settings: WorkerSettings, environment: Mapping[str, str]
@@ -158,6 +174,9 @@ class RayChild(Child):
                 key: text for key, text in os.environ.items() if key.startswith(INHERITED_PREFIXES)
             }
             self._actor = actor = actor_in(group, 0, _WorkerActor)
+            if reason := await actor.why_not_startable.remote(self.settings, self.environment):
+                self._write_log(f"{self.name} can't start: {reason}\n".encode())
+                return StartupError.exit_code
             await actor.start.remote(
                 self.role, self.settings, {**inherited, **self.environment, GROUP_VARIABLE: name}
             )

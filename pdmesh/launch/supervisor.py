@@ -154,4 +154,8 @@ class Supervisor:
             pause_s = backoff.next_pause_s()
             log.warning("%s %s; restarting it in %g s", child.name, _describe_exit(code), pause_s)
             await asyncio.sleep(pause_s)
-            await child.start()
+            try:
+                await child.start()
+            except StartupError as error:  # A worker's engine_python has gone since it started.
+                log.warning("%s won't be restarted: %s", child.name, error)
+                return

@@ -119,3 +119,20 @@ def test_a_mesh_that_does_not_fit_the_ray_cluster_is_refused(model, other_node):
     result = run_cli("up", *options, env=os.environ | ENV)
     assert result.returncode == 2
     assert "decode-3 needs 1 nodes" in result.stderr
+
+
+def test_workers_on_both_ray_nodes_run_under_a_relative_engine_python(model, other_node, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nUNDER_ENGINE_PYTHON=1 exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    with on_ray(model, "--decode=2", workers__engine_python=os.path.relpath(python)) as mesh:
+        for worker in mesh.workers().values():
+            assert "UNDER_ENGINE_PYTHON" in psutil.Process(worker["pid"]).environ()
+
+
+def test_a_ray_node_that_lacks_the_engine_python_says_so(model, other_node, tmp_path):
+    options = "--launcher=ray", "--port=0", "--model", model, "--prefill=0"
+    missing = f"--set=decode.engine_python={tmp_path}/gone"
+    result = run_cli("up", *options, missing, env=os.environ | ENV)
+    assert result.returncode == 2
+    assert f"engine_python is {tmp_path}/gone, which doesn't exist" in result.stderr
