@@ -82,7 +82,11 @@ IRRELEVANT_KEYS = {
     r"model\.precision": "the checkpoint says how it is quantised",
     r"resources\.gpu_type|identity\..*": "it only describes the run",
     r"dynamo\..*|frontend\..*|infra\..*": "pdmesh has its own gateway",
-    r"setup_script|health_check\..*": "it prepares or awaits SGLang",
+    r"setup_script|health_check\..*": "it prepares or awaits srt-slurm's own workers",
+    r"backend\.kv_events_config(\..*)?": "workers always tell the gateway what they have cached",
+    r"backend\.(allow_prefill_decode_colocation.*|dp_launch_mode|set_.*visible_devices)": (
+        "the launcher places the workers"
+    ),
     r"benchmark\.(custom_tokenizer|use_chat_template)": "prompts are random token ids",
     r"benchmark\.num_warmup_mult": "one request warms up each point",
 }
