@@ -10,6 +10,7 @@ from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.transport.base import Link, TransportConfig
 from pdmesh.kv_transfer.transport.ranges import one_range
 from pdmesh.v1.transport_pb2 import TransportEndpoint
@@ -28,7 +29,9 @@ class RandomKvRank:
         words = self.memory.regions[0].numpy().view(np.uint64)
         for part in np.array_split(words, len(words) // WORDS_AT_ONCE + 1):
             part[:] = np.random.default_rng().bit_generator.random_raw(len(part))
-        self.agent = TransferAgent(rank, self.memory, kernels.copy_tokens, config, Counter())
+        self.agent = TransferAgent(
+            rank, OwnPages(self.memory, kernels.copy_tokens), config, Counter()
+        )
         self._links: dict[bytes, Link] = {}
 
     def time_one_block(self, peer: TransportEndpoint, num_bytes: int) -> float:

@@ -92,7 +92,8 @@ def _of_other_engines(settings: WorkerSettings) -> Iterator[NoEffect]:
             yield NoEffect(name, reason, is_for_other_roles=True)
     else:
         reason = "pdmesh's own engine takes no flags"
-        yield NoEffect("engine_args", reason, "set engine to vllm", is_for_other_roles=True)
+        for name in ("engine_args", "allow_untested_engine"):
+            yield NoEffect(name, reason, "set engine to vllm", is_for_other_roles=True)
 
 
 def _of_workers(settings: WorkerSettings) -> Iterator[NoEffect]:

@@ -63,6 +63,8 @@ class WorkerSettings(ServingSettings):
     engine_args: Annotated[EngineArgs | None, Topic.ENGINE] = None
     """vLLM gets these further flags, such as `--enforce-eager --quantization fp8`. A recipe may
     also give them as a list or as a mapping."""
+    allow_untested_engine: Annotated[bool, Topic.ENGINE] = False
+    """The worker starts even if pdmesh has never run with the engine's version."""
     device: Annotated[Text, Topic.HARDWARE] = "cpu"
     """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a GPU,
     and is the default for vLLM."""

@@ -24,7 +24,7 @@ from pdmesh.kv.spans import PageTable
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.transport.base import TransportConfig
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
-from pdmesh.v1.worker_pb2 import ModelFingerprint, PoolUse, RequestStatus
+from pdmesh.v1.worker_pb2 import Feature, ModelFingerprint, PoolUse, RequestStatus
 
 
 @dataclass(slots=True)
@@ -168,6 +168,14 @@ class LoadedModel:
     transports: Sequence[str]
     """The transports that may work on every rank, best first."""
     replicas: Sequence[Replica]
+    engine_version: str = ""
+    """It is empty for the built-in engine."""
+    missing_features: Collection[Feature.ValueType] = ()
+    has_foreign_layout: bool = False
+    """Whether the pages are in an order of the engine's own, which only its ranks can read.
+
+    The geometries' layout is then that of the staging buffer, through which all KV passes.
+    """
 
 
 @dataclass(frozen=True)
@@ -184,7 +192,7 @@ class EngineContext:
 class Engine(Protocol):
     @property
     def kernels(self) -> str:
-        """The name of the back end that computes, for the worker's record."""
+        """The back end that computes, for the worker's record. Loading may refine the name."""
 
     async def start(self) -> None:
         """Starts the engine's other processes, if it has any.

@@ -7,8 +7,9 @@ from concurrent.futures import wait
 from dataclasses import dataclass, field
 
 from pdmesh.kv.device import SideStream, synchronize_stream
-from pdmesh.kv.memory import KvMemory, allocate_bytes
-from pdmesh.kv_transfer.packer import CopyTokens, Packer
+from pdmesh.kv.memory import allocate_bytes
+from pdmesh.kv_transfer.packer import Packer
+from pdmesh.kv_transfer.pages import RankPages
 from pdmesh.kv_transfer.plan.pool_plan import Chunk, HeadRoute, PoolPlan
 from pdmesh.kv_transfer.plan.transfer_plan import TransferPlan
 from pdmesh.kv_transfer.probe import Probe
@@ -34,23 +35,18 @@ class TransferAgent:
     """It registers these regions, in order: each cache group, the staging buffer and the probe."""
 
     def __init__(
-        self,
-        rank: int,
-        memory: KvMemory,
-        copy_tokens: CopyTokens,
-        config: TransportConfig,
-        fallbacks: Counter[str],
+        self, rank: int, pages: RankPages, config: TransportConfig, fallbacks: Counter[str]
     ) -> None:
         """`rank` counts within the replica."""
         self._rank = rank
-        self._memory = memory
-        staging = allocate_bytes(config.staging_bytes, memory.device)
-        self._packer = Packer(memory, staging, copy_tokens)
-        self._probe = Probe(memory.device)
-        self._side_stream = SideStream(memory.device)
-        synchronize_stream(memory.device)
-        self._staging_region = len(memory.regions)
-        regions = [*memory.regions, staging, self._probe.memory]
+        self._pages = pages
+        staging = allocate_bytes(config.staging_bytes, pages.device)
+        self._packer = Packer(pages, staging)
+        self._probe = Probe(pages.device)
+        self._side_stream = SideStream(pages.device)
+        synchronize_stream(pages.device)
+        self._staging_region = len(pages.regions)
+        regions = [*pages.regions, staging, self._probe.memory]
         self.transports = Transports(config.transports, regions, config.network, fallbacks)
         self._peers: dict[str, _PeerLinks] = {}
         """They are keyed by connection id."""
@@ -73,12 +69,11 @@ class TransferAgent:
                     pool_plan.source_staging_layout.offsets[route]: route for route in routes
                 }
                 self._packer.pack(pool_plan, by_offset.values(), chunk)
-                synchronize_stream(self._memory.device)
+                synchronize_stream(self._pages.device)
             if not pool_plan.checksums:
                 return {}
             return {
-                route: self._packer.checksum(pool_plan, route, chunk, chunk.source_pages)
-                for route in routes
+                route: self._packer.source_checksum(pool_plan, route, chunk) for route in routes
             }
 
     # On a decode rank.
@@ -138,7 +133,7 @@ class TransferAgent:
                         self._packer.scatter(pool_plan, route, chunk)
             finally:
                 wait(reads)
-                synchronize_stream(self._memory.device)
+                synchronize_stream(self._pages.device)
             self._verify_checksums(pool_plan, chunk)
         return sum(map(len, ranges))
 
@@ -155,7 +150,7 @@ class TransferAgent:
 
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         """Makes these pages resident, so that a read into them takes no page faults."""
-        self._memory.prefault(pool, start_page, end_page)
+        self._pages.prefault(pool, start_page, end_page)
 
     def _routes_in(self, pool_plan: PoolPlan) -> list[HeadRoute]:
         return [route for route in pool_plan.routes if route.destination == self._rank]
@@ -171,7 +166,7 @@ class TransferAgent:
         for route, expected in zip(pool_plan.routes, chunk.checksums, strict=False):
             if route.destination != self._rank:
                 continue
-            if self._packer.checksum(pool_plan, route, chunk, chunk.destination_pages) != expected:
+            if self._packer.destination_checksum(pool_plan, route, chunk) != expected:
                 raise TransportError(
                     f"the checksum of tokens {chunk.start} to {chunk.end} from rank "
                     f"{route.source} doesn't match"

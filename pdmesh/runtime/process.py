@@ -52,7 +52,7 @@ def run_service(
             pin(settings.cpus)  # This comes before any library starts a thread.
         configure_logs(name, settings.log_level, settings.log_format)
         if isinstance(settings, WorkerSettings) and SUPERVISOR_FD not in os.environ:
-            _check_lone_worker(role, name, settings)
+            check_worker(role, name, settings)
         flush_spans = configure_tracing(role, name)
         loop = uvloop.new_event_loop()
         drain = asyncio.Event()
@@ -88,7 +88,7 @@ def _prepare_process(role: str, is_worker: bool) -> None:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
 
 
-def _check_lone_worker(role: str, name: str, settings: WorkerSettings) -> None:
+def check_worker(role: str, name: str, settings: WorkerSettings) -> None:
     """Applies the recipe rules to a worker that `pdmesh up` didn't start, and so didn't check."""
     group = Group(role, name, 1, settings, os.environ)
     recipe = Recipe(BootstrapSettings(), GatewaySettings(), [group])

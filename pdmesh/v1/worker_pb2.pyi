@@ -462,6 +462,7 @@ class ModelFingerprint(_message.Message):
     TOKENIZER_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     WEIGHT_DTYPE_FIELD_NUMBER: _builtins.int
+    KV_FORM_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     """The digest of config.json, without the keys that only record where it came from."""
     tokenizer: _builtins.str
@@ -470,6 +471,10 @@ class ModelFingerprint(_message.Message):
     """The digest of every tensor's name, type, shape and sampled bytes."""
     weight_dtype: _builtins.str
     """The type that the worker quantises its weights to, by name. Empty if it keeps them as stored."""
+    kv_form: _builtins.str
+    """Whose convention the cached values follow, such as the order of a key's rotated dimensions.
+    Empty for pdmesh's own, which another engine states only where it is known to follow it.
+    """
     def __init__(
         self,
         *,
@@ -477,10 +482,11 @@ class ModelFingerprint(_message.Message):
         tokenizer: _builtins.str = ...,
         weights: _builtins.str = ...,
         weight_dtype: _builtins.str = ...,
+        kv_form: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weight_dtype", b"weight_dtype", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "kv_form", b"kv_form", "tokenizer", b"tokenizer", "weight_dtype", b"weight_dtype", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -530,6 +536,7 @@ class TransferPolicy(_message.Message):
     STAGING_FIELD_NUMBER: _builtins.int
     STAGING_BYTES_FIELD_NUMBER: _builtins.int
     CHECKSUMS_FIELD_NUMBER: _builtins.int
+    ALWAYS_SCATTERS_FIELD_NUMBER: _builtins.int
     refuse_conversion: _builtins.bool
     """Refuse a peer of another geometry instead of converting."""
     staging: Global___Staging.ValueType
@@ -538,6 +545,10 @@ class TransferPolicy(_message.Message):
     """Size of each rank's staging buffer."""
     checksums: _builtins.bool
     """Verify the KV in the decode worker's pages against the prefill worker's."""
+    always_scatters: _builtins.bool
+    """The worker's pages are in another engine's order. As a decode worker it reads every block into
+    its staging buffer, and each of its ranks reads for itself. `staging` is then STAGING_ALWAYS.
+    """
     def __init__(
         self,
         *,
@@ -545,10 +556,11 @@ class TransferPolicy(_message.Message):
         staging: Global___Staging.ValueType = ...,
         staging_bytes: _builtins.int = ...,
         checksums: _builtins.bool = ...,
+        always_scatters: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "refuse_conversion", b"refuse_conversion", "staging", b"staging", "staging_bytes", b"staging_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_scatters", b"always_scatters", "checksums", b"checksums", "refuse_conversion", b"refuse_conversion", "staging", b"staging", "staging_bytes", b"staging_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

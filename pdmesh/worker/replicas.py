@@ -9,6 +9,7 @@ from opentelemetry.trace import Span
 from pdmesh.engine.interface import AdmittedRequest, LoadedModel, Progress, Replica
 from pdmesh.engine.request import EngineRequest
 from pdmesh.errors import invalid
+from pdmesh.sampling.features import feature_names, needed_features
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.telemetry import tracing
 
@@ -19,6 +20,7 @@ class ReplicaSet:
         self.for_transfers = [replica.transfer for replica in self.all]
         self.vocab_size = model.vocab_size
         self._context_length = model.context_length
+        self._missing_features = frozenset(model.missing_features)
         self._turns = itertools.count()
 
     def choose(self, index: int | None) -> Replica:
@@ -46,6 +48,8 @@ class ReplicaSet:
 
     async def prepare_sampling(self, sampling: SamplingParams, replica: Replica) -> None:
         """Refuses parameters that would otherwise fail in the middle of a step."""
+        if missing := needed_features(sampling, has_own_seed=False) & self._missing_features:
+            raise invalid("sampling", f"this worker lacks {', '.join(feature_names(missing))}")
         self.check_vocabulary("logit_bias", sampling.logit_bias)
         if sampling.grammar:
             await replica.prepare_grammar(sampling.grammar)

@@ -88,6 +88,7 @@ class Worker:
     async def _host_role(self, loaded: asyncio.Future[LoadedModel]) -> None:
         model = await asyncio.shield(loaded)  # The engine may still set it while it is cancelled.
         self.info.MergeFrom(describe_model(self._settings, model))
+        self.info.kernels = self._engine.kernels
         context = RoleContext(
             self.info,
             self.status.record,

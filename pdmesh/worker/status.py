@@ -44,6 +44,7 @@ def describe_worker(
         served_model_name=settings.model_name,
         revision=settings.revision,
         pid=os.getpid(),
+        engine=settings.engine,
         kernels=kernels,
         num_threads=settings.num_threads or 0,
         num_replicas=settings.data_parallel_size,
@@ -58,13 +59,19 @@ def describe_worker(
 
 def describe_model(settings: WorkerSettings, model: LoadedModel) -> WorkerInfo:
     """Returns the rest of the worker's info."""
-    return WorkerInfo(
+    info = WorkerInfo(
+        engine_version=model.engine_version,
+        missing_features=sorted(model.missing_features),
         fingerprint=model.fingerprint,
         context_length=model.context_length,
         max_running_requests=model.max_running_requests,
         transports=["fake"] if settings.transport == "fake" else model.transports,
         geometries=[geometry.to_proto() for geometry in model.geometries],
     )
+    if model.has_foreign_layout:
+        info.policy.staging = worker_pb2.STAGING_ALWAYS
+        info.policy.always_scatters = True
+    return info
 
 
 class StatusReporter:

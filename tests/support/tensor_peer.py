@@ -20,6 +20,7 @@ from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.views import copy_tokens
 from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.agent_client import AgentClient
 from pdmesh.kv_transfer.client import IncomingHandoff, ReceiverConfig
 from pdmesh.kv_transfer.handshake import shake_hands
@@ -50,7 +51,7 @@ TIMEOUT_S = 60
 def register(role, cache, transport):
     memory = KvMemory(GEOMETRIES[role], [len(cache)], cache.device, tensors=[cache])
     config = TransportConfig([transport], Network(), STAGING_BYTES)
-    agent = TransferAgent(0, memory, copy_tokens, config, Counter())
+    agent = TransferAgent(0, OwnPages(memory, copy_tokens), config, Counter())
     rank = AgentClient(LocalRank(SimpleNamespace(agent=agent)))
     info = WorkerInfo(
         id=role,

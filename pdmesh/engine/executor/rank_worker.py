@@ -23,6 +23,7 @@ from pdmesh.engine.sizing.memory import DeviceMemory, host_memory, return_freed_
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.transport.base import Network, TransportConfig
 from pdmesh.models.loader import load_model
 from pdmesh.models.spec import ModelSpec
@@ -114,7 +115,8 @@ class RankWorker:
         memory = KvMemory(geometry, pool_pages, self.kernels.device, self._model.kv_scales)
         self._runner = ModelRunner(self._model, memory, self._grammars, self._make_graphs(memory))
         config = replace(config, network=self._own_network(config.network))
-        self.agent = TransferAgent(rank, memory, self.kernels.copy_tokens, config, self._fallbacks)
+        pages = OwnPages(memory, self.kernels.copy_tokens)
+        self.agent = TransferAgent(rank, pages, config, self._fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.agent.transports.names
 

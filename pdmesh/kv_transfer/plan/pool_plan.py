@@ -42,6 +42,8 @@ class PoolPlan(PicklesSnapshot):
     pool: int = 0
     staged: bool = False
     checksums: bool = False
+    always_scatters: bool = False
+    """Whether decode's pages are in another engine's order, so that no read can land in them."""
     chunk_pages: int = 1
     """A chunk has at most this many destination pages."""
 
@@ -71,7 +73,7 @@ class PoolPlan(PicklesSnapshot):
     @cached_property
     def routes(self) -> list[HeadRoute]:
         """Raises ValueError if no prefill rank holds a head that decode needs."""
-        return plan_routes(self.sources, self.destinations, self.groups)
+        return plan_routes(self.sources, self.destinations, self.groups, not self.always_scatters)
 
     def _destination_group(self, route: HeadRoute) -> CacheGroup:
         return self.destinations[0].groups[route.group]
@@ -164,7 +166,7 @@ class PoolPlan(PicklesSnapshot):
         if not self.staged:
             return False
         lacks_heads = route.num_heads < self._destination_group(route).num_heads
-        return lacks_heads or self.page_bytes(route) < RANGE_COST_BYTES
+        return self.always_scatters or lacks_heads or self.page_bytes(route) < RANGE_COST_BYTES
 
     @cached_property
     def source_staging_layout(self) -> StagingLayout:

@@ -21,7 +21,10 @@ class HeadRoute:
 
 
 def plan_routes(
-    sources: Sequence[Geometry], destinations: Sequence[Geometry], groups: Sequence[int]
+    sources: Sequence[Geometry],
+    destinations: Sequence[Geometry],
+    groups: Sequence[int],
+    broadcasts_latents: bool = True,
 ) -> list[HeadRoute]:
     """Returns the routes that fill these groups, ordered by decode rank, group and head.
 
@@ -32,7 +35,11 @@ def plan_routes(
         for group in groups:
             wanted = geometry.groups[group]
             if wanted.kind is GroupKind.LATENT and destination > 0:
-                continue  # Every rank needs the whole latent, so rank 0 reads it for the others.
+                # Every rank needs the whole latent. Rank 0 reads it for the others, or else they
+                # all read the one block that is packed for rank 0.
+                if not broadcasts_latents:
+                    routes.append(HeadRoute(group, 0, destination, 0, wanted.num_heads))
+                continue
             heads_by_source = [source.groups[group].heads for source in sources]
             routes += _routes_to(destination, group, wanted.heads, heads_by_source)
     return routes

@@ -79,6 +79,12 @@ def _compare_workers(prefill: WorkerInfo, request: HandshakeRequest) -> list[Com
             theirs.weight_dtype or "auto",
             "set --weight-dtype alike",
         ),
+        Comparison(
+            "fingerprint.kv_form",
+            ours.kv_form or "pdmesh",
+            theirs.kv_form or "pdmesh",
+            "this model's KV passes only between workers with the same --engine and kind of device",
+        ),
     ]
     if not common_transports(prefill, request):
         on_prefill = " or ".join(prefill.transports)

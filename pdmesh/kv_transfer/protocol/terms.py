@@ -21,7 +21,9 @@ def choose_terms(pool_plan: PoolPlan, prefill: TransferPolicy, decode: TransferP
     """Raises MismatchError if the two policies allow no way to move the pool."""
     staged = _is_staged(pool_plan, prefill, decode)
     checksums = prefill.checksums or decode.checksums
-    pool_plan = dataclasses.replace(pool_plan, staged=staged, checksums=checksums)
+    pool_plan = dataclasses.replace(
+        pool_plan, staged=staged, checksums=checksums, always_scatters=decode.always_scatters
+    )
     return dataclasses.replace(pool_plan, chunk_pages=_chunk_pages(pool_plan, prefill, decode))
 
 
@@ -33,7 +35,7 @@ def _is_staged(pool_plan: PoolPlan, prefill: TransferPolicy, decode: TransferPol
     settings = {prefill.staging, decode.staging}
     if {STAGING_ALWAYS, STAGING_NEVER} <= settings:
         names = {STAGING_ALWAYS: "always", STAGING_NEVER: "never"}
-        remedy = "set --kv-staging alike"
+        remedy = "set --kv-staging alike; a vLLM worker always stages"
         raise _refusal("policy.staging", names[prefill.staging], names[decode.staging], remedy)
     if STAGING_ALWAYS in settings:
         return True

@@ -15,6 +15,7 @@ from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.views import FP8, TORCH_DTYPES
 from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.plan import pool_plan as planning
 from pdmesh.kv_transfer.plan.pool_plan import Chunk, PoolPlan
 from pdmesh.kv_transfer.plan.transfer_plan import TransferPlan
@@ -160,7 +161,9 @@ class Case:
         pages = [self.rng.sample(range(count + 2), count) for count in needed]
         transport_config = TransportConfig(["memory"], Network(), STAGING_BYTES)
         agents = [
-            TransferAgent(rank, pool, self.kernels.copy_tokens, transport_config, Counter())
+            TransferAgent(
+                rank, OwnPages(pool, self.kernels.copy_tokens), transport_config, Counter()
+            )
             for rank, pool in enumerate(pools)
         ]
         return agents, pools, list(map(sorted, pages)) if in_runs else pages
@@ -280,7 +283,8 @@ def test_a_chunk_outside_the_peers_memory_is_not_read(lie):
     config = TransportConfig(["memory"], Network(), STAGING_BYTES)
     copy_tokens = TorchKernels(CPU, torch.float32).copy_tokens
     source, reader = (
-        TransferAgent(0, KvMemory(ranks[0], [2], CPU), copy_tokens, config, Counter()) for _ in "ab"
+        TransferAgent(0, OwnPages(KvMemory(ranks[0], [2], CPU), copy_tokens), config, Counter())
+        for _ in "ab"
     )
     reader.connect("key", TransferPlan((pool_plan,)), [source.endpoint("memory")], timeout_s=30)
     with pytest.raises(TransportError, match=r"leave remote region|no link"):

@@ -1,0 +1,1 @@
+"""Other engines, each behind the interface in engine/interface.py."""

@@ -1,0 +1,65 @@
+"""pdmesh's part of one of vLLM's ranks: its transfer agent, and the grammars of its sampler."""
+
+import queue
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from pdmesh.errors import StartupError
+from pdmesh.integrations.vllm.cache import CacheDescription
+from pdmesh.integrations.vllm.pages import VllmPages
+from pdmesh.kv_transfer.agent import TransferAgent
+from pdmesh.kv_transfer.transport.base import TransportConfig
+from pdmesh.sampling.grammars import Grammars
+
+
+class RankDescription(NamedTuple):
+    cache: CacheDescription
+    back_end: str
+    has_opaque_states: bool
+
+
+class VllmRank:
+    """Its methods block, and run on threads beside vLLM's. `describe` and `open` come first."""
+
+    def __init__(self, rank: int, probe: Callable[[], tuple[RankDescription, VllmPages]]) -> None:
+        """A refusal is kept for `describe`, since vLLM would bury it under its own tracebacks."""
+        self._rank = rank
+        self._refusal = None
+        self._fallbacks: Counter[str] = Counter()
+        self._reported_fallbacks: Counter[str] = Counter()
+        self.failed_grammars: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
+        """The key of each request whose grammar failed in a step, with the reason."""
+        try:
+            self._description, self._pages = probe()
+        except StartupError as error:
+            self._refusal = error
+
+    def describe(self) -> RankDescription:
+        if self._refusal:
+            raise self._refusal
+        return self._description
+
+    def open(self, config: TransportConfig, folder: Path, vocab_size: int) -> list[str]:
+        """Registers the staging buffer, and returns the transports that may work."""
+        if self._pages.device.type == "cuda":
+            torch.cuda.set_device(self._pages.device)
+        self.agent = TransferAgent(self._rank, self._pages, config, self._fallbacks)
+        self.grammars = Grammars(folder, vocab_size)
+        return self.agent.transports.names
+
+    def take_fallbacks(self) -> Counter[str]:
+        """Returns the fallbacks, by kind, that this rank has taken since the last call."""
+        total = self._fallbacks.copy()
+        new = total - self._reported_fallbacks
+        self._reported_fallbacks = total
+        return new
+
+    def prepare_grammar(self, grammar: str) -> str:
+        return self.grammars.prepare(grammar)
+
+    def next_failed_grammar(self) -> tuple[str, str]:
+        return self.failed_grammars.get()

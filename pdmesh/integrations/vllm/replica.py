@@ -1,0 +1,228 @@
+"""One of vLLM's data-parallel engines, as a `Replica`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import NoReturn
+
+from pdmesh.engine.interface import ReplicaStats
+from pdmesh.engine.request import EngineRequest
+from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.integrations.vllm import messages
+from pdmesh.integrations.vllm.admission import Admission
+from pdmesh.integrations.vllm.cache import CacheDescription
+from pdmesh.integrations.vllm.client import ReplicaClient
+from pdmesh.integrations.vllm.processes import ReplicaProcesses
+from pdmesh.integrations.vllm.rank import VllmRank
+from pdmesh.integrations.vllm.request import VllmRequest
+from pdmesh.kv.keys import count_known, extend_keys
+from pdmesh.kv_transfer.replica import TransferReplica
+from pdmesh.rpc.ranks import wait_for_all
+from pdmesh.runtime.watchdog import watch_steps
+from pdmesh.tasks import together
+from pdmesh.v1.worker_pb2 import PoolUse, RequestStatus
+
+
+class VllmReplica:
+    """`Replica` in engine/interface.py says what each method means."""
+
+    def __init__(
+        self,
+        transfer: TransferReplica,
+        processes: ReplicaProcesses,
+        client: ReplicaClient,
+        admission: Admission,
+        queue_timeout_s: float,
+        on_load_change: Callable[[], None],
+    ) -> None:
+        self.transfer = transfer
+        self.cache_keys: set[bytes] = set()
+        self._processes = processes
+        self._cache: CacheDescription = processes.descriptions[0].cache
+        self._client = client
+        self._admission = admission
+        self._queue_timeout_s = queue_timeout_s
+        self._on_load_change = on_load_change
+        self._on_cache_event: Callable[[bytes, bool], None] = lambda key, is_added: None
+        self._requests: dict[str, VllmRequest] = {}
+        self._quarantined: dict[str, int] = {}
+        """The number of blocks that each abandoned request withholds, by its key."""
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._report = messages.Report()
+        self._peak_running = 0
+
+    async def run(self, watchdog_timeout_s: float) -> None:
+        """Follows the scheduler and the ranks. It ends only with an error."""
+        await together(
+            self._follow_reports(),
+            *(self._follow_grammars(index) for index in range(len(self._processes.ranks))),
+            watch_steps(lambda: self._report if self._requests else None, watchdog_timeout_s),
+        )
+
+    # Requests.
+
+    @contextlib.asynccontextmanager
+    async def admit(self, request: EngineRequest) -> AsyncIterator[VllmRequest]:
+        def on_resume(resumed: VllmRequest, first_token_id: int) -> None:
+            self._processes.send(messages.Resume(resumed.key, first_token_id))
+            self._admission.on_received(place)
+
+        admitted = VllmRequest(request, self._cache, on_resume)
+        async with contextlib.AsyncExitStack() as stack:
+            queued = self._admission.queued(request, self._num_waiting)
+            place = await stack.enter_async_context(queued)
+            self._requests[admitted.key] = admitted
+            stack.callback(self._release, admitted)
+            self._on_load_change()
+            try:
+                async with asyncio.timeout(self._queue_timeout_s):
+                    await place.has_turn.wait()
+                    stack.callback(self._submit(admitted).cancel)
+                    await admitted.wait_for_pages()
+            except TimeoutError:
+                waited = f"no room after {self._queue_timeout_s:g} s in the queue"
+                raise RequestError(Code.OVERLOADED, f"{waited} (queue_timeout_s)") from None
+            yield admitted
+
+    def _submit(self, admitted: VllmRequest) -> asyncio.Task[None]:
+        self._processes.send(messages.Wake())
+        task = asyncio.create_task(self._client.generate(admitted))
+        self._tasks.add(task)  # It may outlive its request, to abort it.
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _release(self, admitted: VllmRequest) -> None:
+        key = admitted.key
+        del self._requests[key]
+
+        def let_go(_: object = None) -> None:
+            self._quarantined.pop(key, None)
+            self._processes.send(messages.Release(key))
+            self._on_load_change()
+
+        if admitted.stuck_read is None:
+            let_go()
+        else:
+            self._quarantined[key] = admitted.num_loading_blocks
+            admitted.stuck_read.add_done_callback(let_go)
+            self._on_load_change()
+
+    async def prepare_grammar(self, grammar: str) -> None:
+        """Every one of vLLM's ranks samples."""
+        calls = (rank.call(VllmRank.prepare_grammar, grammar) for rank in self._processes.ranks)
+        if error := max(await wait_for_all(calls)):
+            raise invalid("grammar", error)
+
+    async def _follow_grammars(self, rank: int) -> NoReturn:
+        while True:
+            key, error = await self._processes.ranks[rank].call(VllmRank.next_failed_grammar)
+            if admitted := self._requests.get(key):
+                admitted.fail(invalid("grammar", error))
+
+    async def _follow_reports(self) -> NoReturn:
+        while True:
+            self._report = await self._processes.next_report()
+            for event in self._report.events:
+                if admitted := self._requests.get(event.key):
+                    admitted.on_event(event)
+                elif event.key not in self._quarantined:
+                    # The first release may have reached the scheduler before the request did.
+                    self._processes.send(messages.Release(event.key))
+            for key, is_added in self._report.cache_changes:
+                self._change_cache(key, is_added)
+            if self._report.events:
+                self._peak_running = max(self._peak_running, len(self._in_state("running", "done")))
+            self._on_load_change()
+
+    # Its load.
+
+    def _in_state(self, *states: str) -> Sequence[VllmRequest]:
+        return [admitted for admitted in self._requests.values() if admitted.state in states]
+
+    @property
+    def _num_waiting(self) -> int:
+        return len(self._in_state("waiting"))
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._requests)
+
+    @property
+    def is_decoding(self) -> bool:
+        return any(not admitted.prompt_tokens_pending for admitted in self._in_state("running"))
+
+    @property
+    def prompt_tokens_pending(self) -> int:
+        return sum(admitted.prompt_tokens_pending for admitted in self._requests.values())
+
+    @property
+    def prompt_tokens_accepted(self) -> int:
+        return sum(
+            admitted.num_prompt_tokens - admitted.num_cached
+            for admitted in self._requests.values()
+            if admitted.prompt_tokens_pending
+        )
+
+    @property
+    def spare_share(self) -> float:
+        """vLLM can't pace a prompt, so it has no time to spare while any answer streams."""
+        return 0.0 if self.is_decoding else 1.0
+
+    def stats(self) -> ReplicaStats:
+        """All of vLLM's KV cache groups draw on one pool of blocks."""
+        report = self._report
+        quarantined = sum(self._quarantined.values())
+        pool = PoolUse(
+            name="kv",
+            total=self._processes.hello.num_blocks,
+            in_use=max(0, report.blocks_in_use - quarantined),
+            cached=report.blocks_cached,
+            quarantined=quarantined,
+        )
+        return ReplicaStats(self._num_waiting, self._peak_running, [pool], report.counters)
+
+    def list_requests(self) -> Iterator[RequestStatus]:
+        def order(admitted: VllmRequest) -> tuple[bool, int]:
+            return admitted.state == "waiting", admitted.request.arrival
+
+        for admitted in sorted(self._requests.values(), key=order):
+            request = admitted.request
+            prompt_tokens = request.sampling.answer_start or admitted.num_prompt_tokens
+            yield RequestStatus(
+                request_id=request.request_id,
+                replica=self.transfer.index,
+                state=admitted.state,
+                prompt_tokens=prompt_tokens,
+                computed_tokens=admitted.num_computed,
+                answer_tokens=admitted.num_prompt_tokens + admitted.num_new_tokens - prompt_tokens,
+                pages=admitted.num_blocks,
+            )
+
+    # Its prefix cache.
+
+    def count_cached_tokens(self, request: EngineRequest) -> int:
+        page_size = self._cache.geometry.page_size
+        num_pages = (len(request.token_ids) - 1) // page_size
+        keys = extend_keys([], request.token_ids, num_pages, page_size, request.cache_salt)
+        return count_known(keys, self.cache_keys) * page_size
+
+    def watch_cache(self, on_event: Callable[[bytes, bool], None]) -> None:
+        self._on_cache_event = on_event
+
+    def flush_cache(self) -> int:
+        """An idle scheduler obeys only when its next request arrives, before it looks that up."""
+        self._processes.send(messages.Flush())
+        for key in list(self.cache_keys):
+            self._change_cache(key, False)
+        num_freed = self._report.blocks_cached
+        self._report.blocks_cached = 0
+        return num_freed
+
+    def _change_cache(self, key: bytes, is_added: bool) -> None:
+        if is_added == (key in self.cache_keys):
+            return
+        if is_added:
+            self.cache_keys.add(key)
+        else:
+            self.cache_keys.remove(key)
+        self._on_cache_event(key, is_added)
