@@ -27,7 +27,7 @@ EXTRAS_IN_ARGS := $(findstring mooncake,$(ARGS)) $(if $(filter ray --launcher=ra
 
 .PHONY: install install-serving install-vllm $(EXTRA_TARGETS) run test test-slow test-model \
   test-install test-vllm test-vllm-short \
-  test-compat test-rdma test-clients test-cluster test-tools test-gpu test-neon bench simulate \
+  test-compat test-rdma test-clients test-cluster test-tools test-gpu test-neon bench bench-vllm simulate \
   chaos soak lint protos release-protos docs screenshots constraints clean
 
 install: $(INSTALLED)
@@ -72,7 +72,7 @@ test-clients: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest tests/clients $(ARGS)
 
 # Runs a mesh on two Ray nodes in network namespaces, and under Slurm on one node. It needs root.
-test-cluster: $(INSTALLED)
+test-cluster: $(INSTALLED) $(VLLM_INSTALLED)
 	@command -v slurmctld >/dev/null || bash -c \
 	  'source scripts/system-packages.sh; system_packages "for Slurm" slurmctld slurmd slurm-client munge'
 	scripts/offline.sh $(BIN)/pytest tests/cluster $(ARGS)
@@ -126,6 +126,12 @@ test-neon: $(INSTALLED)
 bench: $(INSTALLED)
 	scripts/install-peers.sh $(PEERS) $(MODELS)
 	scripts/offline.sh $(BIN)/python benchmarks/compare.py --peers $(PEERS) --models $(MODELS) $(ARGS)
+
+# Measures two vLLM workers in a mesh, beside the same two under vLLM's own connector and router.
+bench-vllm: $(INSTALLED) $(VLLM_INSTALLED)
+	.tools/vllm/bin/pip install --quiet vllm-router
+	$(BIN)/python -m tests.model.download
+	scripts/offline.sh $(BIN)/python benchmarks/vllm_workers.py $(ARGS)
 
 # Runs the real handoff, scheduling and failover code through 10,000 seeded schedules of faults.
 simulate: $(INSTALLED)

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -54,11 +54,16 @@ def llama_turns(peers_dir: Path, model: str) -> dict[str, Turn]:
 
 
 def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn:
-    """vLLM takes minutes to start, so it lives as long as `stack` and is frozen between turns."""
-    programs = peers_dir / "vllm/bin"
+    return frozen_between_turns(start_vllm(peers_dir / "vllm/bin", model, dtype, stack), stack)
+
+
+def start_vllm(
+    programs: Path, model: str, dtype: str, stack: ExitStack, variables: Sequence[str] = ()
+) -> list[Server]:
+    """Returns vllm-router, and the prefill and decode servers behind it."""
     workers = []
     for share in divide_cores(this_machine(), [1, 1]):
-        command = _vllm_worker_command(programs, model, dtype, str(share.cpus))
+        command = _vllm_worker_command(programs, model, dtype, str(share.cpus), variables)
         worker = stack.enter_context(running(command, "/health"))
         _deprioritise_polling_threads(worker)
         workers.append(worker)
@@ -66,8 +71,12 @@ def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn
     command = [str(programs / "vllm-router"), "--vllm-pd-disaggregation", "--host", "127.0.0.1"]
     command += ["--prefill", prefill.url, "--decode", decode.url]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-    router = stack.enter_context(running(command, "/health"))
-    processes = prefill.processes() + decode.processes() + router.processes()
+    return [stack.enter_context(running(command, "/health")), prefill, decode]
+
+
+def frozen_between_turns(servers: list[Server], stack: ExitStack) -> Turn:
+    """vLLM is slow to start, so it lives as long as `stack`. Clients use the first server."""
+    processes = [process for server in servers for process in server.processes()]
 
     def for_each_process(action: Callable[[psutil.Process], None]) -> None:
         for process in processes:
@@ -78,7 +87,7 @@ def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn
     def turn() -> Iterator[str]:
         for_each_process(psutil.Process.resume)
         try:
-            yield router.url
+            yield servers[0].url
         finally:
             for_each_process(psutil.Process.suspend)
 
@@ -87,11 +96,13 @@ def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn
     return turn
 
 
-def _vllm_worker_command(programs: Path, model: str, dtype: str, cpus: str) -> list[str]:
+def _vllm_worker_command(
+    programs: Path, model: str, dtype: str, cpus: str, variables: Sequence[str]
+) -> list[str]:
     connector = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
     command = ["taskset", "-c", cpus, "env", "VLLM_NO_USAGE_STATS=1"]
     command += ["VLLM_HOST_IP=127.0.0.1", "VLLM_CPU_KVCACHE_SPACE=1"]
-    command += [f"VLLM_CPU_OMP_THREADS_BIND={cpus}"]
+    command += [f"VLLM_CPU_OMP_THREADS_BIND={cpus}", *variables]
     command += [f"VLLM_NIXL_SIDE_CHANNEL_PORT={free_port()}", str(programs / "python")]
     command += ["-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1"]
     command += ["--model", model, "--dtype", dtype, "--enforce-eager"]

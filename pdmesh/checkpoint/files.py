@@ -1,5 +1,6 @@
 """Finds a model's files in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ METADATA_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
+SMALL_FILES = ["*.json", "*.py", "*.txt", "*.model", "*.tiktoken"]
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
@@ -28,6 +30,18 @@ def locate(model: str, *, weights: bool) -> Path:
     if missing := _missing_files(folder, weights):
         raise StartupError(f"can't load model {model}: it has no {', '.join(missing)}")
     return folder
+
+
+def fetch_small_files(model: str, folder: Path) -> None:
+    """Adds to a hub model's folder what another engine may read too, such as the model's code.
+
+    Without the hub it does nothing, and the engine names any file that it misses.
+    """
+    from huggingface_hub import snapshot_download
+
+    if not Path(model).expanduser().is_dir():
+        with contextlib.suppress(Exception):  # The hub's HTTP client has errors of its own.
+            snapshot_download(model, revision=folder.name, allow_patterns=SMALL_FILES)
 
 
 def read_json(path: Path) -> dict[str, Any]:

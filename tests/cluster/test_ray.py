@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.hosts import SWITCH, WITH_OWN_SYSFS, hosts
+from tests.support.needs import need
 from tests.support.processes import (
     PDMESH,
     Process,
@@ -22,6 +23,7 @@ from tests.support.processes import (
     run_cli,
     streamed_ids,
 )
+from tests.vllm import support as vllm
 
 pytestmark = pytest.mark.timeout(500)
 
@@ -136,3 +138,14 @@ def test_a_ray_node_that_lacks_the_engine_python_says_so(model, other_node, tmp_
     result = run_cli("up", *options, missing, env=os.environ | ENV)
     assert result.returncode == 2
     assert f"engine_python is {tmp_path}/gone, which doesn't exist" in result.stderr
+
+
+def test_vllm_workers_hand_off_between_two_ray_nodes(other_node, tmp_path):
+    need(vllm.PYTHON.exists(), "vLLM; run `make install-vllm`")
+    folder = tiny.save_model(tmp_path, **vllm.TINY_SHAPE)
+    settings = {f"workers__{name}": value for name, value in vllm.ENGINE.items()}
+    with on_ray(folder, "--decode=2", workers__max_total_tokens=1024, **settings) as mesh:
+        workers = mesh.workers().values()
+        assert len({network_namespace(worker["pid"]) for worker in workers}) == 2
+        expected = tiny.Reference(folder).greedy(PROMPT, 8)
+        assert mesh.tokens_at_once([PROMPT] * 4, 8) == [expected] * 4

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tiny
 from tests.support.hosts import need_own_network
 from tests.support.needs import need
 from tests.support.processes import Client, Process, eventually, run_cli
 from tests.support.shared import ROOT
+from tests.vllm import support as vllm
 
 RECIPE = ROOT / "recipes" / "smollm2-135m" / "bf16" / "disaggregated" / "1p1d.yaml"
 CONFIG = """\
@@ -125,3 +127,15 @@ def test_a_slurm_job_without_a_benchmark_serves_and_restarts_a_dead_worker(
     finally:
         output("scancel", job)
         eventually(lambda: not output("squeue", "-h").stdout)
+
+
+def test_a_slurm_job_runs_vllm_workers(slurm, tmp_path):
+    need(vllm.PYTHON.exists(), "vLLM; run `make install-vllm`")
+    folder = tiny.save_model(tmp_path / "model", **vllm.TINY_SHAPE)
+    settings = [f"workers.{name}={value}" for name, value in vllm.ENGINE.items()]
+    benchmark = ["benchmark.vocab_size=300", "benchmark.output_len=8"]
+    render(folder, tmp_path, "workers.max_total_tokens=4096", *settings, *benchmark)
+    assert output("sbatch", "--wait", "job.sh", cwd=tmp_path).returncode == 0
+    result = json.loads(next(tmp_path.glob("results/*/benchmark/result.json")).read_text())
+    assert result["status"] == "passed"
+    assert "kernels cpu_attn" in next(tmp_path.glob("results/*/**/decode-0.log")).read_text()

@@ -15,14 +15,12 @@ import os
 import runpy
 import sys
 import time
-from pathlib import Path
+
+from faulty_reads import FAULTS
 
 from pdmesh.engine.runner.model_runner import ModelRunner
-from pdmesh.kv_transfer.transport.base import Transport, TransportError
 
-FAULTS = Path(os.environ["FAULTS"])
 real_run = ModelRunner.run
-real_link = Transport.link
 
 
 def is_stuck(step):
@@ -47,29 +45,5 @@ def run(self, step):
     return real_run(self, step)
 
 
-def link(transport, peer):
-    result = real_link(transport, peer)
-    real_read = result._read
-
-    def read(plan):
-        while (FAULTS / "hold").exists():
-            (FAULTS / "holding").touch()
-            time.sleep(0.01)
-        if (FAULTS / "down").exists():
-            raise TransportError("injected")
-        if (FAULTS / "fail").exists():
-            (FAULTS / "fail").unlink()
-            raise TransportError("injected")
-        real_read(plan)
-        for ranges in plan if (FAULTS / "spoil").exists() else []:
-            for start, length in zip(ranges.local_offsets, ranges.lengths, strict=True):
-                landed = transport.memory[ranges.local_region][start : start + length]
-                landed.copy_(landed.roll(16))
-
-    result._read = read
-    return result
-
-
 ModelRunner.run = run
-Transport.link = link
 runpy.run_module(f"pdmesh.services.{sys.argv.pop(1)}", run_name="__main__")

@@ -20,11 +20,11 @@ from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.views import copy_tokens
 from pdmesh.kv_transfer.agent import TransferAgent
-from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.agent_client import AgentClient
 from pdmesh.kv_transfer.client import IncomingHandoff, ReceiverConfig
 from pdmesh.kv_transfer.handshake import shake_hands
 from pdmesh.kv_transfer.interface import PrefillProgress, TransferStats
+from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.protocol.receiver import Timeouts
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.server import HandoffServer

@@ -23,7 +23,6 @@ def to_arguments(settings: WorkerSettings, folder: Path, is_on_cpu: bool) -> lis
     is_decode = isinstance(settings, DecodeSettings)
     given = settings.model_dump(include=set(FLAGS), exclude_unset=True, exclude_none=True)
     options: dict[str, Any] = {
-        "--skip-tokenizer-init": True,
         "--language-model-only": True,
         "--max-model-len": FIT_THE_POOL,
         "--max-num-seqs": settings.max_running_requests,

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -17,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 
 from pdmesh.integrations.vllm import sockets
 from pdmesh.integrations.vllm.cache import arrange

@@ -90,8 +90,9 @@ def check_order(layer: ProbedLayer, orders: Sequence[ItemOrder]) -> None:
     scratch = _store_in_scratch(layer, items)
     views = [order.view(layer.cache, layer.num_blocks, Axis(1, 0)) for order in orders]
     found = [_as_floats(view[SCRATCH_BLOCK]).flatten() for view in views]
+    is_same = all(map(torch.equal, found, map(torch.flatten, items)))
     scratch.zero_()
-    if not all(torch.equal(one, item.flatten()) for one, item in zip(found, items, strict=True)):
+    if not is_same:
         raise UnknownOrderError("a test block didn't read back as it was stored")
 
 

@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from pdmesh.checkpoint.files import locate
+from pdmesh.checkpoint.files import fetch_small_files, locate
 from pdmesh.config.engine_args import flags_in
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.engine.sizing.memory import host_memory
@@ -54,6 +54,7 @@ def _start(settings: WorkerSettings) -> tuple[Any, Path]:
         found = current_platform.device_type or "no device here"
         raise StartupError(f"--device is {settings.device}, and this vLLM is built for {found}")
     folder = locate(settings.model, weights=True)
+    fetch_small_files(settings.model, folder)
     words = to_arguments(settings, folder, current_platform.is_cpu())
     namespace = AsyncEngineArgs.add_cli_args(_Parser()).parse_args(words)
     try:
@@ -66,10 +67,13 @@ def _start(settings: WorkerSettings) -> tuple[Any, Path]:
     support.check_config(config)
     check_kv_dtype(settings, str(config.model_config.dtype).removeprefix("torch."))
     _size_kv_cache(settings, config)
+    if multimodal := config.model_config.multimodal_config:
+        # vLLM turns this on for a decode worker, and then loads processors that text never needs.
+        multimodal.enable_mm_embeds = False
     try:
         return AsyncLLM.from_vllm_config(config, disable_log_stats=True), folder
-    except RuntimeError as error:
-        raise StartupError(f"vLLM didn't start, for the reason that it logged: {error}") from None
+    except (RuntimeError, ValueError, OSError) as error:
+        raise StartupError(f"vLLM didn't start: {error}") from None
 
 
 def _size_kv_cache(settings: WorkerSettings, config: Any) -> None:

@@ -1,0 +1,110 @@
+"""The parts of a vLLM worker that need no vLLM: its flags, its checks and its queue."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+
+from pdmesh.config.settings import DecodeSettings, PrefillSettings
+from pdmesh.engine.request import EngineRequest, RequestKind, next_arrival
+from pdmesh.errors import RequestError, StartupError
+from pdmesh.integrations.vllm import support
+from pdmesh.integrations.vllm.admission import Admission, AdmissionLimits
+from pdmesh.integrations.vllm.arguments import to_arguments, to_environment
+from pdmesh.integrations.vllm.messages import TICKET_ARGUMENT, Ticket
+from pdmesh.sampling.params import SamplingParams
+
+
+def line_of(settings_class=DecodeSettings, is_on_cpu=False, **given):
+    return " ".join(to_arguments(settings_class(engine="vllm", **given), Path("/m"), is_on_cpu))
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"page_size": 64}, "--block-size 64"),
+        ({"dtype": "float16"}, "--dtype float16"),
+        ({"is_on_cpu": True, "dtype": "auto"}, "--dtype float32"),
+        ({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype fp8_e4m3"),
+        ({"context_length": 900}, "--max-model-len 900"),
+        ({"context_length": 900, "max_total_tokens": 512}, "--max-model-len 512"),
+        ({"mem_fraction_static": 0.5}, "--gpu-memory-utilization 0.5"),
+        ({"tensor_parallel_size": 2, "expert_parallel_size": 2}, "--enable-expert-parallel"),
+        ({"prefix_cache": False}, "--no-enable-prefix-caching"),
+        ({"cuda_graphs": False}, "--enforce-eager"),
+        ({"speculative_algorithm": "ngram", "speculative_num_steps": 2}, 'tokens": 2}'),
+        ({"json_model_override_args": '{"a":1}'}, '--hf-overrides {"a": 1}'),
+    ],
+)
+def test_a_setting_becomes_vllms_flag(given, words):
+    assert words in line_of(**given)
+    assert words not in line_of()
+
+
+def test_what_was_not_given_is_left_to_vllm_and_engine_args_come_last():
+    line = line_of(PrefillSettings, engine_args="--max-model-len 32k")
+    assert "--block-size" not in line
+    assert "kv_producer" in line
+    assert line.endswith("--max-model-len 32k")
+
+
+def test_a_worker_takes_its_gpus_from_those_that_are_visible():
+    settings = DecodeSettings(engine="vllm", device="cuda:1", tensor_parallel_size=2)
+    assert to_environment(settings, {})["CUDA_VISIBLE_DEVICES"] == "1,2"
+    visible = {"CUDA_VISIBLE_DEVICES": "7,5,3", "OMP_NUM_THREADS": "9"}
+    assert to_environment(settings, visible)["CUDA_VISIBLE_DEVICES"] == "5,3"
+    assert "OMP_NUM_THREADS" not in to_environment(settings, visible)
+    with pytest.raises(StartupError, match="needs 3 GPUs"):
+        to_environment(settings, {"CUDA_VISIBLE_DEVICES": "7,5"})
+
+
+def test_an_untested_version_is_refused_by_name_unless_it_is_allowed(caplog):
+    support.check_version("0.32.1+cpu", allows_untested=False)
+    with pytest.raises(StartupError, match=r"vLLM 0.320.0 is untested.*--allow-untested-engine"):
+        support.check_version("0.320.0", allows_untested=False)
+    support.check_version("0.36.0", allows_untested=True)
+    assert "vLLM 0.36.0 is untested" in caplog.text
+
+
+def test_only_a_ticket_with_the_secret_opens():
+    ticket = Ticket("key", RequestKind.SENT, 100, 32)
+    sealed = ticket.sealed(b"secret")
+    assert Ticket.opened({TICKET_ARGUMENT: sealed}, b"secret") == ticket
+    for forged in (sealed.decode(), ticket.sealed(b"guess!"), b"", [1]):
+        assert Ticket.opened({TICKET_ARGUMENT: forged}, b"secret") is None
+    assert Ticket.opened(None, b"secret") is None
+
+
+class Queue(contextlib.AsyncExitStack):
+    def __init__(self, **limits):
+        super().__init__()
+        defaults = {"max_running": 8, "max_waiting": 9, "max_receiving": 2, "pool_tokens": 100}
+        self.admission = Admission(AdmissionLimits(**defaults | limits))
+
+    async def add(self, kind, num_tokens=1, num_waiting=0, **fields):
+        request = EngineRequest([1] * num_tokens, SamplingParams(), 1, kind, **fields)
+        return await self.enter_async_context(self.admission.queued(request, num_waiting))
+
+
+async def test_only_so_many_requests_wait_for_handoffs_and_a_resumed_one_goes_first():
+    async with Queue() as queue:
+        places = [await queue.add(RequestKind.RECEIVED) for _ in range(3)]
+        places.append(await queue.add(RequestKind.RECEIVED, arrival=next_arrival(is_resumed=True)))
+        places.append(await queue.add(RequestKind.LOCAL))
+        assert [place.has_turn.is_set() for place in places] == [True, True, False, False, True]
+        queue.admission.on_received(places[0])
+        assert [place.has_turn.is_set() for place in places[2:4]] == [False, True]
+
+
+async def test_one_decode_worker_holds_half_of_the_pool_or_one_prompt_of_any_size():
+    async with Queue() as queue:
+        asked = [("a", 90), ("a", 1), ("b", 30), ("b", 20), ("b", 1)]
+        places = [await queue.add(RequestKind.SENT, size, peer=peer) for peer, size in asked]
+        assert [place.has_turn.is_set() for place in places] == [True, False, True, True, False]
+
+
+async def test_a_full_queue_refuses_only_new_requests():
+    async with Queue() as queue:
+        await queue.add(RequestKind.LOCAL, num_waiting=9, is_resumed=True)
+        with pytest.raises(RequestError, match="max_queued_requests"):
+            await queue.add(RequestKind.LOCAL, num_waiting=9)

@@ -1,0 +1,102 @@
+"""Each kind of cache, and each architecture whose KV the two engines share, on tiny models."""
+
+import pytest
+
+from pdmesh.integrations.vllm.support import SHARED_ARCHITECTURES
+from tests.support import families, pairs, tiny
+from tests.support.processes import Cluster
+from tests.vllm.support import TINY_SHAPE, WITH_TORCHVISION, counters, start_workers, vllm
+
+pytestmark = pytest.mark.slow
+
+PAIRS = [("vllm", "vllm"), ("vllm", "own"), ("own", "vllm")]
+WINDOW = 70
+HEADS = {"head_dim": 32}
+SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+HYBRID = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+# These are the only sizes that vLLM's latent attention has on a CPU.
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+LATENT |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+
+
+def save_without_mtp_head(folder, name, **changes):
+    families.FAMILIES[name].build(0, **changes).bfloat16().save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    return folder
+
+
+MODELS = {
+    "MistralForCausalLM": lambda to: tiny.save_model(to, "Mistral", sliding_window=WINDOW, **HEADS),
+    "Qwen2ForCausalLM": lambda to: tiny.save_model(to, "Qwen2", **TINY_SHAPE),
+    "Qwen3ForCausalLM": lambda to: tiny.save_model(to, "Qwen3", **HEADS),
+    "Qwen3MoeForCausalLM": lambda to: families.save(to, "qwen3_moe", **HEADS),
+    "DeepseekV3ForCausalLM": lambda to: save_without_mtp_head(to, "deepseek", **LATENT),
+}
+
+
+def check_cold_and_cached(mesh, reference, pair, lengths):
+    """The prompts are prefixes of one another, so that later ones hit the prefix caches."""
+    mesh.post("/flush_cache")
+    longest = tiny.prompt_of(max(lengths))
+    for length in (*lengths, *reversed(lengths)):
+        pairs.check_pair(mesh, reference, *pair, [longest[:length]], 6)
+    mesh.await_idle()
+    assert counters(mesh, f"decode-{pair[1]}", "prompt_tokens_computed", "handoffs_failed") == [
+        0,
+        0,
+    ]
+
+
+def test_every_shared_architecture_has_a_test():
+    others = {"LlamaForCausalLM", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"}
+    assert set(MODELS) | others == SHARED_ARCHITECTURES
+
+
+@pytest.mark.parametrize("architecture", MODELS)
+def test_kv_crosses_between_the_engines(architecture, tmp_path):
+    folder = MODELS[architecture](tmp_path)
+    is_latent = "Deepseek" in architecture
+    prefills = {"vllm": vllm(None if is_latent else 32), "own": {}}
+    decodes = {"vllm": vllm(None if is_latent else 128), "own": {"page_size": 64}}
+    with Cluster(folder) as mesh:
+        start_workers(mesh, prefills, decodes, kv_checksum=True, context_length=1024)
+        for pair in PAIRS:
+            check_cold_and_cached(mesh, tiny.Reference(folder), pair, [300, 257, 256, 70, 33, 1])
+
+
+def test_full_and_window_layers_in_several_of_vllms_groups_cross_with_unequal_blocks(tmp_path):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+    shape = {"num_hidden_layers": 6, "layer_types": kinds, "sliding_window": WINDOW}
+    folder = tiny.save_model(tmp_path, "Gemma2", query_pre_attn_scalar=32, **shape, **HEADS)
+    workers = {32: vllm(32, chunked_prefill_size=64), 128: vllm(128)}
+    with Cluster(folder) as mesh:
+        start_workers(mesh, workers, workers, kv_checksum=True)
+        for pair in ((32, 128), (128, 32), (32, 32)):
+            check_cold_and_cached(mesh, tiny.Reference(folder), pair, [440, 385, 300, 257, 71, 1])
+
+
+@pytest.mark.parametrize("is_multimodal", [False, True])
+def test_recurrent_states_cross_between_the_engines(tmp_path, is_multimodal):
+    """vLLM computes this model only in bfloat16, so logprobs are compared and not tokens."""
+    save = families.save if is_multimodal else save_without_mtp_head
+    folder = save(tmp_path, "qwen3_5", **HYBRID)
+    workers = {"vllm": vllm(None, dtype="bfloat16", env=WITH_TORCHVISION), "own": {}}
+    prompts = [tiny.prompt_of(length) for length in (2, 3, 70, 256, 700)]
+    with Cluster(folder) as mesh:
+        start_workers(mesh, workers, workers, kv_checksum=True, context_length=1024)
+        for pair in PAIRS * 2:
+            errors = pairs.logprob_errors(mesh, tiny.Reference(folder), *pair, prompts, 6)
+            print(pair, max(errors))
+            assert max(errors) < 0.3, pair
+        mesh.await_idle()
+        assert counters(mesh, "decode-vllm", "prompt_tokens_computed") == [0]
+
+
+def test_fp8_kv_crosses_between_the_engines(model, reference):
+    workers = {"vllm": vllm(dtype="bfloat16", kv_cache_dtype="fp8_e4m3"), "own": {}}
+    with Cluster(model) as mesh:
+        start_workers(mesh, workers, workers, kv_checksum=True)
+        for pair in PAIRS:
+            errors = pairs.logprob_errors(mesh, reference, *pair, [tiny.prompt_of(99)], 8)
+            print(pair, errors)
+            assert 0 < sum(errors) / len(errors) < 1, pair
