@@ -11,6 +11,7 @@ from pdmesh.recipes.recipe import Group, Recipe
 REFUSED_VALUES = {
     "weight_dtype": ("int8", "remove it, and give vLLM's --quantization in engine_args"),
     "kv_staging": ("never", "remove it, since a vLLM worker always stages"),
+    "speculative_algorithm": ("nextn", "use ngram, since a draft model's KV can't be handed off"),
     "transport": ("fake", "choose a real transport, or set engine to pdmesh"),
     "enable_dp_attention": (
         "true",

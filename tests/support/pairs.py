@@ -17,7 +17,7 @@ def start_workers(cluster, prefills, decodes, **common):
         cluster.await_paired(f"decode-{name}", *(f"prefill-{other}" for other in prefills))
 
 
-def through(cluster, prefill, decode, prompts, count, **sampling):
+def through(cluster, prefill, decode, prompts, count, stop_token_ids=(), **sampling):
     """Sends all the prompts at once to one pair, with no fallback, and returns their tokens."""
     workers = cluster.workers()
     with grpc.insecure_channel(workers[f"decode-{decode}"]["address"]) as channel:
@@ -26,6 +26,7 @@ def through(cluster, prefill, decode, prompts, count, **sampling):
                 DecodeGenerateRequest(
                     token_ids=prompt,
                     max_tokens=count,
+                    stop_token_ids=stop_token_ids,
                     sampling=sampling,
                     prefills=[{"incarnation": workers[f"prefill-{prefill}"]["incarnation"]}],
                 ),

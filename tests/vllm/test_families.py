@@ -13,7 +13,7 @@ PAIRS = [("vllm", "vllm"), ("vllm", "own"), ("own", "vllm")]
 WINDOW = 70
 HEADS = {"head_dim": 32}
 SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
-HYBRID = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+HYBRID = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
 # These are the only sizes that vLLM's latent attention has on a CPU.
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
 LATENT |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}

@@ -3,6 +3,7 @@
 import itertools
 import time
 
+import grpc
 import psutil
 import pytest
 
@@ -99,6 +100,13 @@ def test_sampled_tokens_are_the_same_on_either_engine(mesh, reference, name):
     assert expected != [reference.greedy(prompt, 20) for prompt in prompts]
     for pair in WITH_VLLM:
         assert ids_through(mesh, pair, prompts, 20, **sampling) == expected, pair
+
+
+def test_a_grammar_that_fails_in_a_step_ends_only_its_own_request(mesh, reference):
+    """With no stop token, the answer runs past the grammar's end."""
+    with pytest.raises(grpc.RpcError, match="grammar: parser stopped"):
+        pairs.through(mesh, "vllm", "vllm", [PROMPT], 12, grammar="start: /[a-f]{3}/")
+    pairs.check_pair(mesh, reference, "vllm", "vllm", [PROMPT], 4)
 
 
 def test_logprobs_of_the_prompt_and_the_answer_are_those_before_sampling(mesh, reference):

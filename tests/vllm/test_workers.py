@@ -30,20 +30,20 @@ RECIPE = ROOT / "recipes/smollm2-135m/bf16/disaggregated/vllm-1p1d.yaml"
 def refusal(model, **settings):
     with Cluster(model) as mesh:
         mesh.bootstrap()
-        worker = mesh.worker("decode-0", max_total_tokens=1024, **settings)
-        assert worker.popen.wait(START_TIMEOUT_S) == StartupError.exit_code
-        return next(line for line in worker.output.splitlines() if "ERROR   decode-0" in line)
+        worker = mesh.worker("decode-0", max_total_tokens=8192, **settings)
+        assert worker.wait() == StartupError.exit_code
+        return worker.output.rpartition("ERROR   decode")[2]
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"engine": "vllm"}, "--engine vllm needs vLLM"),
+        ({"engine": "vllm"}, "set engine_python to a Python that has both"),
         (vllm(flags="--no-such-flag"), "unrecognized arguments: --no-such-flag"),
         (vllm(device="cuda"), "this vLLM is built for cpu"),
         (vllm(kv_cache_dtype="float16"), "in the model's type, which is float32"),
         (vllm(flags="--kv-cache-dtype fp8_e5m2", dtype="bfloat16"), "of the type fp8_e5m2"),
-        (vllm(context_length=9999999), "max_model_len"),
+        (vllm(context_length=5000), "max_model_len"),
     ],
     ids=["no vllm", "flag", "device", "wide type", "narrow type", "context"],
 )
@@ -52,7 +52,11 @@ def test_what_vllm_or_the_handoff_cannot_do_is_refused_by_name(model, settings, 
 
 
 def test_a_recurrent_state_of_another_kind_is_refused_by_name(tmp_path):
-    layers = {"layer_types": ["conv", "full_attention", "conv"], "hidden_size": 128}
+    layers = {
+        "layer_types": ["conv", "full_attention", "conv"],
+        "hidden_size": 128,
+        "conv_dim": 128,
+    }
     folder = tiny.save_model(tmp_path, "Lfm2", **layers)
     assert "the recurrent state of a ShortConv" in refusal(folder, **vllm(None))
 
@@ -74,7 +78,7 @@ def test_a_speculating_worker_decodes_alike_and_says_what_it_lacks(model, refere
         assert mesh.tokens_at_once(prompts, 300) == [reference.greedy(p, 300) for p in prompts]
         mesh.await_idle()
         checked, accepted = counters(mesh, "decode-0", "guesses_checked", "guesses_accepted")
-        assert 0 <= accepted < checked
+        assert 0 < accepted < checked
         assert "grammar" in mesh.workers()["decode-0"]["missing_features"]
 
 

@@ -1,6 +1,5 @@
 """Spells a worker's settings as vLLM's flags and variables. What isn't given is left to vLLM."""
 
-import json
 import os
 import shlex
 import sys
@@ -16,6 +15,7 @@ from pdmesh.integrations.vllm.plugin import CONNECTOR, CONNECTOR_MODULE
 
 FIT_THE_POOL = -1
 """With this as its context length, vLLM takes the model's, or what the KV cache can hold."""
+NGRAM_LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
 def to_arguments(settings: WorkerSettings, folder: Path, is_on_cpu: bool) -> list[str]:
@@ -49,9 +49,13 @@ def to_arguments(settings: WorkerSettings, folder: Path, is_on_cpu: bool) -> lis
     return [*to_words(options), *shlex.split(settings.engine_args or "")]
 
 
-def _speculation(settings: WorkerSettings) -> str:
-    method = "mtp" if settings.speculative_algorithm == "nextn" else "ngram"
-    return json.dumps({"method": method, "num_speculative_tokens": settings.max_draft_tokens})
+def _speculation(settings: WorkerSettings) -> dict[str, object]:
+    if settings.speculative_algorithm != "ngram":
+        raise StartupError(
+            f"--speculative-algorithm {settings.speculative_algorithm} needs a draft model's KV "
+            "cache, which a vLLM worker can't hand off; use ngram"
+        )
+    return {**NGRAM_LOOKUP, "num_speculative_tokens": settings.max_draft_tokens}
 
 
 def check_kv_dtype(settings: WorkerSettings, model_dtype: str) -> None:

@@ -1,6 +1,7 @@
 """Runs one replica's requests through vLLM's `EngineClient`."""
 
 import asyncio
+import contextlib
 import logging
 from typing import Any
 
@@ -48,8 +49,9 @@ class ReplicaClient:
             outputs = self._client.generate(
                 to_prompt(request), parameters, admitted.key, data_parallel_rank=self._replica
             )
-            async for output in outputs:
-                await admitted.on_output(output)
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    await admitted.on_output(output)
         except asyncio.CancelledError:
             await self._client.abort(admitted.key)
             raise

@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from pdmesh.engine.runner.batch_sampler import Draw, sample_batch
 from pdmesh.engine.runner.sampler import sample
-from pdmesh.integrations.vllm.messages import SAMPLING_ARGUMENT
+from pdmesh.integrations.vllm.messages import SAMPLING_ARGUMENT, GrammarFailure
 from pdmesh.integrations.vllm.rank import VllmRank
 from pdmesh.kv.device import to_device
 from pdmesh.sampling.grammars import GrammarError
@@ -105,7 +105,7 @@ def _with_grammars(rank: VllmRank, rows: list[tuple[str, Draw]]) -> list[Draw]:
             try:
                 allowed = rank.grammars.allowed(hash(key), sampling.grammar, answer)
             except GrammarError as error:
-                rank.failed_grammars.put((key, str(error)))
+                rank.failed_grammars.put(GrammarFailure(key, draw.position, str(error)))
                 continue
             draw = draw._replace(allowed=allowed)
         draws.append(draw)

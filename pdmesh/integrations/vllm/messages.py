@@ -44,6 +44,14 @@ class Ticket(NamedTuple):
         return cls(key, RequestKind[kind], num_prompt_tokens, window_start)
 
 
+class GrammarFailure(NamedTuple):
+    """A rank tells the worker that the request's grammar allowed no token at this position."""
+
+    key: str
+    position: int
+    reason: str
+
+
 # From the worker to the scheduler.
 
 

@@ -10,6 +10,7 @@ import torch
 
 from pdmesh.errors import StartupError
 from pdmesh.integrations.vllm.cache import CacheDescription
+from pdmesh.integrations.vllm.messages import GrammarFailure
 from pdmesh.integrations.vllm.pages import VllmPages
 from pdmesh.kv_transfer.agent import TransferAgent
 from pdmesh.kv_transfer.transport.base import TransportConfig
@@ -31,8 +32,7 @@ class VllmRank:
         self._refusal = None
         self._fallbacks: Counter[str] = Counter()
         self._reported_fallbacks: Counter[str] = Counter()
-        self.failed_grammars: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
-        """The key of each request whose grammar failed in a step, with the reason."""
+        self.failed_grammars: queue.SimpleQueue[GrammarFailure] = queue.SimpleQueue()
         try:
             self._description, self._pages = probe()
         except StartupError as error:
@@ -61,5 +61,5 @@ class VllmRank:
     def prepare_grammar(self, grammar: str) -> str:
         return self.grammars.prepare(grammar)
 
-    def next_failed_grammar(self) -> tuple[str, str]:
+    def next_failed_grammar(self) -> GrammarFailure:
         return self.failed_grammars.get()

@@ -115,9 +115,9 @@ class VllmReplica:
 
     async def _follow_grammars(self, rank: int) -> NoReturn:
         while True:
-            key, error = await self._processes.ranks[rank].call(VllmRank.next_failed_grammar)
-            if admitted := self._requests.get(key):
-                admitted.fail(invalid("grammar", error))
+            failure = await self._processes.ranks[rank].call(VllmRank.next_failed_grammar)
+            if admitted := self._requests.get(failure.key):
+                admitted.grammar_failure = admitted.grammar_failure or failure
 
     async def _follow_reports(self) -> NoReturn:
         while True:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pdmesh.engine.interface import Progress, RetractedError
 from pdmesh.engine.request import EngineRequest, RequestKind
-from pdmesh.errors import Code, RequestError
+from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.integrations.vllm import messages
 from pdmesh.integrations.vllm.cache import CacheDescription
 from pdmesh.v1 import sampling_pb2
@@ -39,6 +39,8 @@ class VllmRequest:
         self.num_computed = 0
         self.num_new_tokens = 0
         self.stuck_read: asyncio.Future[Any] | None = None
+        self.grammar_failure: messages.GrammarFailure | None = None
+        """It counts only if vLLM keeps that token, since vLLM may step past an answer's end."""
         self._cache = cache
         self._on_resume = on_resume
         self._first_token_id = 0
@@ -171,10 +173,13 @@ class VllmRequest:
                 tokens[0].prompt.extend(
                     _to_tokens(prompt, output.prompt_logprobs[1:], num_top or 0)
                 )
+        end = self.num_prompt_tokens + self.num_new_tokens + len(tokens)
+        if self.grammar_failure and self.grammar_failure.position < end:
+            raise invalid("grammar", self.grammar_failure.reason)
         step.tokens = tokens
         step.finish_reason = FINISH_REASONS[completion.finish_reason]
         self.num_new_tokens += len(tokens)
-        self.num_computed = self.num_prompt_tokens + self.num_new_tokens - 1
+        self.num_computed = end - 1
         if step.finish_reason:
             self.state = "done"
         self._updates.put_nowait(step)
