@@ -98,7 +98,11 @@ class WorkerState:
 
     @property
     def fingerprint(self) -> ModelFingerprint:
-        return self.info.fingerprint
+        """It identifies the model alone: an answer resumes from its tokens, and needs no KV."""
+        fingerprint = ModelFingerprint()
+        fingerprint.CopyFrom(self.info.fingerprint)
+        fingerprint.ClearField("kv_form")
+        return fingerprint
 
     @property
     def page_size(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from pdmesh.config.common import ServingSettings
 from pdmesh.config.engine_args import EngineArgs
@@ -20,6 +20,13 @@ from pdmesh.config.values import (
     Whole,
 )
 
+
+def _lower(name: object) -> object:
+    return name.lower() if isinstance(name, str) else name
+
+
+EngineName = Annotated[Literal["pdmesh", "vllm"], BeforeValidator(_lower)]
+"""vLLM is often written with its capitals."""
 Ranks = Annotated[int, Field(gt=0, le=1024)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -55,7 +62,7 @@ class WorkerSettings(ServingSettings):
     revision: Annotated[str, Topic.MODEL] = ""
     """Only workers with the same label pair, so that new weights can run beside old ones. It does
     not choose a revision on the hub."""
-    engine: Annotated[Literal["pdmesh", "vllm"], Topic.ENGINE] = "pdmesh"
+    engine: Annotated[EngineName, Topic.ENGINE] = "pdmesh"
     """This [engine](engines.md) computes the model."""
     engine_python: Annotated[Text | None, Topic.ENGINE] = None
     """The worker runs under this Python interpreter, which must have both pdmesh and the engine
@@ -237,7 +244,11 @@ class WorkerSettings(ServingSettings):
     @model_validator(mode="wrap")
     @classmethod
     def _vllm_finds_its_device(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        if not isinstance(given, dict) or given.get("engine") != "vllm" or "device" in given:
+        if (
+            not isinstance(given, dict)
+            or _lower(given.get("engine")) != "vllm"
+            or "device" in given
+        ):
             return validate(given)
         settings = validate({**given, "device": "auto"})
         settings.model_fields_set.discard("device")  # A default doesn't count as given.

@@ -18,6 +18,8 @@ BASE = "version: 1\nmodel: m\nprefill: {count: 1}\ndecode: {engine: vllm}\n"
 REFUSED = [
     (["weight_dtype=int8"], "engine-setting", "--quantization"),
     (["kv_staging=never"], "engine-setting", "always stages"),
+    (["speculative_algorithm=nextn"], "engine-setting", "use ngram"),
+    (["engine_args=--revision v2"], "engine-args", "give its folder"),
     (["transport=fake"], "engine-setting", "transport fake"),
     (["dp_size=2", "enable_dp_attention=true"], "engine-setting", "expert_parallel_size"),
     (["tp_size=4", "ep_size=2"], "parallel-sizes", "make it 4"),
@@ -43,7 +45,7 @@ ACCEPTED = [
     ["tp_size=2", "dp_size=2", "ep_size=4"],
     ["tp_size=2", "ranks_per_node=2"],
     ["kv_staging=always"],
-    ["speculative_algorithm=nextn", "overlap_scheduling=true"],
+    ["speculative_algorithm=ngram", "overlap_scheduling=true"],
     ["engine_args=--block-size 32 --max-model-len -1 --enforce-eager -ep --model-impl vllm -O3"],
     ["engine_args=-pp 1 --nnodes=1 --distributed-executor-backend mp"],
 ]

@@ -52,11 +52,14 @@ class VllmReplica:
         self._peak_running = 0
 
     async def run(self, watchdog_timeout_s: float) -> None:
-        """Follows the scheduler and the ranks. It ends only with an error."""
+        """Follows the scheduler and the ranks. It ends only with an error.
+
+        While vLLM has any of the worker's requests, a report follows a step at least every second.
+        """
         await together(
             self._follow_reports(),
             *(self._follow_grammars(index) for index in range(len(self._processes.ranks))),
-            watch_steps(lambda: self._report if self._requests else None, watchdog_timeout_s),
+            watch_steps(lambda: self._report if self._tasks else None, watchdog_timeout_s),
         )
 
     # Requests.

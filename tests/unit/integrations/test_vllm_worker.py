@@ -108,3 +108,7 @@ async def test_a_full_queue_refuses_only_new_requests():
         await queue.add(RequestKind.LOCAL, num_waiting=9, is_resumed=True)
         with pytest.raises(RequestError, match="max_queued_requests"):
             await queue.add(RequestKind.LOCAL, num_waiting=9)
+
+
+def test_the_engine_may_be_written_as_vllm_writes_its_name():
+    assert DecodeSettings(engine="vLLM") == DecodeSettings(engine="vllm")

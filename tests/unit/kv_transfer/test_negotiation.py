@@ -183,3 +183,21 @@ def test_a_new_decode_worker_exits_only_when_all_its_peers_refuse(decode, prefil
 )
 def test_a_new_prefill_worker_exits_only_before_established_peers(prefill, decodes, exits):
     assert bool(refusals.refusal_of_prefill(prefill, decodes)) is exits
+
+
+def test_workers_that_cache_different_values_are_refused():
+    decode = info()
+    decode.fingerprint.kv_form = "vllm"
+    with pytest.raises(MismatchError, match="kv_form"):
+        agree(info(), decode)
+
+
+def test_each_rank_of_another_engine_reads_the_one_packed_latent_into_staging():
+    latent = CacheGroup(2, 1, 48, 32, kind=GroupKind.LATENT)
+    ranks = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (latent,)).split(2)
+    own = PoolPlan(ranks, ranks, staged=True)
+    foreign = PoolPlan(ranks, ranks, staged=True, always_scatters=True)
+    assert [(route.source, route.destination) for route in foreign.routes] == [(0, 0), (0, 1)]
+    assert all(map(foreign.needs_scatter, foreign.routes))
+    # A prefill worker of an earlier release packs by the plan that it knows.
+    assert foreign.source_staging_layout.page_bytes == own.source_staging_layout.page_bytes
