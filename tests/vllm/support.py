@@ -40,6 +40,7 @@ def start_workers(cluster, prefills, decodes, **common):
     for role, workers in (("prefill", prefills), ("decode", decodes)):
         for name, settings in workers.items():
             own = {"max_total_tokens": 4096} | common | settings
+            own = {key: value for key, value in own.items() if value is not None}
             processes[f"{role}-{name}"] = cluster.worker(f"{role}-{name}", **own)
     for process in processes.values():
         await_ready(process)

@@ -86,10 +86,37 @@ def test_recurrent_states_cross_between_the_engines(tmp_path, is_multimodal):
         start_workers(mesh, workers, workers, kv_checksum=True, context_length=1024)
         for pair in PAIRS * 2:
             errors = pairs.logprob_errors(mesh, tiny.Reference(folder), *pair, prompts, 6)
-            print(pair, max(errors))
             assert max(errors) < 0.3, pair
         mesh.await_idle()
         assert counters(mesh, "decode-vllm", "prompt_tokens_computed") == [0]
+
+
+def test_states_are_sliced_between_one_rank_and_two_and_survive_preemption(tmp_path):
+    folder = save_without_mtp_head(tmp_path, "qwen3_5", **HYBRID)
+    reference = tiny.Reference(folder)
+    settings = {"dtype": "bfloat16", "env": WITH_TORCHVISION, "tensor_parallel_size": 2}
+    prefills = {2: vllm(None, **settings), "own": {}}
+    # Four requests fit in this pool, until they outgrow their first blocks.
+    small = vllm(None, "--num-gpu-blocks-override 10", prefix_cache=False, **settings)
+    with Cluster(folder) as mesh:
+        start_workers(
+            mesh, prefills, {2: small, "own": {}}, context_length=1024, max_total_tokens=None
+        )
+        (block_size,) = counters(mesh, "decode-2", "page_size")
+        prompts = [tiny.prompt_of(block_size - 3, seed) for seed in range(6)]
+        for pair in ((2, "own"), ("own", 2)):
+            errors = pairs.logprob_errors(mesh, reference, *pair, prompts, 20)
+            assert max(errors) < 0.3, pair
+        mesh.await_idle()
+        assert counters(mesh, "decode-2", "requests_retracted") != [0]
+
+
+def test_each_of_two_ranks_gets_the_whole_latent(tmp_path):
+    folder = MODELS["DeepseekV3ForCausalLM"](tmp_path)
+    with Cluster(folder) as mesh:
+        decode = vllm(None, tensor_parallel_size=2)
+        start_workers(mesh, {"own": {}}, {2: decode}, kv_checksum=True, context_length=1024)
+        check_cold_and_cached(mesh, tiny.Reference(folder), ("own", 2), [70, 16])
 
 
 def test_fp8_kv_crosses_between_the_engines(model, reference):
@@ -98,5 +125,4 @@ def test_fp8_kv_crosses_between_the_engines(model, reference):
         start_workers(mesh, workers, workers, kv_checksum=True)
         for pair in PAIRS:
             errors = pairs.logprob_errors(mesh, reference, *pair, [tiny.prompt_of(99)], 8)
-            print(pair, errors)
             assert 0 < sum(errors) / len(errors) < 1, pair
