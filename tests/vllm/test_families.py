@@ -78,8 +78,10 @@ def test_full_and_window_layers_in_several_of_vllms_groups_cross_with_unequal_bl
 @pytest.mark.parametrize("is_multimodal", [False, True])
 def test_recurrent_states_cross_between_the_engines(tmp_path, is_multimodal):
     """vLLM computes this model only in bfloat16, so logprobs are compared and not tokens."""
-    save = families.save if is_multimodal else save_without_mtp_head
-    folder = save(tmp_path, "qwen3_5", **HYBRID)
+    if is_multimodal:  # This one has an MTP head, which keeps the family's head size.
+        folder = families.save(tmp_path, "qwen3_5", **HYBRID | {"head_dim": 32})
+    else:
+        folder = save_without_mtp_head(tmp_path, "qwen3_5", **HYBRID)
     workers = {"vllm": vllm(None, dtype="bfloat16", env=WITH_TORCHVISION), "own": {}}
     prompts = [tiny.prompt_of(length) for length in (2, 3, 70, 256, 700)]
     with Cluster(folder) as mesh:
