@@ -5,6 +5,7 @@ import json
 import time
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from pdmesh.errors import RefusedError, StartupError
 from tests.support import pairs, tiny
@@ -15,6 +16,7 @@ from tests.vllm.support import (
     PYTHON,
     ROOT,
     START_TIMEOUT_S,
+    TINY_SHAPE,
     await_ready,
     counters,
     faulty_vllm,
@@ -57,7 +59,7 @@ def test_a_recurrent_state_of_another_kind_is_refused_by_name(tmp_path):
         "hidden_size": 128,
         "conv_dim": 128,
     }
-    folder = tiny.save_model(tmp_path, "Lfm2", **layers)
+    folder = tiny.save_model(tmp_path, "Lfm2", block_dim=128, **layers)
     assert "the recurrent state of a ShortConv" in refusal(folder, **vllm(None))
 
 
@@ -71,8 +73,14 @@ def test_the_engines_do_not_pair_on_an_architecture_that_they_may_cache_differen
         assert "fingerprint.kv_form" in worker.output
 
 
-def test_a_speculating_worker_decodes_alike_and_says_what_it_lacks(model, reference):
-    with Cluster(model) as mesh:
+def test_a_speculating_worker_decodes_alike_and_says_what_it_lacks(tmp_path):
+    folder = tiny.save_model(tmp_path, **TINY_SHAPE)
+    # With large embeddings a token mostly decides the next, so that answers repeat themselves.
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"] * 128
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    reference = tiny.Reference(folder)
+    with Cluster(folder) as mesh:
         start_workers(mesh, {0: {}}, {0: vllm(speculative_algorithm="ngram")})
         prompts = [[5, 6, 7] * 11, [9] * 64, tiny.prompt_of(31)]
         assert mesh.tokens_at_once(prompts, 300) == [reference.greedy(p, 300) for p in prompts]
