@@ -54,24 +54,38 @@ def llama_turns(peers_dir: Path, model: str) -> dict[str, Turn]:
 
 
 def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn:
-    return frozen_between_turns(start_vllm(peers_dir / "vllm/bin", model, dtype, stack), stack)
+    programs = peers_dir / "vllm/bin"
+    return routed_turn(programs, start_vllm(programs, model, dtype, stack), stack)
 
 
 def start_vllm(
     programs: Path, model: str, dtype: str, stack: ExitStack, variables: Sequence[str] = ()
 ) -> list[Server]:
-    """Returns vllm-router, and the prefill and decode servers behind it."""
+    """Returns a prefill and a decode server with vLLM's own connector."""
     workers = []
     for share in divide_cores(this_machine(), [1, 1]):
         command = _vllm_worker_command(programs, model, dtype, str(share.cpus), variables)
         worker = stack.enter_context(running(command, "/health"))
         _deprioritise_polling_threads(worker)
         workers.append(worker)
+    return workers
+
+
+def routed_turn(programs: Path, workers: list[Server], stack: ExitStack) -> Turn:
+    """Each turn has a new vllm-router, since one may not survive being frozen."""
     prefill, decode = workers
     command = [str(programs / "vllm-router"), "--vllm-pd-disaggregation", "--host", "127.0.0.1"]
     command += ["--prefill", prefill.url, "--decode", decode.url]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-    return [stack.enter_context(running(command, "/health")), prefill, decode]
+    command += ["--prometheus-host", "127.0.0.1", "--worker-startup-check-interval", "1"]
+    thawed = frozen_between_turns(workers, stack)
+
+    @contextmanager
+    def turn() -> Iterator[str]:
+        metrics = ["--prometheus-port", str(free_port())]
+        with thawed(), _fresh_server([*command, *metrics], "/health") as url:
+            yield url
+
+    return turn
 
 
 def frozen_between_turns(servers: list[Server], stack: ExitStack) -> Turn:

@@ -69,17 +69,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, default=ROOT / ".tools/vllm/bin")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--runs", type=int, default=6)
+    parser.add_argument("--runs", type=int, default=4)
     args = parser.parse_args()
     samples: dict[str, list[list[float]]] = defaultdict(list)
     with ExitStack() as stack:
         own = peers.start_vllm(args.programs, args.model, "float32", stack, ONE_PROCESS)
-        turns = {OWN: peers.frozen_between_turns(own, stack)}
+        turns = {OWN: peers.routed_turn(args.programs, own, stack)}
         mesh = _start_mesh(args.programs, args.model, stack)
         turns[MESH] = peers.frozen_between_turns([mesh], stack)
         services = psutil.Process(mesh.pid).children()
         workers = {
-            OWN: [server.processes() for server in own[1:]],
+            OWN: [server.processes() for server in own],
             MESH: [_with_children(each) for each in services if "--engine=vllm" in each.cmdline()],
         }
         for run in range(args.runs):
