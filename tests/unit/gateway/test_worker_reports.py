@@ -9,7 +9,13 @@ from rich.console import Console
 from pdmesh.cli.status_view import mesh_view
 from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.credentials import ClusterCredentials
-from pdmesh.v1.worker_pb2 import FEATURE_MIN_P, FEATURE_SEED, ROLE_DECODE, WorkerRecord
+from pdmesh.v1.worker_pb2 import (
+    FEATURE_MIN_P,
+    FEATURE_SEED,
+    ROLE_DECODE,
+    WORKER_STATE_READY,
+    WorkerRecord,
+)
 
 ENGINE_FIELDS = ("engine", "engine_version", "missing_features")
 FEATURE_OF_A_LATER_VERSION = 99
@@ -57,3 +63,11 @@ def test_status_shows_the_engine_after_the_other_columns_and_cuts_none_short(rep
 def test_status_reads_a_gateway_that_reports_no_engines(reports):
     older = {name: value for name, value in reports[0].items() if name not in ENGINE_FIELDS}
     assert status_lines([older], 80)[-1].endswith(" pdmesh")
+
+
+async def test_a_worker_that_leaves_while_the_mesh_is_described_is_unreachable():
+    leaving = worker("decode-0")
+    leaving.remote.record.status.state = WORKER_STATE_READY
+    await leaving.remote.channel.close()
+    (report,) = await describe_workers([leaving])
+    assert report["state"] == "unreachable"
