@@ -17,6 +17,21 @@ from pdmesh.rpc.tls import Tls
 
 log = logging.getLogger(__name__)
 
+GRPC_CORE_LOGGER = "grpc._cython.cygrpc"
+CALL_ENDED_ERROR = 'Failed "execute_batch"'
+"""The start of gRPC's error for a message or status that its call no longer carried."""
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A caller may cancel at any moment, and that is no fault of the server.
+
+    gRPC ignores a failed send only if it has already seen the cancellation. When the two come in
+    the other order, it logs a traceback.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    is_from_grpc = isinstance(error, grpc.aio.InternalError)
+    return not (is_from_grpc and str(error).startswith(CALL_ENDED_ERROR))
+
 
 class RpcServer:
     """Binds at once, so that a busy port is reported before anything slow begins."""
@@ -31,6 +46,7 @@ class RpcServer:
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         options: Options | None = None,
     ) -> None:
+        logging.getLogger(GRPC_CORE_LOGGER).addFilter(_is_worth_logging)
         limit = ("grpc.max_receive_message_length", max_message_bytes)
         self.server = grpc.aio.server(
             interceptors=[AuthInterceptor(api_keys)] if api_keys.keys else [],
