@@ -109,6 +109,6 @@ async def _flush_cache(worker: WorkerState) -> int | None:
         with worker.remote.in_use() as channel:
             stub = WorkerStub(channel)
             reply = await stub.FlushCache(FlushCacheRequest(), timeout=FLUSH_CACHE_TIMEOUT_S)
-    except (grpc.RpcError, grpc.aio.UsageError):  # Its channel may have just been closed.
+    except grpc.RpcError:
         return None
     return int(reply.pages_freed)

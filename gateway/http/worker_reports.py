@@ -40,7 +40,7 @@ async def _describe(worker: WorkerState) -> Json:
             with worker.remote.in_use() as channel:
                 call = WorkerStub(channel).Describe(DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)
                 record = (await call).worker
-        except (grpc.RpcError, grpc.aio.UsageError):  # Its channel may have just been closed.
+        except grpc.RpcError:
             is_reachable = False
     info = record.info
     status = record.status

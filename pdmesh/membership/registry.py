@@ -57,6 +57,7 @@ class RemoteWorker:
         self._credentials = credentials
         self._heartbeat = heartbeat
         self._num_users = 0
+        self._is_closed = False
         self._is_hung = False
         """Whether the worker answers only pings, so that calls to it would never end."""
 
@@ -66,10 +67,19 @@ class RemoteWorker:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[grpc.aio.Channel]:
-        """Keeps the channel open: a worker may exit before all that it sent has been read."""
+        """Keeps the channel open: a worker may exit before all that it sent has been read.
+
+        If the worker has already left, a call fails as it would for an unreachable worker.
+        """
         self._num_users += 1
         try:
             yield self.channel
+        except grpc.aio.UsageError as error:
+            if not self._is_closed:
+                raise
+            empty = grpc.aio.Metadata()
+            code = grpc.StatusCode.UNAVAILABLE
+            raise grpc.aio.AioRpcError(code, empty, empty, "the worker has left") from error
         finally:
             self._num_users -= 1
 
@@ -136,6 +146,7 @@ class RemoteWorker:
         """Closes the channel once nobody uses it, or at once if the worker is hung."""
         while self._num_users and not self._is_hung:
             await asyncio.sleep(CLOSE_POLL_S)
+        self._is_closed = True
         await self.channel.close()
 
 

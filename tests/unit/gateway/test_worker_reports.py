@@ -68,6 +68,6 @@ def test_status_reads_a_gateway_that_reports_no_engines(reports):
 async def test_a_worker_that_leaves_while_the_mesh_is_described_is_unreachable():
     leaving = worker("decode-0")
     leaving.remote.record.status.state = WORKER_STATE_READY
-    await leaving.remote.channel.close()
+    await leaving.remote.close()
     (report,) = await describe_workers([leaving])
     assert report["state"] == "unreachable"
