@@ -1,6 +1,7 @@
 """A worker as the gateway knows it: its record, and the load on each of its replicas."""
 
 import asyncio
+import copy
 import weakref
 
 from pdmesh.kv_transfer.protocol.pairings import is_fake
@@ -74,6 +75,8 @@ class WorkerState:
         self.agreed_prefills: frozenset[str] = frozenset()
         """The prefill incarnations that this decode worker can read from."""
         self.context_length = 0
+        self.fingerprint = ModelFingerprint()
+        """It identifies the model alone: an answer resumes from its tokens, and needs no KV."""
         self.missing_features: Features = frozenset()
         self.is_fake = False
         self.is_usable = False
@@ -95,14 +98,6 @@ class WorkerState:
     def engine(self) -> str:
         """A record that names no engine comes from a release that had only pdmesh's own."""
         return self.info.engine or "pdmesh"
-
-    @property
-    def fingerprint(self) -> ModelFingerprint:
-        """It identifies the model alone: an answer resumes from its tokens, and needs no KV."""
-        fingerprint = ModelFingerprint()
-        fingerprint.CopyFrom(self.info.fingerprint)
-        fingerprint.ClearField("kv_form")
-        return fingerprint
 
     @property
     def page_size(self) -> int:
@@ -154,6 +149,8 @@ class WorkerState:
             if pairing.transport and not pairing.error
         )
         self.context_length = info.context_length
+        self.fingerprint = copy.deepcopy(info.fingerprint)
+        self.fingerprint.ClearField("kv_form")
         self.missing_features = frozenset(info.missing_features)
         self.is_fake = is_fake(info)
         is_ready = self.status.state == WORKER_STATE_READY and not self.mismatch
