@@ -9,6 +9,7 @@ import torch
 
 from tests.support import families, tiny
 
+pytest.register_assert_rewrite("tests.support.handoff_faults")
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("PDMESH_", "OTEL_"))]:
     del os.environ[name]

@@ -1,17 +1,15 @@
 """Faults during a handoff. After each, answers equal an undisturbed run's and no page leaks."""
 
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import tiny
 from tests.support.fault_mesh import FaultyMesh
+from tests.support.handoff_faults import PROMPT, HandoffFaults
 from tests.support.needs import need_transport, quick
 from tests.support.processes import events, eventually, streamed_ids
-
-PROMPT = tiny.prompt_of(100)
 
 USUAL = ["mooncake_tcp", "nixl-tcp", "grpc-staged"]
 VARIANTS = quick([*USUAL, "nixl-direct", "grpc-direct"], *USUAL)
@@ -42,6 +40,10 @@ def mesh(running, reference):
     assert "Traceback" not in running.decode.output + running.prefill.output
 
 
+class TestBuiltInEngine(HandoffFaults):
+    """Runs the cases that all engines share."""
+
+
 def test_corrupted_kv_bytes_change_the_answer(mesh, reference):
     """This shows that the comparisons with transformers depend on the transferred bytes."""
     expected = reference.greedy(PROMPT, 8)
@@ -49,31 +51,6 @@ def test_corrupted_kv_bytes_change_the_answer(mesh, reference):
         found = mesh.tokens(PROMPT, 8)
     assert found[0] == expected[0]
     assert found[1:] != expected[1:]
-
-
-def test_a_failed_read_is_retried_on_the_same_prefill_worker(mesh, reference):
-    before = mesh.worker_field("decode", "handoffs_failed")
-    with mesh.fault("fail"):
-        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
-    assert mesh.worker_field("decode", "handoffs_failed") == before + 1
-
-
-def test_kv_chunks_are_transferred_while_later_chunks_are_computed(mesh):
-    def progress():
-        workers = mesh.workers()
-        bytes_received = workers["decode-0"]["kv_bytes_received"]
-        tokens_computed = workers["prefill-0"]["prompt_tokens_computed"]
-        return bytes_received, tokens_computed
-
-    received_before, computed_before = progress()
-
-    def progress_once_bytes_arrive():
-        received, computed = progress()
-        return (received, computed) if received > received_before else None
-
-    with mesh.fault("stuck", 128), mesh.connect_and_ask(tiny.prompt_of(250), max_tokens=2):
-        _, computed = eventually(progress_once_bytes_arrive)
-    assert computed < computed_before + 250
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -97,28 +74,6 @@ def test_a_disconnect_during_decode_or_in_the_queue_frees_the_request(mesh, stre
         first.close()
         # If it were left to finish, the request would take over 12 s.
         eventually(lambda: mesh.worker_field("decode", "pages_in_use") == 0, timeout_s=4)
-
-
-def test_the_pages_of_an_abandoned_read_are_quarantined_until_it_lands(mesh, reference):
-    other = tiny.prompt_of(240)
-    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
-        with mesh.connect_and_ask(PROMPT):
-            mesh.await_held_read()
-        eventually(lambda: mesh.worker_field("decode", "pages_quarantined") == 2)
-        # This request needs the whole pool, and so must wait for the read to land.
-        answer = pool.submit(mesh.tokens, other, 10)
-        eventually(lambda: mesh.worker_field("decode", "requests_active") == 1)
-        assert mesh.worker_field("decode", "pages_in_use") == 0
-    assert answer.result() == reference.greedy(other, 10)
-
-
-def test_kv_read_after_the_prefill_hold_timeout_is_never_used(mesh, reference):
-    with mesh.fault("hold"):
-        stream = mesh.request(PROMPT, 8, stream=True)
-        eventually(lambda: mesh.worker_field("prefill", "pages_in_use") == 0)
-        mesh.post("/flush_cache")
-    assert streamed_ids(stream) == reference.greedy(PROMPT, 8)
-    assert "hold_timeout_s" in mesh.prefill.output
 
 
 def test_a_prefill_worker_killed_during_a_read_is_covered_and_can_restart_on_its_port(
@@ -163,49 +118,6 @@ def test_reads_that_keep_failing_open_a_breaker_which_closes_by_itself(mesh):
         assert pairing["state"] == "suspended"
         assert "injected" in pairing["reason"]
         response.close()
-
-
-def test_a_draining_prefill_worker_outlives_the_reads_of_its_memory(mesh, reference):
-    failed = mesh.worker_field("decode", "handoffs_failed")
-    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
-        answer = pool.submit(mesh.tokens, PROMPT, 8)
-        mesh.await_held_read()
-        mesh.prefill.send(signal.SIGTERM)
-        eventually(lambda: mesh.worker_field("prefill", "state") == "draining")
-        time.sleep(0.5)
-        assert mesh.request(PROMPT, 8).status_code == 503
-        assert mesh.prefill.popen.poll() is None
-    assert answer.result() == reference.greedy(PROMPT, 8)
-    assert mesh.prefill.wait() == 0
-    assert mesh.worker_field("decode", "handoffs_failed") == failed
-    mesh.start_prefill()
-
-
-@pytest.mark.slow
-def test_an_abort_during_a_transfer_and_then_a_prefill_death_leak_no_page(mesh):
-    with mesh.fault("hold"):
-        with mesh.connect_and_ask(PROMPT):
-            mesh.await_held_read()
-        eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
-        mesh.prefill.popen.kill()
-        mesh.prefill.wait()
-    eventually(lambda: "prefill-0" not in mesh.workers())
-    mesh.await_idle()
-    mesh.start_prefill()
-
-
-@pytest.mark.slow
-def test_repeated_prefill_restarts_during_handshakes_leave_the_mesh_healthy(mesh):
-    port = mesh.worker_field("prefill", "address").rpartition(":")[2]
-    for _ in range(4):
-        mesh.prefill.popen.kill()
-        mesh.prefill.wait()
-        with mesh.fault("hold"):  # This holds the handshake's test read.
-            mesh.start_prefill(port=port)
-            mesh.await_held_read()
-            mesh.prefill.popen.kill()
-            mesh.prefill.wait()
-    mesh.start_prefill(port=port)
 
 
 @pytest.mark.slow

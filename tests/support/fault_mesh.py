@@ -11,6 +11,12 @@ from tests.support.processes import FAULTY, Client, Cluster, eventually
 class FaultyMesh(Cluster):
     """A fault is active for as long as a file with its name exists in `folder`."""
 
+    pool_tokens = 256
+    """The size of the decode worker's KV cache."""
+    pages_quarantined_by_a_read = 2
+    num_restarts = 4
+    """How often a test of repeated restarts starts a worker."""
+
     def __init__(self, model, folder, transport, **env):
         super().__init__(model)
         self.folder = folder
@@ -24,7 +30,9 @@ class FaultyMesh(Cluster):
         self.with_fallback = Client(self.url)
         self.gateway()
         self.start_prefill(chunk_tokens)
-        self.decode = self.worker("decode-0", max_total_tokens=256, **self.worker_options, **decode)
+        self.decode = self.worker(
+            "decode-0", max_total_tokens=self.pool_tokens, **self.worker_options, **decode
+        )
         self.await_paired("decode-0", "prefill-0")
 
     def start_prefill(self, chunk_tokens=32, **settings):

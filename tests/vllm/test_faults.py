@@ -10,16 +10,20 @@ import pytest
 
 from tests.support import tiny
 from tests.support.fault_mesh import FaultyMesh
+from tests.support.handoff_faults import PROMPT, HandoffFaults
 from tests.support.needs import quick
 from tests.support.processes import Client, events, eventually, streamed_ids
 from tests.vllm.support import await_ready, faulty_vllm
 
-PROMPT = tiny.prompt_of(100)
 NUM_BLOCKS = 7
 POOL_TOKENS = 32 * NUM_BLOCKS
 
 
 class Mesh(FaultyMesh):
+    pool_tokens = POOL_TOKENS
+    pages_quarantined_by_a_read = 4  # vLLM withholds all of the prompt's blocks.
+    num_restarts = 1
+
     def start_all(self):
         self.bootstrap(lease_s=120)
         self.gateway(local_prefill="fallback")
@@ -61,43 +65,8 @@ def mesh(running, reference):
     assert "Traceback" not in running.decode.output + running.prefill.output
 
 
-def test_a_failed_read_is_retried_and_never_enters_the_prefix_cache(mesh, reference):
-    before = mesh.worker_field("decode", "handoffs_failed")
-    cached = mesh.worker_field("decode", "prompt_tokens_cached")
-    with mesh.fault("fail"):
-        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
-    assert mesh.worker_field("decode", "handoffs_failed") == before + 1
-    assert mesh.worker_field("decode", "prompt_tokens_cached") == cached
-
-
-def test_chunks_are_transferred_while_later_chunks_are_computed(mesh):
-    before = mesh.worker_field("decode", "kv_bytes_received")
-    with mesh.fault("stuck", 128), mesh.connect_and_ask(tiny.prompt_of(200), max_tokens=2):
-        eventually(lambda: mesh.worker_field("decode", "kv_bytes_received") > before)
-        assert mesh.worker_field("prefill", "prompt_tokens_pending") >= 200 - 128
-
-
-def test_the_blocks_of_an_abandoned_read_are_quarantined_until_it_lands(mesh, reference):
-    other = tiny.prompt_of(POOL_TOKENS - 20)
-    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
-        with mesh.connect_and_ask(PROMPT, max_tokens=50):
-            mesh.await_held_read()
-        eventually(lambda: mesh.worker_field("decode", "pages_quarantined") == 4)
-        answer = pool.submit(mesh.tokens, other, 10)  # It needs the whole pool.
-        eventually(lambda: mesh.worker_field("decode", "requests_waiting") == 1)
-        time.sleep(0.5)
-        assert mesh.worker_field("decode", "requests_waiting") == 1
-        assert mesh.worker_field("decode", "pages_in_use") == 0
-    assert answer.result() == reference.greedy(other, 10)
-
-
-def test_kv_read_after_the_prefill_hold_timeout_is_never_used(mesh, reference):
-    with mesh.fault("hold"), mesh.fault("spoil"):
-        stream = mesh.request(PROMPT, 8, stream=True)
-        eventually(lambda: "hold_timeout_s" in mesh.prefill.output)
-        eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
-        (mesh.folder / "spoil").unlink()
-    assert streamed_ids(stream) == reference.greedy(PROMPT, 8)
+class TestVllm(HandoffFaults):
+    """Runs the cases that all engines share."""
 
 
 def test_fifty_prompts_through_two_slots_each_get_their_own_tokens(mesh, reference):
@@ -177,39 +146,6 @@ def test_vllm_computes_the_prompt_itself_while_the_prefill_worker_is_frozen(mesh
         mesh.prefill.send(signal.SIGSTOP)
         assert answer.result() == reference.greedy(short, 8)
     assert mesh.worker_field("decode", "prompt_tokens_computed") >= computed + len(short)
-
-
-@pytest.mark.slow
-def test_a_draining_prefill_worker_outlives_the_reads_of_its_memory(mesh, reference):
-    failed = mesh.worker_field("decode", "handoffs_failed")
-    with ThreadPoolExecutor() as pool, mesh.fault("hold"):
-        answer = pool.submit(mesh.tokens, PROMPT, 8)
-        mesh.await_held_read()
-        mesh.prefill.send(signal.SIGTERM)
-        eventually(lambda: mesh.worker_field("prefill", "state") == "draining")
-        assert mesh.prefill.popen.poll() is None
-    assert answer.result() == reference.greedy(PROMPT, 8)
-    assert mesh.prefill.wait() == 0
-    assert mesh.worker_field("decode", "handoffs_failed") == failed
-    mesh.start_prefill()
-
-
-@pytest.mark.slow
-def test_an_abort_and_then_restarts_of_prefill_on_its_port_leak_no_block(mesh):
-    port = mesh.worker_field("prefill", "address").rpartition(":")[2]
-    with mesh.fault("hold"):
-        with mesh.connect_and_ask(PROMPT, max_tokens=50):
-            mesh.await_held_read()
-        eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
-        mesh.prefill.popen.kill()
-        mesh.prefill.wait()
-        eventually(lambda: not mesh.is_ready(), timeout_s=5)
-    with mesh.fault("hold"):  # This holds the handshake's test read.
-        mesh.start_prefill(port=port)
-        mesh.await_held_read()
-        mesh.prefill.popen.kill()
-        mesh.prefill.wait()
-    mesh.start_prefill(port=port)
 
 
 @pytest.mark.slow
