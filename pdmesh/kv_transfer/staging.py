@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-PEER_SHARE = 0.5
+from pdmesh.kv_transfer.protocol.peer_quota import PEER_SHARE
 
 
 @dataclass(frozen=True, eq=False)

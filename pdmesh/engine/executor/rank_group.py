@@ -5,7 +5,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,8 +15,10 @@ from pdmesh.engine.scheduler.steps import ModelInput, SequenceOutput
 from pdmesh.engine.sizing.memory import DeviceMemory
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv_transfer.agent_client import AgentClient
+from pdmesh.kv_transfer.transport.available import offered_by_all
 from pdmesh.kv_transfer.transport.base import TransportConfig
 from pdmesh.models.spec import ModelSpec
+from pdmesh.rpc.rank_fallbacks import FallbackCollector
 from pdmesh.rpc.ranks import LocalRank, Rank, wait_for_all
 from pdmesh.tasks import together
 
@@ -50,7 +51,7 @@ class RankGroup:
         self.first = RankWorker(settings, 0)
         self._ranks: list[Rank[RankWorker]] = [LocalRank(self.first)]
         self._watchers: list[Callable[[], Coroutine[Any, Any, NoReturn]]] = []
-        fallbacks.update(self.first.take_fallbacks())
+        self._collectors: dict[Rank[RankWorker], FallbackCollector] = {}
 
     @property
     def is_on_cpu(self) -> bool:
@@ -99,8 +100,9 @@ class RankGroup:
         offers = await wait_for_all(
             rank.call(RankWorker.open_kv_cache, pool_pages, config) for rank in self._ranks
         )
-        await wait_for_all(map(self._collect_fallbacks, self._ranks))
-        return [name for name in offers[0] if all(name in offer for offer in offers)]
+        self._collectors = {rank: FallbackCollector(rank, self._fallbacks) for rank in self._ranks}
+        await wait_for_all(collector.collect() for collector in self._collectors.values())
+        return offered_by_all(offers)
 
     def executors(self) -> list[RankExecutor]:
         """Returns one for each replica."""
@@ -108,15 +110,6 @@ class RankGroup:
         executors = []
         for start in range(0, len(self._ranks), size):
             ranks = self._ranks[start : start + size]
-            agents = [AgentClient(rank, partial(self._collect_fallbacks, rank)) for rank in ranks]
+            agents = [AgentClient(rank, self._collectors[rank].collect) for rank in ranks]
             executors.append(RankExecutor(ranks, agents, self.is_on_cpu))
         return executors
-
-    def _collect_fallbacks(self, rank: Rank[RankWorker]) -> asyncio.Future[Counter[str]]:
-        def add(call: asyncio.Future[Counter[str]]) -> None:
-            if not call.cancelled():
-                self._fallbacks.update(call.result())
-
-        call = rank.call_in_order(RankWorker.take_fallbacks)
-        call.add_done_callback(add)
-        return call

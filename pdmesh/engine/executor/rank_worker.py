@@ -13,7 +13,6 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: i
 
 from pdmesh.checkpoint.files import locate
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
-from pdmesh.config.values import in_turn
 from pdmesh.engine import build
 from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
 from pdmesh.engine.runner.model_runner import ModelRunner
@@ -54,20 +53,12 @@ class RankWorker:
         """`index` counts through all the worker's ranks, replica by replica."""
         self._settings = settings
         self._index = index
-        self._fallbacks: Counter[str] = Counter()
-        self._reported_fallbacks: Counter[str] = Counter()
-        self.kernels, self._attention = build.choose_kernels(settings, index, self._fallbacks)
+        self.fallbacks: Counter[str] = Counter()
+        self.kernels, self._attention = build.choose_kernels(settings, index, self.fallbacks)
         self._is_on_other_node = index >= settings.ranks_on_a_node
         self._profiler = None
         if settings.profile_steps:
             self._profiler = Profiler(settings, index, self.kernels.device)
-
-    def take_fallbacks(self) -> Counter[str]:
-        """Returns the fallbacks, by kind, that this rank has taken since the last call."""
-        total = self._fallbacks.copy()
-        new = total - self._reported_fallbacks
-        self._reported_fallbacks = total
-        return new
 
     def memory(self) -> DeviceMemory:
         if self.kernels.device.type == "cuda":
@@ -116,7 +107,7 @@ class RankWorker:
         self._runner = ModelRunner(self._model, memory, self._grammars, self._make_graphs(memory))
         config = replace(config, network=self._own_network(config.network))
         pages = OwnPages(memory, self.kernels.copy_tokens)
-        self.agent = TransferAgent(rank, pages, config, self._fallbacks)
+        self.agent = TransferAgent(rank, pages, config, self.fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.agent.transports.names
 
@@ -131,11 +122,7 @@ class RankWorker:
     def _own_network(self, network: Network) -> Network:
         """Adds this rank's RDMA device, and on another node its own address."""
         settings = self._settings
-        network = replace(
-            network,
-            rdma_device=in_turn(settings.rdma_devices, self._index),
-            rdma_gid_index=in_turn(settings.rdma_gid_index, self._index),
-        )
+        network = network.for_rank(settings, self._index)
         if self._is_on_other_node:
             network = replace(network, host=settings.host, advertise_host=settings.host)
         return network

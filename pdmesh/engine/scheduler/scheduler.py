@@ -24,9 +24,8 @@ from pdmesh.engine.scheduler.steps import ScheduledSequence, SchedulerOutput
 from pdmesh.errors import Code, RequestError
 from pdmesh.kv.geometry import Geometry, GroupKind
 from pdmesh.kv.spans import TokenSpan
+from pdmesh.kv_transfer.protocol.peer_quota import exceeds_peer_quota
 
-PEER_SHARE = 0.5
-"""The largest share of a prefill worker's pages and request slots that one decode worker holds."""
 HEADROOM_TOKENS = 512
 HEADROOM_SHARE = 0.5
 """Admission leaves room for this share of each admitted sequence's next HEADROOM_TOKENS."""
@@ -132,15 +131,11 @@ class Scheduler:
         return self.geometry.pages_for(int(max(0, num_tokens) * HEADROOM_SHARE))
 
     def _exceeds_peer_quota(self, sequence: Sequence) -> bool:
-        """A peer's first request is exempt, so that any prompt that fits the pool can run."""
-        same_peer = [other for other in self.admitted if other.peer and other.peer == sequence.peer]
-        if not same_peer:
+        if not sequence.peer:
             return False
-        num_pages = sum(map(self._first_pool_pages, [*same_peer, sequence]))
-        return (
-            num_pages > PEER_SHARE * self.limits.pool_pages[0]
-            or len(same_peer) >= PEER_SHARE * self.limits.max_running
-        )
+        held = [self._first_pool_pages(s) for s in self.admitted if s.peer == sequence.peer]
+        wanted = self._first_pool_pages(sequence)
+        return exceeds_peer_quota(held, wanted, self.limits.pool_pages[0], self.limits.max_running)
 
     def _first_pool_pages(self, sequence: Sequence) -> int:
         """The first pool holds the whole prompt, unless all of the model's layers have windows."""

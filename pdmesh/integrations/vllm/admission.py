@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 
 from pdmesh.engine.request import EngineRequest, RequestKind
 from pdmesh.errors import Code, RequestError
-
-PEER_SHARE = 0.5
-"""The largest share of a prefill worker's tokens and request slots that one decode worker holds."""
+from pdmesh.kv_transfer.protocol.peer_quota import exceeds_peer_quota
 
 
 @dataclass(frozen=True)
@@ -78,12 +76,10 @@ class Admission:
         self._waiting = [place for place in self._waiting if place not in self._passed]
 
     def _exceeds_peer_quota(self, request: EngineRequest) -> bool:
-        """A peer's first request is exempt, so that any prompt that fits the pool can run."""
         if not request.peer:
             return False
-        same_peer = [place.request for place in self._passed if place.request.peer == request.peer]
-        num_tokens = sum(len(other.token_ids) for other in [*same_peer, request])
-        return bool(same_peer) and (
-            num_tokens > PEER_SHARE * self._limits.pool_tokens
-            or len(same_peer) >= PEER_SHARE * self._limits.max_running
-        )
+        passed = (place.request for place in self._passed)
+        held = [len(other.token_ids) for other in passed if other.peer == request.peer]
+        limits = self._limits
+        wanted = len(request.token_ids)
+        return exceeds_peer_quota(held, wanted, limits.pool_tokens, limits.max_running)

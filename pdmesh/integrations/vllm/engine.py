@@ -19,6 +19,7 @@ from pdmesh.integrations.vllm.processes import ReplicaProcesses
 from pdmesh.integrations.vllm.replica import VllmReplica
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.staging import StagingAllocator
+from pdmesh.kv_transfer.transport.available import offered_by_all
 from pdmesh.tasks import together
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
@@ -82,7 +83,7 @@ class VllmEngine:
             context_length=min(own.hello.context_length for own in processes),
             max_running_requests=config.scheduler_config.max_num_seqs * len(replicas),
             geometries=[description.cache.geometry for description in descriptions],
-            transports=[name for name in offers[0] if all(name in offer for offer in offers)],
+            transports=offered_by_all(offers),
             replicas=replicas,
             engine_version=vllm.__version__,
             missing_features=support.missing_features(config),

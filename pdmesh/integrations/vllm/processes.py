@@ -1,17 +1,16 @@
 """The worker's links to the scheduler and the ranks of one of vLLM's data-parallel engines."""
 
-import asyncio
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from pdmesh.config.settings import WorkerSettings
-from pdmesh.config.values import in_turn
 from pdmesh.integrations.vllm import sockets
 from pdmesh.integrations.vllm.messages import Command, Hello, Report
 from pdmesh.integrations.vllm.rank import RankDescription, VllmRank
 from pdmesh.kv_transfer.agent_client import AgentClient
 from pdmesh.kv_transfer.transport.base import TransportConfig
+from pdmesh.rpc.rank_fallbacks import FallbackCollector
 from pdmesh.rpc.rank_socket import SocketRank, frame, next_frame
 from pdmesh.rpc.ranks import wait_for_all
 
@@ -27,8 +26,8 @@ class ReplicaProcesses:
     def __init__(self, index: int, engine_id: str, num_ranks: int, fallbacks: Counter[str]) -> None:
         self.index = index
         self._engine_id = engine_id
-        self._fallbacks = fallbacks
         self.ranks = [SocketRank[VllmRank](f"vLLM's rank {rank}") for rank in range(num_ranks)]
+        self._collectors = {rank: FallbackCollector(rank, fallbacks) for rank in self.ranks}
 
     async def connect(self) -> None:
         self._reader, self._writer = await sockets.connect(self._engine_id, sockets.SCHEDULER)
@@ -45,20 +44,14 @@ class ReplicaProcesses:
         self.descriptions = await wait_for_all(rank.call(VllmRank.describe) for rank in self.ranks)
         calls = []
         for index, rank in enumerate(self.ranks, self.index * len(self.ranks)):
-            network = replace(
-                config.network,
-                rdma_device=in_turn(settings.rdma_devices, index),
-                rdma_gid_index=in_turn(settings.rdma_gid_index, index),
-            )
-            calls.append(
-                rank.call(VllmRank.open, replace(config, network=network), folder, vocab_size)
-            )
+            own = replace(config, network=config.network.for_rank(settings, index))
+            calls.append(rank.call(VllmRank.open, own, folder, vocab_size))
         offers = await wait_for_all(calls)
-        self._collect_fallbacks()
+        await wait_for_all(collector.collect() for collector in self._collectors.values())
         return offers
 
     def transfer_ranks(self) -> list[AgentClient]:
-        return [AgentClient(rank, self._collect_fallbacks) for rank in self.ranks]
+        return [AgentClient(rank, self._collectors[rank].collect) for rank in self.ranks]
 
     def send(self, command: Command) -> None:
         if not self._writer.is_closing():
@@ -67,10 +60,3 @@ class ReplicaProcesses:
     async def next_report(self) -> Report:
         report: Report = await next_frame(self._reader, SCHEDULER_NAME)
         return report
-
-    def _collect_fallbacks(self) -> None:
-        def add(call: asyncio.Future[Counter[str]]) -> None:
-            self._fallbacks.update(call.result())
-
-        for rank in self.ranks:
-            rank.call(VllmRank.take_fallbacks).add_done_callback(add)

@@ -30,8 +30,7 @@ class VllmRank:
         """A refusal is kept for `describe`, since vLLM would bury it under its own tracebacks."""
         self._rank = rank
         self._refusal = None
-        self._fallbacks: Counter[str] = Counter()
-        self._reported_fallbacks: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
         self.failed_grammars: queue.SimpleQueue[GrammarFailure] = queue.SimpleQueue()
         try:
             self._description, self._pages = probe()
@@ -47,16 +46,9 @@ class VllmRank:
         """Registers the staging buffer, and returns the transports that may work."""
         if self._pages.device.type == "cuda":
             torch.cuda.set_device(self._pages.device)
-        self.agent = TransferAgent(self._rank, self._pages, config, self._fallbacks)
+        self.agent = TransferAgent(self._rank, self._pages, config, self.fallbacks)
         self.grammars = Grammars(folder, vocab_size)
         return self.agent.transports.names
-
-    def take_fallbacks(self) -> Counter[str]:
-        """Returns the fallbacks, by kind, that this rank has taken since the last call."""
-        total = self._fallbacks.copy()
-        new = total - self._reported_fallbacks
-        self._reported_fallbacks = total
-        return new
 
     def prepare_grammar(self, grammar: str) -> str:
         return self.grammars.prepare(grammar)

@@ -64,3 +64,8 @@ def candidates(setting: str, fallbacks: Counter[str]) -> list[str]:
         fallbacks["transport"] += 1
         return ["mooncake_tcp"]
     return [setting]
+
+
+def offered_by_all(offers: list[list[str]]) -> list[str]:
+    """Returns the transports that are in every rank's offer, best first."""
+    return [name for name in offers[0] if all(name in offer for offer in offers)]

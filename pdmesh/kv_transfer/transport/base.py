@@ -8,10 +8,11 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol, Self
 
-from pdmesh.config.values import split_address
+from pdmesh.config.settings import WorkerSettings
+from pdmesh.config.values import in_turn, split_address
 from pdmesh.kv_transfer.transport.ranges import Int64Array, Ranges
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
@@ -38,6 +39,14 @@ class Network:
     rdma_gid_index: str | None = None
     credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
     """Only the `grpc` transport can enforce the credentials."""
+
+    def for_rank(self, settings: WorkerSettings, rank: int) -> Self:
+        """Adds the RDMA device of a rank, which is numbered through the whole worker."""
+        return replace(
+            self,
+            rdma_device=in_turn(settings.rdma_devices, rank),
+            rdma_gid_index=in_turn(settings.rdma_gid_index, rank),
+        )
 
 
 @dataclass(frozen=True)
