@@ -92,6 +92,7 @@ test-model: $(INSTALLED)
 # Runs real vLLM workers, and compares pdmesh's hooks with the newest vLLM release's source.
 test-vllm: $(INSTALLED) $(VLLM_INSTALLED)
 	$(BIN)/python -m tests.vllm.download --models
+	scripts/unpack-release.sh $(RELEASE)
 	scripts/offline.sh $(BIN)/pytest tests/vllm -m "" $(ARGS)
 
 # Runs the part of `make test-vllm` that needs only one tiny model.
