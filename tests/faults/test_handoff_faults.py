@@ -30,9 +30,7 @@ def running(request, model, tmp_path_factory):
 def mesh(running, reference):
     running.post("/flush_cache")
     yield running
-    running.thaw()
-    running.await_idle()
-    running.await_paired("decode-0", "prefill-0")
+    running.recover()
     computed = running.worker_field("decode", "prompt_tokens_computed")
     prompts = [tiny.prompt_of(40, seed) for seed in range(10)]
     assert running.tokens_at_once(prompts, 8) == [reference.greedy(p, 8) for p in prompts]

@@ -14,6 +14,7 @@ class FaultyMesh(Cluster):
     pool_tokens = 256
     """The size of the decode worker's KV cache."""
     pages_quarantined_by_a_read = 2
+    """How many pages the decode worker withholds while an abandoned read may still land."""
     num_restarts = 4
     """How often a test of repeated restarts starts a worker."""
 
@@ -24,16 +25,20 @@ class FaultyMesh(Cluster):
         self.worker_options = {"program": FAULTY, "env": env, "transport": transport}
 
     def start_all(self, chunk_tokens=32, **decode):
-        """Starts one worker of each role, and gateways with and without local prefill."""
+        """Starts the bootstrap service, the gateways and one worker of each role."""
         self.bootstrap()
-        self.gateway(local_prefill="fallback")
-        self.with_fallback = Client(self.url)
-        self.gateway()
+        self.start_gateways()
         self.start_prefill(chunk_tokens)
         self.decode = self.worker(
             "decode-0", max_total_tokens=self.pool_tokens, **self.worker_options, **decode
         )
         self.await_paired("decode-0", "prefill-0")
+
+    def start_gateways(self):
+        """Only the gateway behind `with_fallback` allows local prefill."""
+        self.gateway(local_prefill="fallback")
+        self.with_fallback = Client(self.url)
+        self.gateway()
 
     def start_prefill(self, chunk_tokens=32, **settings):
         limits = {
@@ -53,6 +58,12 @@ class FaultyMesh(Cluster):
             yield
         finally:
             (self.folder / name).unlink(missing_ok=True)
+
+    def recover(self):
+        """Resumes any frozen process, and waits until both workers are idle and paired again."""
+        self.thaw()
+        self.await_idle()
+        self.await_paired("decode-0", "prefill-0")
 
     def await_held_read(self):
         eventually((self.folder / "holding").exists, "a read to start")

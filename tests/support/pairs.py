@@ -10,9 +10,22 @@ def start_workers(cluster, prefills, decodes, **common):
     """`prefills` and `decodes` each map a worker's name to its settings."""
     cluster.bootstrap(lease_s=60)  # Many processes are about to load at once.
     cluster.gateway()
+    spawn_workers(cluster, prefills, decodes, **common)
+    await_pairs(cluster, prefills, decodes)
+
+
+def spawn_workers(cluster, prefills, decodes, **common):
+    """Returns the processes by worker id, without waiting. A setting of None is left out."""
+    processes = {}
     for role, workers in (("prefill", prefills), ("decode", decodes)):
         for name, settings in workers.items():
-            cluster.worker(f"{role}-{name}", **{"max_total_tokens": 4096} | common | settings)
+            own = {"max_total_tokens": 4096} | common | settings
+            given = {key: value for key, value in own.items() if value is not None}
+            processes[f"{role}-{name}"] = cluster.worker(f"{role}-{name}", **given)
+    return processes
+
+
+def await_pairs(cluster, prefills, decodes):
     for name in decodes:
         cluster.await_paired(f"decode-{name}", *(f"prefill-{other}" for other in prefills))
 
@@ -37,9 +50,13 @@ def through(cluster, prefill, decode, prompts, count, stop_token_ids=(), **sampl
         return [[reply.token for reply in call] for call in calls]
 
 
+def ids_through(cluster, prefill, decode, prompts, count, **sampling):
+    answers = through(cluster, prefill, decode, prompts, count, **sampling)
+    return [[token.id for token in answer] for answer in answers]
+
+
 def check_pair(cluster, reference, prefill, decode, prompts, count):
-    answers = through(cluster, prefill, decode, prompts, count)
-    found = [[token.id for token in answer] for answer in answers]
+    found = ids_through(cluster, prefill, decode, prompts, count)
     assert found == [reference.greedy(prompt, count) for prompt in prompts], (prefill, decode)
 
 

@@ -82,14 +82,14 @@ class Process:
     def output(self):
         return Path(self._log.name).read_text(errors="replace")
 
-    def expect(self, pattern):
+    def expect(self, pattern, timeout_s=PATIENCE_S):
         def found():
             ended = self.popen.poll() is not None
             match = re.search(pattern, self.output)
             assert match or not ended, f"exited without printing {pattern!r}:\n{self.output}"
             return match
 
-        return eventually(found, repr(pattern))
+        return eventually(found, repr(pattern), timeout_s)
 
     def send(self, number):
         if number == signal.SIGSTOP:

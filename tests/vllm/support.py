@@ -1,10 +1,8 @@
 """What the tests with real vLLM workers share."""
 
-from pathlib import Path
+from tests.support import pairs
+from tests.support.shared import ROOT
 
-from tests.support.processes import eventually
-
-ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".tools/vllm/bin/python"
 NEWEST_WHEELS = ROOT / ".tools/vllm/newest"
 TORCHVISION = ROOT / ".tools/vllm/torchvision"
@@ -33,19 +31,13 @@ def faulty_vllm(folder, page_size=32, flags="", **settings):
 
 
 def start_workers(cluster, prefills, decodes, **common):
-    """`prefills` and `decodes` each map a worker's name to its settings. Returns the processes."""
+    """Does what `pairs.start_workers` does, with time for vLLM to start. Returns the processes."""
     cluster.bootstrap(lease_s=120)
     cluster.gateway()
-    processes = {}
-    for role, workers in (("prefill", prefills), ("decode", decodes)):
-        for name, settings in workers.items():
-            own = {"max_total_tokens": 4096} | common | settings
-            own = {key: value for key, value in own.items() if value is not None}
-            processes[f"{role}-{name}"] = cluster.worker(f"{role}-{name}", **own)
+    processes = pairs.spawn_workers(cluster, prefills, decodes, **common)
     for process in processes.values():
         await_ready(process)
-    for name in decodes:
-        cluster.await_paired(f"decode-{name}", *(f"prefill-{other}" for other in prefills))
+    pairs.await_pairs(cluster, prefills, decodes)
     return processes
 
 
@@ -55,9 +47,4 @@ def counters(cluster, worker, *names):
 
 
 def await_ready(process):
-    def is_ready():
-        has_ended = process.popen.poll() is not None
-        assert not has_ended, process.output
-        return ": ready on " in process.output
-
-    eventually(is_ready, "a worker to be ready", START_TIMEOUT_S)
+    process.expect(": ready on ", START_TIMEOUT_S)

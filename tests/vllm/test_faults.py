@@ -12,7 +12,7 @@ from tests.support import tiny
 from tests.support.fault_mesh import FaultyMesh
 from tests.support.handoff_faults import PROMPT, HandoffFaults
 from tests.support.needs import quick
-from tests.support.processes import Client, events, eventually, streamed_ids
+from tests.support.processes import events, eventually, streamed_ids
 from tests.vllm.support import await_ready, faulty_vllm
 
 NUM_BLOCKS = 7
@@ -26,9 +26,7 @@ class Mesh(FaultyMesh):
 
     def start_all(self):
         self.bootstrap(lease_s=120)
-        self.gateway(local_prefill="fallback")
-        self.with_fallback = Client(self.url)
-        self.gateway()
+        self.start_gateways()
         self.decode = self.start_vllm("decode-0", max_total_tokens=POOL_TOKENS)
         self.start_prefill()
         await_ready(self.decode)
@@ -38,11 +36,10 @@ class Mesh(FaultyMesh):
         transport = self.worker_options["transport"]
         return self.worker(name, **faulty_vllm(self.folder, transport=transport, **settings))
 
-    def start_prefill(self, wait=True, **settings):
+    def start_prefill(self, **settings):
         limits = {"max_total_tokens": 256, "chunked_prefill_size": 32, "max_running_requests": 2}
         self.prefill = self.start_vllm("prefill-0", hold_timeout_s=3, **limits, **settings)
-        if wait:
-            await_ready(self.prefill)
+        await_ready(self.prefill)
 
 
 @pytest.fixture(scope="module", params=quick(["mooncake_tcp", "nixl", "grpc"], "mooncake_tcp"))
@@ -56,9 +53,7 @@ def running(request, model, tmp_path_factory):
 def mesh(running, reference):
     running.post("/flush_cache")
     yield running
-    running.thaw()
-    running.await_idle()
-    running.await_paired("decode-0", "prefill-0")
+    running.recover()
     # This takes every block of the decode worker, and finds any spoiled one in its prefix cache.
     whole_pool = PROMPT + tiny.prompt_of(POOL_TOKENS - len(PROMPT) - 8)
     assert running.tokens(whole_pool, 8) == reference.greedy(whole_pool, 8)

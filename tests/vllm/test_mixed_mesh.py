@@ -52,11 +52,6 @@ def mesh(running):
     assert not any(worker["handoffs_failed"] for worker in running.workers().values())
 
 
-def ids_through(mesh, pair, prompts, count, **sampling):
-    answers = pairs.through(mesh, *pair, prompts, count, **sampling)
-    return [[token.id for token in answer] for answer in answers]
-
-
 @pytest.mark.parametrize("pair", WITH_VLLM, ids="-".join)
 def test_greedy_tokens_equal_transformers_at_block_boundaries_cold_and_cached(
     mesh, reference, pair
@@ -77,7 +72,7 @@ def test_greedy_tokens_equal_transformers_at_block_boundaries_cold_and_cached(
 @pytest.mark.parametrize("pair", WITH_VLLM, ids="-".join)
 def test_spoiled_bytes_change_the_answer(mesh, reference, pair):
     with mesh.fault("spoil"):
-        (found,) = ids_through(mesh, pair, [PROMPT], 8)
+        (found,) = pairs.ids_through(mesh, *pair, [PROMPT], 8)
     assert found[1:] != reference.greedy(PROMPT, 8)[1:]
 
 
@@ -96,10 +91,10 @@ def test_a_block_that_ends_with_the_first_token_is_cached_under_that_token(mesh,
 def test_sampled_tokens_are_the_same_on_either_engine(mesh, reference, name):
     prompts = [tiny.prompt_of(length) for length in (5, 40, 150, 300)]
     sampling = SAMPLINGS[name] | {"seed": 11}
-    expected = ids_through(mesh, ("own", "own"), prompts, 20, **sampling)
+    expected = pairs.ids_through(mesh, "own", "own", prompts, 20, **sampling)
     assert expected != [reference.greedy(prompt, 20) for prompt in prompts]
     for pair in WITH_VLLM:
-        assert ids_through(mesh, pair, prompts, 20, **sampling) == expected, pair
+        assert pairs.ids_through(mesh, *pair, prompts, 20, **sampling) == expected, pair
 
 
 def test_a_grammar_that_fails_in_a_step_ends_only_its_own_request(mesh, reference):
@@ -138,7 +133,7 @@ def test_the_gateway_routes_to_the_vllm_workers_that_have_the_prefix(mesh, refer
 
 
 def test_a_handoff_between_vllm_workers_has_the_usual_spans(mesh, collector):
-    ids_through(mesh, ("vllm", "vllm"), [tiny.prompt_of(333)], 3)
+    pairs.ids_through(mesh, "vllm", "vllm", [tiny.prompt_of(333)], 3)
 
     def names():
         ends = [span for span in collector.spans if span.attributes.get("pdmesh.end_token") == 333]
@@ -160,7 +155,7 @@ def test_the_mesh_and_status_name_each_workers_engine(mesh):
 def test_a_stream_goes_on_with_the_other_engine_when_its_vllm_worker_is_killed(mesh, reference):
     prompt = tiny.prompt_of(600)
     sampled = {"temperature": 1, "seed": 5, "frequency_penalty": 0.5}
-    (expected,) = ids_through(mesh, ("own", "vllm"), [prompt], 80, **sampled)
+    (expected,) = pairs.ids_through(mesh, "own", "vllm", [prompt], 80, **sampled)
     time.sleep(0.5)  # The gateway now knows that vLLM has the prefix.
     worker = psutil.Process(mesh.processes["decode-vllm"].popen.pid)
     children = worker.children(recursive=True)

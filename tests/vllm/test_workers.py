@@ -97,7 +97,7 @@ def test_a_stream_outlives_two_decode_workers_on_either_engine(model, tmp_path):
         decodes = {"a": faulty_vllm(tmp_path, 32), "b": faulty_vllm(tmp_path, 128)}
         decodes["own"] = mesh.worker_options
         processes = start_workers(mesh, {0: vllm()}, decodes)
-        (answer,) = pairs.through(mesh, 0, "own", [prompt], 120, **sampled)
+        (expected,) = pairs.ids_through(mesh, 0, "own", [prompt], 120, **sampled)
         time.sleep(0.5)  # The gateway now knows that the built-in engine has the prefix.
         with mesh.fault("slow"):
             stream = events(mesh.request(prompt, 120, stream=True, **sampled))
@@ -109,7 +109,7 @@ def test_a_stream_outlives_two_decode_workers_on_either_engine(model, tmp_path):
                 (name,) = active - {"prefill-0", *killed}
                 processes[name].popen.kill()
                 killed.append(name)
-        assert streamed_ids([*received, *stream]) == [token.id for token in answer]
+        assert streamed_ids([*received, *stream]) == expected
         assert killed[0] == "decode-own"
 
 
