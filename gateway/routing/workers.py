@@ -76,7 +76,7 @@ class WorkerState:
         """The prefill incarnations that this decode worker can read from."""
         self.context_length = 0
         self.fingerprint = ModelFingerprint()
-        """It identifies the model alone: an answer resumes from its tokens, and needs no KV."""
+        """The record's fingerprint without `kv_form`, since resuming an answer needs no KV."""
         self.missing_features: Features = frozenset()
         self.is_fake = False
         self.is_usable = False

@@ -26,7 +26,7 @@ def _lower(name: object) -> object:
 
 
 EngineName = Annotated[Literal["pdmesh", "vllm"], BeforeValidator(_lower)]
-"""vLLM is often written with its capitals."""
+"""Letter case is ignored, since people write `vLLM` as often as `vllm`."""
 Ranks = Annotated[int, Field(gt=0, le=1024)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]

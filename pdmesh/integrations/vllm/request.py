@@ -40,7 +40,8 @@ class VllmRequest:
         self.num_new_tokens = 0
         self.stuck_read: asyncio.Future[Any] | None = None
         self.grammar_failure: messages.GrammarFailure | None = None
-        """It counts only if vLLM keeps that token, since vLLM may step past an answer's end."""
+        """It fails the request only if vLLM returns the token at its position. With asynchronous
+        scheduling, vLLM may sample a token after the answer's end, and then drop it."""
         self._cache = cache
         self._on_resume = on_resume
         self._first_token_id = 0
