@@ -1,6 +1,5 @@
 """The cluster token and TLS, by which the mesh's processes authenticate each other."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
@@ -11,6 +10,7 @@ from pdmesh.config.values import split_address
 from pdmesh.rpc import token_file
 from pdmesh.rpc.addresses import is_this_machine
 from pdmesh.rpc.auth import ApiKeys
+from pdmesh.rpc.channel import ClusterChannel
 from pdmesh.rpc.options import CHANNEL_OPTIONS, DEFAULT_HEARTBEAT, Heartbeat, Options
 from pdmesh.rpc.tls import Tls
 
@@ -61,37 +61,4 @@ class ClusterCredentials:
             channel = api.secure_channel(target, self.tls.for_client(), options)
         else:
             channel = api.insecure_channel(target, options)
-        return _TokenChannel(channel, self.token) if self.token else channel
-
-
-class _TokenChannel:
-    """A channel whose calls carry the token.
-
-    gRPC's call credentials need TLS, and its interceptors add a cost to every message.
-    """
-
-    def __init__(self, channel: Any, token: str) -> None:
-        self._channel = channel
-        self._header = "authorization", f"Bearer {token}"
-        self.close = channel.close
-
-    def _with_token(self, start_call: Callable[..., object]) -> Callable[..., object]:
-        def call(*request: object, metadata: Sequence[object] = (), **options: object) -> object:
-            return start_call(*request, metadata=(*metadata, self._header), **options)
-
-        return call
-
-    def unary_unary(self, method: str, **codecs: object) -> object:
-        return self._with_token(self._channel.unary_unary(method, **codecs))
-
-    def unary_stream(self, method: str, **codecs: object) -> object:
-        return self._with_token(self._channel.unary_stream(method, **codecs))
-
-    def stream_stream(self, method: str, **codecs: object) -> object:
-        return self._with_token(self._channel.stream_stream(method, **codecs))
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        return ClusterChannel(channel, self.token)

@@ -1,6 +1,5 @@
 """Tests auth on a mesh with API keys, TLS, the cluster token and mutual TLS all turned on."""
 
-import contextlib
 import json
 import os
 import re
@@ -167,7 +166,7 @@ def test_every_internal_port_needs_the_cluster_certificate_and_token(secured, tm
             (ClusterCredentials(trusted.token, impostor, "pdmesh"), "UNAVAILABLE"),
             (ClusterCredentials(trusted.token), "UNAVAILABLE"),
         ]:
-            with contextlib.closing(credentials.blocking_channel(address)) as channel:
+            with credentials.blocking_channel(address) as channel:
                 assert status_of(lambda call=call, channel=channel: call(channel)) == expected
 
 
