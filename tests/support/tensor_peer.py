@@ -75,9 +75,11 @@ async def serve(folder, info, replica):
             steps.put_nowait(PrefillProgress(10, None))
             steps.put_nowait(PrefillProgress(NUM_TOKENS, Token(id=FIRST_TOKEN)))
             source = SimpleNamespace(pages=[PAGES["prefill"]], num_cached=0, progress=steps.get)
-            async with handoffs.accept(requests, context, lambda opening: None) as handoff:
-                await handoff.send(source, replica)
-            report_modules()
+            try:
+                async with handoffs.accept(requests, context, lambda opening: None) as handoff:
+                    await handoff.send(source, replica)
+            finally:  # Decode hangs up once it has the confirmation, which can cancel this call.
+                report_modules()
 
     server = grpc.aio.server()
     prefill_pb2_grpc.add_PrefillServicer_to_server(Servicer(), server)
