@@ -39,7 +39,7 @@ class HandoffFaults:
             # This request needs the whole pool, and so must wait for the read to land.
             answer = pool.submit(mesh.tokens, other, 10)
             eventually(lambda: mesh.worker_field("decode", "requests_waiting") == 1)
-            time.sleep(0.3)
+            time.sleep(0.5)
             assert mesh.worker_field("decode", "requests_waiting") == 1
             assert mesh.worker_field("decode", "pages_in_use") == 0
         assert answer.result() == reference.greedy(other, 10)
@@ -76,6 +76,7 @@ class HandoffFaults:
             eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
             mesh.prefill.popen.kill()
             mesh.prefill.wait()
+            eventually(lambda: not mesh.is_ready(), timeout_s=5)
         eventually(lambda: "prefill-0" not in mesh.workers())
         mesh.await_idle()
         mesh.start_prefill()
