@@ -9,7 +9,8 @@ StartCall = Callable[..., object]
 class ClusterChannel:
     """Wraps a blocking or an asyncio channel, so that its calls carry the cluster token.
 
-    gRPC's call credentials need TLS, and its interceptors add a cost to every message.
+    gRPC's call credentials need TLS, and its interceptors add a cost to every message. The wrapper
+    also makes it safe to create a stub after the channel has been closed.
     """
 
     def __init__(self, channel: Any, token: str) -> None:
@@ -37,8 +38,8 @@ class ClusterChannel:
             return start_call
         header = "authorization", f"Bearer {self._token}"
 
-        def call(*request: object, metadata: Sequence[object] = (), **settings: object) -> object:
-            return start_call(*request, metadata=(*metadata, header), **settings)
+        def call(*request: object, metadata: Sequence[object] = (), **others: object) -> object:
+            return start_call(*request, metadata=(*metadata, header), **others)
 
         return call
 

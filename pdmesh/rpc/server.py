@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 GRPC_CORE_LOGGER = "grpc._cython.cygrpc"
 CALL_ENDED_ERROR = 'Failed "execute_batch"'
-"""The start of gRPC's error for a message or status that its call no longer carried."""
+"""gRPC's error starts with this when a message or status is sent on a call that has ended."""
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -1,6 +1,5 @@
 """Tests the gRPC services of a running mesh, mostly through grpcurl."""
 
-import contextlib
 import functools
 import json
 import re
@@ -123,7 +122,7 @@ def test_cancelling_a_grpc_call_frees_its_pages(mesh, addresses):
 def test_a_decode_worker_refuses_an_invalid_generate_request(mesh, addresses, change, code):
     request = decode_pb2.DecodeGenerateRequest(**{"token_ids": [5], "max_tokens": 1} | change)
     channel = mesh.credentials.blocking_channel(addresses["decode"])
-    with contextlib.closing(channel), pytest.raises(grpc.RpcError) as raised:
+    with channel, pytest.raises(grpc.RpcError) as raised:
         next(decode_pb2_grpc.DecodeStub(channel).Generate(request))
     assert raised.value.code().name == code
     assert mesh.is_ready()

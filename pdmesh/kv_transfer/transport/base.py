@@ -41,7 +41,7 @@ class Network:
     """Only the `grpc` transport can enforce the credentials."""
 
     def for_rank(self, settings: WorkerSettings, rank: int) -> Self:
-        """Adds the RDMA device of a rank, which is numbered through the whole worker."""
+        """Adds a rank's RDMA device. `rank` counts across all of the worker's replicas."""
         return replace(
             self,
             rdma_device=in_turn(settings.rdma_devices, rank),

@@ -22,7 +22,7 @@ async def main():
     for token in ("", "secret"):
         channel = ClusterCredentials(token).channel("127.0.0.1:18102")
         await channel.close()
-        PrefillStub(channel)
+        PrefillStub(channel)  # It has a two-way stream, which WorkerStub lacks.
         try:
             WorkerStub(channel).Describe(DescribeRequest())
         except grpc.aio.UsageError:
