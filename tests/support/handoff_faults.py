@@ -45,12 +45,14 @@ class HandoffFaults:
         assert answer.result() == reference.greedy(other, 10)
 
     def test_kv_read_after_the_prefill_hold_timeout_is_never_used(self, mesh, reference):
-        with mesh.fault("hold"), mesh.fault("spoil"):
-            stream = mesh.request(PROMPT, 8, stream=True)
-            eventually(lambda: "hold_timeout_s" in mesh.prefill.output)
-            eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
-            eventually(lambda: mesh.worker_field("prefill", "pages_in_use") == 0)
-            (mesh.folder / "spoil").unlink()
+        with mesh.fault("spoil"):
+            with mesh.fault("hold"):
+                stream = mesh.request(PROMPT, 8, stream=True)
+                eventually(lambda: "hold_timeout_s" in mesh.prefill.output)
+                eventually(lambda: mesh.worker_field("decode", "pages_quarantined"))
+                eventually(lambda: mesh.worker_field("prefill", "pages_in_use") == 0)
+            # The late read lands spoiled. The retry waits for a test read, which passes only later.
+            eventually(lambda: mesh.worker_field("decode", "pages_quarantined") == 0)
         assert streamed_ids(stream) == reference.greedy(PROMPT, 8)
 
     def test_a_draining_prefill_worker_outlives_the_reads_of_its_memory(self, mesh, reference):
