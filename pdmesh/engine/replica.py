@@ -168,6 +168,8 @@ def _to_sequence(request: EngineRequest) -> Sequence:
         salt=request.cache_salt,
         request_id=request.request_id,
         arrival=request.arrival,
+        priority=request.priority,
+        tenant=request.tenant,
         is_resumed=request.is_resumed,
         is_paced=request.is_paced,
         from_tokens=list(request.from_tokens),

@@ -41,6 +41,10 @@ class EngineRequest:
     request_id: str = ""
     arrival: int = field(default_factory=next_arrival)
     """Its place in the queue, which it keeps when it comes back after a retraction."""
+    priority: int = 0
+    """It orders the requests of one tenant, lowest first."""
+    tenant: str = ""
+    """It stands for the client's API key. Tenants get equal shares of a busy replica."""
     is_resumed: bool = False
     """Whether it was admitted before, here or elsewhere. A full queue never refuses it."""
     is_paced: bool = False

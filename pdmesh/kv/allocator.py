@@ -114,10 +114,14 @@ class PageAllocator:
         self._ref_counts.update(pages)
         return pages
 
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Takes these keys out of the prefix cache. Pages that are held stay with their holders."""
+        for key in keys:
+            if key in self._page_of:
+                self._forget(self._page_of[key])
+
     def flush(self) -> None:
-        """Forgets every key. Pages that are held stay with their holders."""
-        for page in list(self._key_of):
-            self._forget(page)
+        self.forget(list(self._page_of))
 
     def _forget(self, page: int) -> bytes:
         key = self._key_of.pop(page)

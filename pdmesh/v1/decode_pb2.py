@@ -25,31 +25,31 @@ _sym_db = _symbol_database.Default()
 from pdmesh.v1 import sampling_pb2 as pdmesh_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pdmesh/v1/decode.proto\x12\tpdmesh.v1\x1a\x18pdmesh/v1/sampling.proto\"\xb8\x03\n\x15\x44\x65\x63odeGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.pdmesh.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12*\n\x08prefills\x18\x07 \x03(\x0b\x32\x18.pdmesh.v1.PrefillChoice\x12.\n\rlocal_prefill\x18\x08 \x01(\x0e\x32\x17.pdmesh.v1.LocalPrefill\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x14\n\x07replica\x18\n \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10\x61nswer_token_ids\x18\x0b \x03(\r\x12\x12\n\nis_resumed\x18\x0c \x01(\x08\x12\x18\n\x0bmax_retries\x18\r \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04\x66\x65\x65\x64\x18\x0e \x01(\t\x12\x11\n\tfeed_slot\x18\x0f \x01(\x04\x42\n\n\x08_replicaB\x0e\n\x0c_max_retries\"w\n\rPrefillChoice\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x14\n\x07replica\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x03 \x01(\x04\x12\x17\n\x0funcached_tokens\x18\x04 \x01(\rB\n\n\x08_replica\"\xe3\x01\n\x16\x44\x65\x63odeGenerateResponse\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.pdmesh.v1.Token\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.pdmesh.v1.FinishReason\x12\x0c\n\x04\x66\x61ke\x18\x03 \x01(\x08\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x16\n\x0e\x66\x61iled_prefill\x18\x05 \x01(\t\x12 \n\x06stages\x18\x06 \x03(\x0b\x32\x10.pdmesh.v1.Stage\x12\x19\n\x11\x63ontinues_on_feed\x18\x07 \x01(\x08\"\x1d\n\rFollowRequest\x12\x0c\n\x04\x66\x65\x65\x64\x18\x01 \x01(\t\"D\n\x0e\x46ollowResponse\x12\r\n\x05slots\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x10\n\x08returned\x18\x03 \x03(\x04\"]\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07start_s\x18\x03 \x01(\x01\x12\x12\n\nduration_s\x18\x04 \x01(\x01\x12\x11\n\tnum_bytes\x18\x05 \x01(\x04\"1\n\x12MeasureLinkRequest\x12\x1b\n\x13prefill_incarnation\x18\x01 \x01(\t\"<\n\x13MeasureLinkResponse\x12\x11\n\tnum_bytes\x18\x01 \x01(\x04\x12\x12\n\nduration_s\x18\x02 \x01(\x01*a\n\x0cLocalPrefill\x12\x1d\n\x19LOCAL_PREFILL_UNSPECIFIED\x10\x00\x12\x1a\n\x16LOCAL_PREFILL_FALLBACK\x10\x01\x12\x16\n\x12LOCAL_PREFILL_AUTO\x10\x02\x32\xea\x01\n\x06\x44\x65\x63ode\x12Q\n\x08Generate\x12 .pdmesh.v1.DecodeGenerateRequest\x1a!.pdmesh.v1.DecodeGenerateResponse0\x01\x12?\n\x06\x46ollow\x12\x18.pdmesh.v1.FollowRequest\x1a\x19.pdmesh.v1.FollowResponse0\x01\x12L\n\x0bMeasureLink\x12\x1d.pdmesh.v1.MeasureLinkRequest\x1a\x1e.pdmesh.v1.MeasureLinkResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pdmesh/v1/decode.proto\x12\tpdmesh.v1\x1a\x18pdmesh/v1/sampling.proto\"\xda\x03\n\x15\x44\x65\x63odeGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1a\n\x12\x64\x65\x63ode_incarnation\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.pdmesh.v1.Sampling\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12*\n\x08prefills\x18\x07 \x03(\x0b\x32\x18.pdmesh.v1.PrefillChoice\x12.\n\rlocal_prefill\x18\x08 \x01(\x0e\x32\x17.pdmesh.v1.LocalPrefill\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x14\n\x07replica\x18\n \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10\x61nswer_token_ids\x18\x0b \x03(\r\x12\x12\n\nis_resumed\x18\x0c \x01(\x08\x12\x18\n\x0bmax_retries\x18\r \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04\x66\x65\x65\x64\x18\x0e \x01(\t\x12\x11\n\tfeed_slot\x18\x0f \x01(\x04\x12\x10\n\x08priority\x18\x10 \x01(\x12\x12\x0e\n\x06tenant\x18\x11 \x01(\tB\n\n\x08_replicaB\x0e\n\x0c_max_retries\"w\n\rPrefillChoice\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x14\n\x07replica\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x03 \x01(\x04\x12\x17\n\x0funcached_tokens\x18\x04 \x01(\rB\n\n\x08_replica\"\xe3\x01\n\x16\x44\x65\x63odeGenerateResponse\x12\x1f\n\x05token\x18\x01 \x01(\x0b\x32\x10.pdmesh.v1.Token\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.pdmesh.v1.FinishReason\x12\x0c\n\x04\x66\x61ke\x18\x03 \x01(\x08\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x16\n\x0e\x66\x61iled_prefill\x18\x05 \x01(\t\x12 \n\x06stages\x18\x06 \x03(\x0b\x32\x10.pdmesh.v1.Stage\x12\x19\n\x11\x63ontinues_on_feed\x18\x07 \x01(\x08\"\x1d\n\rFollowRequest\x12\x0c\n\x04\x66\x65\x65\x64\x18\x01 \x01(\t\"D\n\x0e\x46ollowResponse\x12\r\n\x05slots\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x10\n\x08returned\x18\x03 \x03(\x04\"]\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07start_s\x18\x03 \x01(\x01\x12\x12\n\nduration_s\x18\x04 \x01(\x01\x12\x11\n\tnum_bytes\x18\x05 \x01(\x04\"1\n\x12MeasureLinkRequest\x12\x1b\n\x13prefill_incarnation\x18\x01 \x01(\t\"<\n\x13MeasureLinkResponse\x12\x11\n\tnum_bytes\x18\x01 \x01(\x04\x12\x12\n\nduration_s\x18\x02 \x01(\x01*a\n\x0cLocalPrefill\x12\x1d\n\x19LOCAL_PREFILL_UNSPECIFIED\x10\x00\x12\x1a\n\x16LOCAL_PREFILL_FALLBACK\x10\x01\x12\x16\n\x12LOCAL_PREFILL_AUTO\x10\x02\x32\xea\x01\n\x06\x44\x65\x63ode\x12Q\n\x08Generate\x12 .pdmesh.v1.DecodeGenerateRequest\x1a!.pdmesh.v1.DecodeGenerateResponse0\x01\x12?\n\x06\x46ollow\x12\x18.pdmesh.v1.FollowRequest\x1a\x19.pdmesh.v1.FollowResponse0\x01\x12L\n\x0bMeasureLink\x12\x1d.pdmesh.v1.MeasureLinkRequest\x1a\x1e.pdmesh.v1.MeasureLinkResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pdmesh.v1.decode_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LOCALPREFILL']._serialized_start=1166
-  _globals['_LOCALPREFILL']._serialized_end=1263
+  _globals['_LOCALPREFILL']._serialized_start=1200
+  _globals['_LOCALPREFILL']._serialized_end=1297
   _globals['_DECODEGENERATEREQUEST']._serialized_start=64
-  _globals['_DECODEGENERATEREQUEST']._serialized_end=504
-  _globals['_PREFILLCHOICE']._serialized_start=506
-  _globals['_PREFILLCHOICE']._serialized_end=625
-  _globals['_DECODEGENERATERESPONSE']._serialized_start=628
-  _globals['_DECODEGENERATERESPONSE']._serialized_end=855
-  _globals['_FOLLOWREQUEST']._serialized_start=857
-  _globals['_FOLLOWREQUEST']._serialized_end=886
-  _globals['_FOLLOWRESPONSE']._serialized_start=888
-  _globals['_FOLLOWRESPONSE']._serialized_end=956
-  _globals['_STAGE']._serialized_start=958
-  _globals['_STAGE']._serialized_end=1051
-  _globals['_MEASURELINKREQUEST']._serialized_start=1053
-  _globals['_MEASURELINKREQUEST']._serialized_end=1102
-  _globals['_MEASURELINKRESPONSE']._serialized_start=1104
-  _globals['_MEASURELINKRESPONSE']._serialized_end=1164
-  _globals['_DECODE']._serialized_start=1266
-  _globals['_DECODE']._serialized_end=1500
+  _globals['_DECODEGENERATEREQUEST']._serialized_end=538
+  _globals['_PREFILLCHOICE']._serialized_start=540
+  _globals['_PREFILLCHOICE']._serialized_end=659
+  _globals['_DECODEGENERATERESPONSE']._serialized_start=662
+  _globals['_DECODEGENERATERESPONSE']._serialized_end=889
+  _globals['_FOLLOWREQUEST']._serialized_start=891
+  _globals['_FOLLOWREQUEST']._serialized_end=920
+  _globals['_FOLLOWRESPONSE']._serialized_start=922
+  _globals['_FOLLOWRESPONSE']._serialized_end=990
+  _globals['_STAGE']._serialized_start=992
+  _globals['_STAGE']._serialized_end=1085
+  _globals['_MEASURELINKREQUEST']._serialized_start=1087
+  _globals['_MEASURELINKREQUEST']._serialized_end=1136
+  _globals['_MEASURELINKRESPONSE']._serialized_start=1138
+  _globals['_MEASURELINKRESPONSE']._serialized_end=1198
+  _globals['_DECODE']._serialized_start=1300
+  _globals['_DECODE']._serialized_end=1534
 # @@protoc_insertion_point(module_scope)

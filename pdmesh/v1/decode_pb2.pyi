@@ -65,6 +65,8 @@ class DecodeGenerateRequest(_message.Message):
     MAX_RETRIES_FIELD_NUMBER: _builtins.int
     FEED_FIELD_NUMBER: _builtins.int
     FEED_SLOT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
@@ -91,6 +93,10 @@ class DecodeGenerateRequest(_message.Message):
     """
     feed_slot: _builtins.int
     """The number that identifies this request on the shared stream, in FollowResponse."""
+    priority: _builtins.int
+    """Orders the requests of one tenant, lowest first."""
+    tenant: _builtins.str
+    """Stands for the client's API key. Under overload, each tenant gets an equal share of the worker."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -131,10 +137,12 @@ class DecodeGenerateRequest(_message.Message):
         max_retries: _builtins.int | None = ...,
         feed: _builtins.str = ...,
         feed_slot: _builtins.int = ...,
+        priority: _builtins.int = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "max_retries", b"max_retries", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "answer_token_ids", b"answer_token_ids", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "feed", b"feed", "feed_slot", b"feed_slot", "is_resumed", b"is_resumed", "local_prefill", b"local_prefill", "max_retries", b"max_retries", "max_tokens", b"max_tokens", "prefills", b"prefills", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries", "_replica", b"_replica", "answer_token_ids", b"answer_token_ids", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "feed", b"feed", "feed_slot", b"feed_slot", "is_resumed", b"is_resumed", "local_prefill", b"local_prefill", "max_retries", b"max_retries", "max_tokens", b"max_tokens", "prefills", b"prefills", "priority", b"priority", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_retries: _TypeAlias = _typing.Literal["max_retries"]  # noqa: Y015
     _WhichOneofArgType__max_retries: _TypeAlias = _typing.Literal["_max_retries", b"_max_retries"]  # noqa: Y015

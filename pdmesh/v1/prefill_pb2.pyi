@@ -229,6 +229,8 @@ class OpenHandoff(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     IS_RESUMED_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request in logs and traces."""
     decode_incarnation: _builtins.str
@@ -241,6 +243,10 @@ class OpenHandoff(_message.Message):
     """Set if the request was admitted before, on any worker. It then goes ahead of new requests, even
     if the queue is full.
     """
+    priority: _builtins.int
+    """Orders the requests of one tenant, lowest first."""
+    tenant: _builtins.str
+    """Stands for the client's API key. Under overload, each tenant gets an equal share of the worker."""
     @_builtins.property
     def handshake(self) -> Global___HandshakeRequest:
         """The handshake that was agreed, so that this worker need remember nothing about its peers."""
@@ -269,10 +275,12 @@ class OpenHandoff(_message.Message):
         cache_salt: _builtins.str = ...,
         replica: _builtins.int | None = ...,
         is_resumed: _builtins.bool = ...,
+        priority: _builtins.int = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "handshake", b"handshake", "replica", b"replica", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "from_tokens", b"from_tokens", "handshake", b"handshake", "is_resumed", b"is_resumed", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replica", b"_replica", "cache_salt", b"cache_salt", "decode_incarnation", b"decode_incarnation", "from_tokens", b"from_tokens", "handshake", b"handshake", "is_resumed", b"is_resumed", "priority", b"priority", "replica", b"replica", "request_id", b"request_id", "sampling", b"sampling", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__replica: _TypeAlias = _typing.Literal["replica"]  # noqa: Y015
     _WhichOneofArgType__replica: _TypeAlias = _typing.Literal["_replica", b"_replica"]  # noqa: Y015

@@ -255,6 +255,11 @@ class KvCacheManager:
             slots.release([allocation.restore_slot])
             allocation.restore_slot = None
 
+    def uncache(self, sequence: Sequence) -> None:
+        """Has every pool forget the sequence's prefix, with any part that it only shares."""
+        for allocator in self.allocators:
+            allocator.forget(sequence.keys)
+
     def quarantine(self, sequence: Sequence, pool: int, pages: list[int]) -> None:
         """Takes these pages out of the sequence's page table, so that `free` leaves them alone."""
         self.allocators[pool].quarantine(pages)

@@ -160,7 +160,7 @@ class Scheduler:
         token_budget = self.limits.chunk_tokens
         paced_budget = token_budget if paced_tokens is None else paced_tokens
         for sequence in list(self.admitted):  # A retraction changes the list.
-            if sequence.state is not SequenceState.RUNNING:
+            if sequence.state is not SequenceState.RUNNING or sequence.awaits_mask:
                 continue
             start = sequence.num_computed
             end = len(sequence.tokens)
@@ -229,7 +229,8 @@ class Scheduler:
         lack of pages waits for an ordinary step, and a sequence that stops wastes one row.
         """
         for sequence in self.admitted:
-            if sequence.state is SequenceState.RUNNING and sequence not in self._in_step:
+            can_step = sequence.state is SequenceState.RUNNING and not sequence.awaits_mask
+            if can_step and sequence not in self._in_step:
                 return None
         overlapped = []
         for scheduled in step.scheduled_sequences:
@@ -288,6 +289,11 @@ class Scheduler:
         sequence.state = SequenceState.RELEASED
         if sequence.pages and sequence not in self._in_step:
             self.kv_cache.free(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        """Ends a sequence whose KV can't be trusted, and takes its pages out of the cache."""
+        self.kv_cache.uncache(sequence)
+        self.release(sequence)
 
     def quarantine(self, sequence: Sequence, pool: int, pages: list[int]) -> None:
         """Ends a RECEIVING sequence, and withholds those of its pages that a read may reach."""

@@ -38,10 +38,14 @@ class Sequence:
     arrival: int = field(default_factory=next_arrival)
     """The request's place in the queue, lowest first. A request keeps it when it comes back as a
     new sequence, so it also serves the ranks as the request's key."""
+    priority: int = 0
+    tenant: str = ""
     is_resumed: bool = False
     """Whether the request was admitted before, and so is never refused for a full queue."""
     is_paced: bool = False
     """Whether the prompt is cut into slices that are too short to stall decoding sequences."""
+    awaits_mask: bool = False
+    """Whether its grammar's next mask is not ready. It then keeps its pages, and sits out steps."""
     from_tokens: list[int] = field(default_factory=list)
     """For each pool, the token at which the handoff starts. Admission on decode decides it."""
     state: SequenceState = SequenceState.WAITING
