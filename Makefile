@@ -26,7 +26,7 @@ EXTRA_TARGETS := install-mooncake install-nixl install-ray install-eval
 EXTRAS_IN_ARGS := $(findstring mooncake,$(ARGS)) $(if $(filter ray --launcher=ray,$(ARGS)),ray)
 
 .PHONY: install install-serving install-vllm $(EXTRA_TARGETS) run test test-slow test-model \
-  test-install test-vllm test-vllm-short \
+  test-costs test-install test-vllm test-vllm-short \
   test-compat test-rdma test-clients test-cluster test-tools test-gpu test-neon bench bench-vllm simulate \
   chaos soak lint protos release-protos docs screenshots constraints clean
 
@@ -65,6 +65,11 @@ test: $(INSTALLED)
 # Runs every combination of features, and the tests that start many ranks.
 test-slow: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
+
+# Sends the costliest requests that the limits allow, and checks the CPU time and memory they take.
+test-costs: $(INSTALLED)
+	$(BIN)/python -m tests.costs.download
+	scripts/offline.sh $(BIN)/pytest tests/costs $(ARGS)
 
 # Drives a mesh with grpcurl, Jaeger, Prometheus, Chromium, Node's openai and the TypeScript client.
 test-clients: $(INSTALLED)
