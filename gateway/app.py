@@ -72,7 +72,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         settings.bootstrap, credentials, heartbeat, router.on_worker, follows_loads=True
     )
 
-    service = InferenceService(model, generate, admission, metrics, settings.client_timeout_s)
+    service = InferenceService(model, auth, generate, admission, metrics, settings.client_timeout_s)
     inference_pb2_grpc.add_InferenceServicer_to_server(service, rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
 

@@ -33,9 +33,12 @@ class GatewayAuth:
         elif not self.tls:
             log.warning("API keys and prompts cross the network unencrypted; see --tls-cert")
 
-    def check_client(self, authorization: str | None) -> None:
-        if not self.client_keys.accepts(authorization):
+    def check_client(self, authorization: str | bytes | None) -> str:
+        """Returns the client's tenant, which is the same on all gateways with the same keys."""
+        tenant = self.client_keys.tenant(authorization)
+        if tenant is None:
             raise RequestError(Code.UNAUTHENTICATED, REFUSAL)
+        return tenant
 
     def check_admin(self, authorization: str | None) -> None:
         self.check_client(authorization)

@@ -22,6 +22,7 @@ MAX_SALT_CHARACTERS = 256
 MAX_N = 128
 MAX_CHOICES = 512
 MAX_TOOLS = 128
+PRIORITY_BOUND = 2**63
 MAX_QUOTED_CHARACTERS = 100
 """An error quotes at most this much of what the client sent."""
 

@@ -185,6 +185,8 @@ class ServingPipeline:
             max_tokens=max_tokens,
             stop_token_ids=eos_ids.union(request.stop_token_ids),
             cache_salt=request.cache_salt,
+            priority=request.priority,
+            tenant=request.tenant,
         )
 
 

@@ -89,6 +89,10 @@ class Request:
     json_schema: Json | None = None
     stream_interval: int | None = None
     wants_running_usage: bool = False
+    priority: int = 0
+    """It orders the requests of one tenant, lowest first."""
+    tenant: str = ""
+    """It stands for the client's API key, and is empty if the gateway has no keys."""
     # Errors name a field as the client's API does.
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
@@ -113,6 +117,8 @@ class Request:
             raise invalid("stop_token_ids", f"at most {limits.MAX_STOP_TOKENS} are allowed")
         if len(self.cache_salt) > limits.MAX_SALT_CHARACTERS:
             raise invalid("cache_salt", f"may have at most {limits.MAX_SALT_CHARACTERS} characters")
+        if not -limits.PRIORITY_BOUND <= self.priority < limits.PRIORITY_BOUND:
+            raise invalid("priority", "must fit in a signed 64-bit integer")
 
     @property
     def num_choices(self) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opentelemetry.trace import Span
@@ -69,7 +69,7 @@ class Endpoints:
 
         async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
             http = HttpRequest(scope, receive)
-            self._auth.check_client(api.authorization(http))
+            tenant = self._auth.check_client(api.authorization(http))
             self._admission.check()
             path = scope["path"]
             attributes = {
@@ -84,15 +84,23 @@ class Endpoints:
                 except ClientDisconnect:
                     return
                 sender = _ResponseSender(http, send, span)
-                await _while_connected(self._reply(api, parse, data, sender, span), receive)
+                reply = self._reply(api, parse, data, tenant, sender, span)
+                await _while_connected(reply, receive)
 
         return _RawEndpoint(endpoint)
 
     async def _reply(
-        self, api: ClientApi, parse: ParseBody, data: bytes, sender: "_ResponseSender", span: Span
+        self,
+        api: ClientApi,
+        parse: ParseBody,
+        data: bytes,
+        tenant: str,
+        sender: "_ResponseSender",
+        span: Span,
     ) -> None:
         try:
             writer = parse(data)
+            writer.request = replace(writer.request, tenant=tenant)
             sender.add_header(b"x-request-id", writer.request.id)
             if writer.is_streamed:
                 await self._stream(writer, sender, span)

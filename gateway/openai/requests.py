@@ -100,6 +100,7 @@ class GenerateBody(Body):
     ignore_eos: bool = False
     return_token_ids: bool = False
     cache_salt: str = ""
+    priority: int = 0
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -135,6 +136,7 @@ class GenerateBody(Body):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            priority=self.priority,
             json_schema=self.response_format.to_schema(),
             stream_interval=self.stream_interval,
             wants_running_usage=bool(self.stream and self.stream_options.continuous_usage_stats),

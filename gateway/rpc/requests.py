@@ -23,7 +23,7 @@ from ..request import (
 PromptMessage = pb.GenerateRequest | pb.TokenizeRequest
 
 
-def read_request(message: pb.GenerateRequest) -> Request:
+def read_request(message: pb.GenerateRequest, tenant: str) -> Request:
     prompts, field = read_prompts(message)
     if message.echo and field == "messages":
         raise invalid("echo", "it can't be used with messages")
@@ -55,6 +55,8 @@ def read_request(message: pb.GenerateRequest) -> Request:
         json_schema=_optional_object(message.json_schema, "json_schema"),
         schema_field="json_schema",
         stream_interval=message.stream_interval or None,
+        priority=message.priority,
+        tenant=tenant,
     )
 
 

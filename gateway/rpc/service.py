@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from pdmesh.errors import Code, RequestError
+from pdmesh.rpc.auth import authorization_in
 from pdmesh.rpc.status import Context, abort
 from pdmesh.telemetry import tracing
 from pdmesh.v1 import inference_pb2 as pb
@@ -13,6 +14,7 @@ from pdmesh.v1 import inference_pb2_grpc
 
 from .. import pipeline
 from ..admission import Admission
+from ..auth import GatewayAuth
 from ..served_model import ServedModel
 from ..telemetry.metrics import Metrics
 from .requests import read_prompts, read_request
@@ -24,12 +26,14 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     def __init__(
         self,
         model: ServedModel,
+        auth: GatewayAuth,
         generate: pipeline.Generate,
         admission: Admission,
         metrics: Metrics,
         client_timeout_s: float,
     ) -> None:
         self._model = model
+        self._auth = auth
         self._generate = generate
         self._admission = admission
         self._metrics = metrics
@@ -52,9 +56,10 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         metadata = context.invocation_metadata()
         async with self._typed_errors(context):
+            tenant = self._auth.check_client(authorization_in(metadata))
             self._admission.check()
             with tracing.rpc_server_span("pdmesh.v1.Inference/Generate", metadata) as span:
-                request = read_request(message)
+                request = read_request(message, tenant)
                 is_first = True
                 async with aclosing(self._generate(request, span, None)) as outputs:
                     async for output in outputs:

@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any]
     stream_interval: int
     cache_salt: str
+    priority: int
 
 
 Prompt = str | Sequence[int] | Sequence[Message]

@@ -19,17 +19,26 @@ class ApiKeys:
     refusal: str = ""
     """The message for a caller that is refused."""
 
-    def accepts(self, authorization: str | bytes | None) -> bool:
+    def tenant(self, authorization: str | bytes | None) -> str | None:
+        """Names the caller's key by its position among the sorted keys. None refuses the caller."""
+        if not self.keys:
+            return ""
         header = authorization.encode() if isinstance(authorization, str) else authorization
         scheme, _, token = (header or b"").partition(b" ")
         # Every key is compared, so that the time taken says nothing of which one matched.
-        matches = [hmac.compare_digest(token.strip(), key.encode()) for key in self.keys]
-        return not self.keys or (scheme.lower() == b"bearer" and any(matches))
+        matches = [hmac.compare_digest(token.strip(), key.encode()) for key in sorted(self.keys)]
+        return str(matches.index(True)) if scheme.lower() == b"bearer" and any(matches) else None
+
+    def accepts(self, authorization: str | bytes | None) -> bool:
+        return self.tenant(authorization) is not None
 
     def admits(self, call: grpc.HandlerCallDetails) -> bool:
-        metadata: Iterable[tuple[str, str | bytes]] = call.invocation_metadata or ()
-        authorization = next((value for key, value in metadata if key == "authorization"), None)
+        authorization = authorization_in(call.invocation_metadata)
         return call.method.startswith(OPEN_SERVICES) or self.accepts(authorization)
+
+
+def authorization_in(metadata: Iterable[tuple[str, str | bytes]] | None) -> str | bytes | None:
+    return next((value for key, value in metadata or () if key == "authorization"), None)
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):

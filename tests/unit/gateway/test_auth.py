@@ -54,3 +54,12 @@ def test_a_secret_is_in_no_error_flag_or_repr():
         assert "hunter2" not in str(raised.value)
     settings = GatewaySettings(api_key="hunter2", cluster_token="hunter2")
     assert "hunter2" not in f"{settings} {to_flags(settings)} {vars(GatewayAuth(settings))}"
+
+
+def test_each_key_has_a_tenant_that_does_not_depend_on_the_order_of_the_keys():
+    def tenants(api_key):
+        auth = GatewayAuth(GatewaySettings(api_key=api_key))
+        return [auth.check_client(f"Bearer {key}") for key in ("first", "second")]
+
+    assert tenants("first,second") == tenants("second,first") == ["0", "1"]
+    assert tenants(None) == ["", ""]

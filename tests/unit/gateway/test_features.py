@@ -34,12 +34,14 @@ class ScriptedWorker:
 
     def __init__(self, token_id):
         self._token_id = token_id
+        self.requests = []
 
     async def Follow(self, request):
         await asyncio.Event().wait()
         yield FollowResponse()
 
     def Generate(self, request, metadata):
+        self.requests.append(request)
         num_left = request.max_tokens - len(request.answer_token_ids)
         replies = [DecodeGenerateResponse(token={"id": self._token_id}) for _ in range(num_left)]
         replies[-1].finish_reason = FINISH_REASON_LENGTH
@@ -119,7 +121,7 @@ def chat(**fields):
 
 
 def over_grpc(**fields):
-    return read_request(GenerateRequest(token_ids=[5, 6], max_tokens=2, **fields))
+    return read_request(GenerateRequest(token_ids=[5, 6], max_tokens=2, **fields), "")
 
 
 @pytest.mark.parametrize(
@@ -192,3 +194,15 @@ async def test_an_answer_leaves_a_draining_worker_only_for_one_that_has_its_feat
     scripted.join(load=50)
     assert stream.hand_over()
     assert [output.token.id async for output in outputs] == [3]
+
+
+async def test_a_requests_priority_and_tenant_reach_the_decode_worker(scripted):
+    worker = scripted.join().channel
+    await scripted.answer(CompletionBody.parse(b'{"prompt": "a", "priority": -3}').to_request())
+    await scripted.answer(read_request(GenerateRequest(prompt="a", max_tokens=1, priority=7), "1"))
+    assert [(sent.priority, sent.tenant) for sent in worker.requests] == [(-3, ""), (7, "1")]
+
+
+def test_a_priority_that_does_not_fit_in_64_bits_is_refused_by_name():
+    with pytest.raises(RequestError, match="priority: must fit"):
+        CompletionBody.parse(b'{"prompt": "a", "priority": %d}' % 2**63).to_request()
