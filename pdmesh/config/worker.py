@@ -299,7 +299,8 @@ class DecodeSettings(WorkerSettings):
     """Generates tokens, from prompts that a prefill worker or this worker has computed."""
 
     max_pending_handoffs: Annotated[Count, Topic.SCHEDULING] = 16
-    """At most this many requests hold pages while they wait for a prefill worker."""
+    """At most this many requests hold pages while they wait for a prefill worker. A quarter of
+    these places are kept for shorter or more urgent prompts, and for other API keys."""
     decode_extra_slots: Annotated[Whole | None, Topic.SCHEDULING] = None
     """Beside the running requests, this many may hold pages and a state slot while their KV is in
     transfer. The default is twice a replica's batch size if that is at most 32, and otherwise 0."""
@@ -308,8 +309,8 @@ class DecodeSettings(WorkerSettings):
     tokens are not in the decode worker's cache. The worker computes a longer prompt itself only if
     that saves at least the time of this many prompt tokens."""
     target_gap_ms: Annotated[Seconds, Topic.ROUTING] = 100.0
-    """With `gateway.local_prefill=auto`, the decode worker paces the prompts that it computes
-    itself, to keep the ITL of running requests within this time."""
+    """The decode worker paces the prompts that it computes itself, to keep the ITL of running
+    requests within this time."""
     hold_first_token: Annotated[bool, Topic.SCHEDULING] = False
     """While other requests are decoding, the first token from a prefill worker is sent only when
     its request joins the batch. The wait for the transfer and for a step then adds to TTFT, and not

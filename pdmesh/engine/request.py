@@ -13,7 +13,7 @@ _RESUMED_HEAD_START = 2**62
 
 
 def next_arrival(is_resumed: bool = False) -> int:
-    """Returns a unique place in the queue. A request that is already streaming goes first."""
+    """Returns a unique age. A request that is already streaming counts as older than all others."""
     arrival = next(_ARRIVALS)
     return arrival - _RESUMED_HEAD_START if is_resumed else arrival
 
@@ -40,7 +40,7 @@ class EngineRequest:
     cache_salt: str = ""
     request_id: str = ""
     arrival: int = field(default_factory=next_arrival)
-    """Its place in the queue, which it keeps when it comes back after a retraction."""
+    """It orders requests by age. A request keeps it when it comes back after a retraction."""
     priority: int = 0
     """It orders the requests of one tenant, lowest first."""
     tenant: str = ""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,12 @@ from pdmesh.errors import Code, RequestError
 from pdmesh.kv_transfer.handshake import PairedPrefill
 from pdmesh.kv_transfer.interface import Destination, TransferStats
 from pdmesh.kv_transfer.protocol.receiver import Receiver, Timeouts
-from pdmesh.kv_transfer.protocol.states import HANDOFF_METHOD, HandoffError, Phase
+from pdmesh.kv_transfer.protocol.states import (
+    HANDOFF_METHOD,
+    HandoffError,
+    Phase,
+    latest_from_tokens,
+)
 from pdmesh.kv_transfer.receiving import CompletedRead, ReceiveDriver
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.rpc.status import request_error_of
@@ -76,22 +81,27 @@ class IncomingHandoff:
         destination: Destination,
         on_first_token: Callable[[FirstToken], Awaitable[bool]],
         parent: Span,
+        needs_kv: bool = True,
     ) -> None:
         """Fills the destination's pages, unless `on_first_token` says that they aren't needed.
 
         `prompt` has the request's own fields; those of the pairing are added here. If this raises,
-        the pages must not be used.
+        the pages must not be used. Nor may they without `needs_kv`, which is for an answer that is
+        known to end at its first token.
         """
         if self._prefill_left.done():
             raise HandoffError("the prefill worker left")
-        self._open(prompt, destination)
-        opened_at = time.monotonic()
         connection = self._prefill.connection
+        from_tokens = destination.from_tokens
+        if not needs_kv:
+            from_tokens = latest_from_tokens(connection.plan, len(prompt.token_ids))
+        self._open(prompt, from_tokens)
+        opened_at = time.monotonic()
         receiver = Receiver(
             connection.plan,
             destination.pages,
             len(prompt.token_ids),
-            destination.from_tokens,
+            from_tokens,
             self._config.vocab_size,
             self._config.timeouts,
             opened_at,
@@ -122,11 +132,11 @@ class IncomingHandoff:
                     pages = list(stuck.chunk.destination_pages)
                     destination.quarantine(stuck.chunk.pool, pages, stuck.ended)
 
-    def _open(self, prompt: OpenHandoff, destination: Destination) -> None:
+    def _open(self, prompt: OpenHandoff, from_tokens: Sequence[int]) -> None:
         request = PrefillRequest(open=prompt)
         request.open.handshake.CopyFrom(self._prefill.handshake)
         request.open.decode_incarnation = self._config.incarnation
-        request.open.from_tokens[:] = destination.from_tokens
+        request.open.from_tokens[:] = from_tokens
         self._outbox.put_nowait(request)
 
     async def _requests(self) -> AsyncIterator[PrefillRequest]:

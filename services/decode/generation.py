@@ -106,7 +106,7 @@ class Generation:
             return await self._prefill_here(self._engine_request(skips_prompt=True))
         is_auto = request.local_prefill == LOCAL_PREFILL_AUTO and self._peers.ever_had_one
         if is_auto and request.prefills:
-            local = self._engine_request(is_paced=True)
+            local = self._engine_request()
             short_prompt_tokens = self._context.short_prompt_tokens
             if is_faster_here(self._replica, local, request.prefills[0], short_prompt_tokens):
                 return await self._prefill_here(local)
@@ -119,7 +119,7 @@ class Generation:
             if self._peers.ever_had_one:  # Otherwise this is an aggregated worker.
                 log.warning("computing the prompt of %s here: %s", request.request_id, error)
                 self._context.fallbacks["local_prefill"] += 1
-        return await self._prefill_here(self._engine_request(is_paced=is_auto))
+        return await self._prefill_here(self._engine_request())
 
     async def _try_prefill_workers(self) -> DecodeGenerateResponse:
         """Tries the gateway's choices in order."""
@@ -166,10 +166,7 @@ class Generation:
             raise RequestError(Code.ABORTED, "the prefill handoff failed too often")
 
     def _engine_request(
-        self,
-        kind: RequestKind = RequestKind.LOCAL,
-        is_paced: bool = False,
-        skips_prompt: bool = False,
+        self, kind: RequestKind = RequestKind.LOCAL, skips_prompt: bool = False
     ) -> EngineRequest:
         request = self._request
         return EngineRequest(
@@ -181,8 +178,10 @@ class Generation:
             cache_salt=request.cache_salt,
             request_id=request.request_id,
             arrival=self._arrival,
+            priority=request.priority,
+            tenant=request.tenant,
             is_resumed=self._is_resumed,
-            is_paced=is_paced,
+            is_paced=not skips_prompt,
             skips_prompt=skips_prompt,
         )
 
@@ -221,9 +220,9 @@ class Generation:
         async with admit_traced(self._replica, request, "decode.queue", self._span) as admitted:
             self._stages.add("queue", queued_at)
             with peer.remote.in_use():
-                await handoff.receive(
-                    _opening(request, choice), admitted, on_first_token, self._span
-                )
+                opening = _opening(request, choice)
+                needs_kv = request.max_new_tokens > 1
+                await handoff.receive(opening, admitted, on_first_token, self._span, needs_kv)
             if last_reply is not None:
                 return last_reply
             peer.breaker.on_success()
@@ -296,4 +295,6 @@ def _opening(request: EngineRequest, choice: PrefillChoice) -> OpenHandoff:
         cache_salt=request.cache_salt,
         replica=choice.replica if choice.HasField("replica") else None,
         is_resumed=request.is_resumed,
+        priority=request.priority,
+        tenant=request.tenant,
     )

@@ -55,6 +55,8 @@ class PrefillServicer(prefill_pb2_grpc.PrefillServicer):
             cache_salt=opening.cache_salt,
             request_id=opening.request_id,
             arrival=next_arrival(opening.is_resumed),
+            priority=opening.priority,
+            tenant=opening.tenant,
             is_resumed=opening.is_resumed,
             peer=handoff.peer,
             from_tokens=handoff.from_tokens,

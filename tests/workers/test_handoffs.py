@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from pdmesh.engine.scheduler import costs
 from pdmesh.engine.scheduler.speculation import Speculator
+from pdmesh.errors import Code, RequestError
 from pdmesh.kv_transfer.transport.base import Link
 from tests.support import families, tiny
 from tests.support.in_process import until
@@ -154,11 +156,17 @@ async def test_with_local_prefill_auto_a_burst_is_shared_between_the_two_sides(p
         assert 0 < mesh.status.prompt_tokens_computed <= 3 * 800
 
 
-@pytest.mark.parametrize(("itl_ms", "steps"), [(0.001, 53), (1e6, 2)])
-async def test_with_local_prefill_auto_a_local_prompt_is_sliced_to_keep_the_target_itl(
-    pair, model, monkeypatch, itl_ms, steps
+@pytest.mark.parametrize(("itl_ms", "steps", "timed_steps"), [(0.001, 53, 60), (1e6, 2, 1)])
+@pytest.mark.parametrize("cause", ["auto", "fallback", "aggregated"])
+async def test_any_local_prompt_is_sliced_to_keep_the_target_itl(
+    pair, model, monkeypatch, cause, itl_ms, steps, timed_steps
 ):
-    async with pair(model, {}, {"target_gap_ms": itl_ms}) as mesh:
+    def refuse(sequence):
+        raise RequestError(Code.OVERLOADED, "full")
+
+    monkeypatch.setattr(costs, "LEAST_PROMPT_SHARE", 0)  # It would make slices depend on timing.
+    prefill = None if cause == "aggregated" else {}
+    async with pair(model, prefill, {"target_gap_ms": itl_ms}) as mesh:
         slices = []
         finish = mesh.decode.scheduler.finish
         monkeypatch.setattr(
@@ -168,9 +176,14 @@ async def test_with_local_prefill_auto_a_local_prompt_is_sliced_to_keep_the_targ
         )
         streaming = asyncio.ensure_future(mesh.replies([5], 4000))
         await until(lambda: mesh.decode.replica.is_decoding)
-        await mesh.replies(tiny.prompt_of(60), 1, choice={"uncached_tokens": 99}, **AUTO)
+        slices.clear()
+        if cause == "fallback":
+            monkeypatch.setattr(mesh.prefill.scheduler, "submit", refuse)
+        options = AUTO if cause == "auto" else {"local_prefill": "LOCAL_PREFILL_FALLBACK"}
+        await mesh.replies(tiny.prompt_of(60), 1, choice={"uncached_tokens": 99}, **options)
         streaming.cancel()
-        assert sum(slices) == steps  # The first slice is 8 tokens, whose cost sizes the others.
+        # A worker that has timed no prompt starts with 8 tokens, whose cost sizes the other slices.
+        assert sum(slices) == (timed_steps if cause == "aggregated" else steps)
 
 
 async def test_a_handoffs_second_token_shares_its_step_with_no_paced_prompt(
@@ -199,3 +212,24 @@ async def test_a_handoffs_second_token_shares_its_step_with_no_paced_prompt(
             if any(w.sequence.tokens[:100] == PROMPT for w in s.scheduled_sequences)
         ]
         assert [any(w.span.is_prompt for w in s.scheduled_sequences) for s in own] == [False, True]
+
+
+async def test_an_answer_of_one_token_moves_no_whole_page(pair, model, reference):
+    prompt = tiny.prompt_of(640)
+    async with pair(model, {"chunked_prefill_size": 16}, {"page_size": 16}) as mesh:
+        ((token,),) = await mesh.answers([prompt], 1)
+        assert [token.id] == reference.greedy(prompt, 1)
+        await mesh.at_baseline()
+        assert (mesh.status.kv_bytes_received, mesh.status.pages_cached) == (0, 0)
+
+
+async def test_a_requests_priority_and_tenant_reach_both_schedulers(pair, model, monkeypatch):
+    async with pair(model, {}, {}) as mesh:
+        seen = []
+        for worker in (mesh.prefill, mesh.decode):
+            submit = worker.scheduler.submit
+            monkeypatch.setattr(
+                worker.scheduler, "submit", lambda s, submit=submit: seen.append(s) or submit(s)
+            )
+        await mesh.replies(PROMPT, 2, priority=-3, tenant="key-1")
+        assert [(each.priority, each.tenant) for each in seen] == [(-3, "key-1")] * 2

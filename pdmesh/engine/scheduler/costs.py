@@ -10,6 +10,8 @@ FIRST_PROMPT_BUDGET = 8
 """The prompt tokens that a paced step gets before any have been timed."""
 ITL_MARGIN = 0.8
 """The share of the target ITL that a step may plan to use."""
+LEAST_PROMPT_SHARE = 0.25
+"""However long the decode rows take, prompts get this share of that time, so none starves."""
 USUAL_FIXED_COST_ROWS = 6
 """Until measurements say otherwise, a step's fixed cost is taken to equal this many rows'."""
 MAX_ROW_COST_TOKENS = 8
@@ -76,5 +78,6 @@ class StepCosts:
         """Returns how many prompt tokens fit beside these decode rows, which is at least one."""
         if not self._prompt_token_s:
             return FIRST_PROMPT_BUDGET
-        spare_s = ITL_MARGIN * target_itl_s - self._decode_s(decode_rows)
+        decode_s = self._decode_s(decode_rows)
+        spare_s = max(ITL_MARGIN * target_itl_s - decode_s, LEAST_PROMPT_SHARE * decode_s)
         return max(1, int(spare_s / self._prompt_token_s))

@@ -87,6 +87,20 @@ class KvCacheManager:
             return NO_CACHED_PREFIX
         return self._prefix_cache.longest_prefix(sequence)
 
+    def count_cached_tokens(self, sequence: Sequence) -> int:
+        return self.cached_prefix(sequence).num_pages * self._page_size
+
+    def share_prefix(self, sequence: Sequence, other: Sequence, num_tokens: int) -> bool:
+        """Whether `sequence` could skip this many tokens, once `other` has computed its own."""
+        num_pages = self._geometry.pages_for(num_tokens)
+        shorter = min(sequence.num_prompt_tokens - 1, other.num_prompt_tokens)
+        can_skip = self._limits.prefix_cache and not sequence.is_scored
+        if not can_skip or num_pages * self._page_size > shorter:
+            return False
+        keys = self._prefix_cache.page_keys(sequence, num_pages)
+        other_keys = self._prefix_cache.page_keys(other, num_pages)
+        return keys[num_pages - 1] == other_keys[num_pages - 1]
+
     def admit(self, sequence: Sequence, headroom_pages: int) -> bool:
         """Gives a sequence the pages for its prompt, or returns False and gives it nothing.
 

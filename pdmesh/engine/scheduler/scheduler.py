@@ -6,25 +6,32 @@
 
 A step is `schedule`, then the model, then `finish` for each scheduled sequence.
 
-A decoding sequence gets pages as it grows. When there are none, younger sequences are retracted
-(preempted, in vLLM's terms): they give up their pages, and come back as new sequences in their old
-place in the queue. So the oldest sequence always makes progress.
+The fair queue orders both admission and the prompts in a step, so a prompt can be passed between
+any two of its chunks.
+
+A decoding sequence gets pages as it grows. When there are none, junior sequences are retracted
+(preempted, in vLLM's terms): they give up their pages, and come back as new sequences, ahead of
+those that have never run.
 """
 
 import bisect
 from collections import Counter
-from collections.abc import KeysView
+from collections.abc import Iterator, KeysView
 from operator import attrgetter
 
+from pdmesh.engine.fair_queue import FairQueue
 from pdmesh.engine.request import RequestKind
+from pdmesh.engine.scheduler.chunking import fill_chunk
 from pdmesh.engine.scheduler.kv_cache_manager import KvCacheManager
 from pdmesh.engine.scheduler.limits import SchedulerLimits
+from pdmesh.engine.scheduler.retraction import choose_victim
 from pdmesh.engine.scheduler.sequence import Sequence, SequenceState
 from pdmesh.engine.scheduler.steps import ScheduledSequence, SchedulerOutput
 from pdmesh.errors import Code, RequestError
 from pdmesh.kv.geometry import Geometry, GroupKind
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.kv_transfer.protocol.peer_quota import exceeds_peer_quota
+from pdmesh.quota import FairQuota
 
 HEADROOM_TOKENS = 512
 HEADROOM_SHARE = 0.5
@@ -46,6 +53,9 @@ class Scheduler:
         self.retracted: list[Sequence] = []
         """The sequences that `schedule` has retracted. The caller empties this list."""
         self.peak_running = 0
+        self._queue = FairQueue[Sequence]()
+        """It has the waiting sequences, and the admitted ones with a prompt left to compute."""
+        self._waiting_places = FairQuota()
         self._in_step: Counter[Sequence] = Counter()
         """For each sequence, the number of its steps that are running or queued on the ranks."""
         self._arrived_pages: set[int] = set()
@@ -64,7 +74,8 @@ class Scheduler:
 
     def submit(self, sequence: Sequence) -> None:
         """Puts a sequence in the queue, or raises RequestError."""
-        if len(self.waiting) >= self.limits.max_waiting and not sequence.is_resumed:
+        has_room = self._waiting_places.has_room(sequence.tenant, 1, self.limits.max_waiting)
+        if not (has_room or sequence.is_resumed):
             raise RequestError(
                 Code.OVERLOADED,
                 f"{len(self.waiting)} requests are already waiting (max_queued_requests)",
@@ -74,7 +85,10 @@ class Scheduler:
             raise RequestError(
                 Code.OVERLOADED, "the request's attention window is larger than this worker's pool"
             )
+        sequence.num_expected_cached = self.kv_cache.count_cached_tokens(sequence)
         bisect.insort(self.waiting, sequence, key=_BY_ARRIVAL)
+        self._waiting_places.take(sequence.tenant)
+        self._queue.add(sequence)
 
     def admit(self) -> list[Sequence]:
         """Starts READY sequences, then gives pages to waiting ones, which it returns."""
@@ -86,45 +100,82 @@ class Scheduler:
                 sequence.state = SequenceState.RUNNING
                 num_running += 1
         self.peak_running = max(self.peak_running, num_running)
-        if not self.waiting:
-            return []
-        return self._admit_waiting(num_running, num_in_state[SequenceState.RECEIVING])
+        return self._admit_waiting(num_running) if self.waiting else []
 
-    def _admit_waiting(self, num_running: int, num_receiving: int) -> list[Sequence]:
+    def _admit_waiting(self, num_running: int) -> list[Sequence]:
         limits = self.limits
-        newly_admitted = []
+        num_places = limits.max_running + limits.extra_slots - len(self.admitted)
+        if not num_places:
+            return []
+        newly_admitted: list[Sequence] = []
+        receiving = [s for s in self.admitted if s.state is SequenceState.RECEIVING]
+        computing = self._computing()
+        tenants_without_handoff: set[str] = set()
         peers_over_quota: set[str] = set()
-        backlog_tokens = sum(sequence.prompt_tokens_pending for sequence in self.admitted)
-        for sequence in self.waiting:
-            if len(self.admitted) >= limits.max_running + limits.extra_slots:
-                break
+        tokens_ahead = 0
+        for sequence in self._queue.ranked():
+            if sequence.state is not SequenceState.WAITING:
+                if not sequence.awaits_mask:
+                    tokens_ahead += sequence.prompt_tokens_pending
+                continue
             is_received = sequence.kind is RequestKind.RECEIVED
             if is_received:
-                if num_receiving >= limits.max_receiving:
+                if sequence.tenant in tenants_without_handoff:
+                    continue
+                if not self._queue.may_start_handoff(sequence, receiving, limits.max_receiving):
+                    tenants_without_handoff.add(sequence.tenant)
                     continue
             elif num_running >= limits.max_running:
                 break
-            elif backlog_tokens >= limits.chunk_tokens:
+            elif tokens_ahead >= limits.chunk_tokens:
                 continue  # The next step is full, so this sequence's pages would only lie idle.
+            elif self._computing_prefix_of(sequence, computing):
+                continue
             elif sequence.peer in peers_over_quota or self._exceeds_peer_quota(sequence):
                 peers_over_quota.add(sequence.peer)
                 continue
             headroom_pages = sum(map(self._headroom_pages, self.admitted))
             if not self.kv_cache.admit(sequence, headroom_pages):
                 break  # Nothing overtakes a sequence that lacks pages, or a large one could starve.
-            if is_received:
-                sequence.state = SequenceState.RECEIVING
-                num_receiving += 1
-            else:
-                sequence.state = SequenceState.RUNNING
-                num_running += 1
-            backlog_tokens += sequence.prompt_tokens_pending
-            bisect.insort(self.admitted, sequence, key=_BY_ARRIVAL)
+            self._on_admitted(sequence)
             newly_admitted.append(sequence)
+            if is_received:
+                receiving.append(sequence)
+            else:
+                computing.append(sequence)
+                tokens_ahead += sequence.prompt_tokens_pending
+                num_running += 1
+            if len(newly_admitted) == num_places:
+                break
         if newly_admitted:
             self.waiting = [s for s in self.waiting if s.state is SequenceState.WAITING]
             self.peak_running = max(self.peak_running, num_running)
         return newly_admitted
+
+    def _on_admitted(self, sequence: Sequence) -> None:
+        bisect.insort(self.admitted, sequence, key=_BY_ARRIVAL)
+        self._waiting_places.give_back(sequence.tenant)
+        if sequence.kind is RequestKind.RECEIVED:
+            sequence.state = SequenceState.RECEIVING
+            self._queue.on_turn(sequence)
+            self._queue.charge(sequence, sequence.prompt_tokens_left)
+            self._queue.discard(sequence)
+        else:
+            sequence.state = SequenceState.RUNNING
+
+    def _computing(self) -> list[Sequence]:
+        """Returns the sequences whose prompts the next step could compute."""
+        return [s for s in self.admitted if s.prompt_tokens_pending and not s.awaits_mask]
+
+    def _computing_prefix_of(self, waiting: Sequence, computing: list[Sequence]) -> Sequence | None:
+        """Returns a sequence whose next chunk the waiting one will find in the prefix cache."""
+        if waiting.kind is RequestKind.RECEIVED:
+            return None
+        for other in computing:
+            end = other.num_computed + self.limits.chunk_tokens
+            if self.kv_cache.share_prefix(waiting, other, end):
+                return other
+        return None
 
     def _headroom_pages(self, sequence: Sequence) -> int:
         num_tokens = min(HEADROOM_TOKENS, sequence.max_cached_tokens - len(sequence.tokens))
@@ -156,22 +207,21 @@ class Scheduler:
 
         Paced prompts get at most `paced_tokens` of that chunk.
         """
+        chunk_tokens = self.limits.chunk_tokens
+        paced_tokens = chunk_tokens if paced_tokens is None else paced_tokens
+        chunk = fill_chunk(self._ranked_prompts(), chunk_tokens, paced_tokens)
+        self._count_turns(chunk)
         ends: dict[Sequence, int] = {}
-        token_budget = self.limits.chunk_tokens
-        paced_budget = token_budget if paced_tokens is None else paced_tokens
         for sequence in list(self.admitted):  # A retraction changes the list.
             if sequence.state is not SequenceState.RUNNING or sequence.awaits_mask:
                 continue
             start = sequence.num_computed
-            end = len(sequence.tokens)
-            if start < sequence.num_prompt_tokens:
-                end = min(end, start + token_budget)
-                if sequence.is_paced:
-                    end = min(end, start + paced_budget)
-                    paced_budget -= end - start
-                token_budget -= end - start
+            is_prompt = start < sequence.num_prompt_tokens
+            end = start + chunk.get(sequence, 0) if is_prompt else len(sequence.tokens)
             if end > start and self._allocate_or_retract(sequence, end):
                 ends[sequence] = end
+        for victim in self.retracted:
+            ends.pop(victim, None)
         self._in_step = Counter(ends.keys())
         if not ends:
             return SchedulerOutput([])
@@ -181,28 +231,42 @@ class Scheduler:
         self._arrived_pages.clear()
         return SchedulerOutput(scheduled, arrived_pages)
 
+    def _ranked_prompts(self) -> Iterator[Sequence]:
+        """Yields the prompts that can be computed now, best first, and some more than once.
+
+        A sequence that waits for another to compute their common prefix lends it its place.
+        """
+        computing = self._computing()
+        if len(computing) <= 1:
+            yield from computing
+            return
+        for sequence in self._queue.ranked():
+            if sequence.state is not SequenceState.WAITING:
+                if not sequence.awaits_mask:
+                    yield sequence
+            elif other := self._computing_prefix_of(sequence, computing):
+                yield other
+
+    def _count_turns(self, chunk: dict[Sequence, int]) -> None:
+        """A slice that only fills the chunk up is no turn, since it may be very small."""
+        for place, (sequence, num_tokens) in enumerate(chunk.items()):
+            if place == 0 or num_tokens == sequence.prompt_tokens_pending:
+                self._queue.on_turn(sequence)
+
     def _allocate_or_retract(self, sequence: Sequence, end: int) -> bool:
         """Returns False if the sequence must wait for others to end, or was itself retracted."""
         while not self.kv_cache.allocate_pages(sequence, end):
-            candidates = self._retractable_for(sequence)
-            if not candidates and len(self.admitted) > 1:
+            victim = choose_victim(sequence, self.admitted)
+            if victim is None and len(self.admitted) > 1:
                 return False
             # A sequence that is alone lacks pages only because some are quarantined.
             # It is retracted itself, and waits for them in the queue.
-            victim = max(candidates, key=_BY_ARRIVAL, default=sequence)
+            victim = victim or sequence
             self.release(victim)
             self.retracted.append(victim)
             if victim is sequence:
                 return False
         return True
-
-    def _retractable_for(self, sequence: Sequence) -> list[Sequence]:
-        """Returns the READY sequences, and the younger running ones that no peer is reading."""
-        candidates = [other for other in self.admitted if other.state is SequenceState.READY]
-        for younger in self.admitted[self.admitted.index(sequence) + 1 :]:
-            if younger.state is SequenceState.RUNNING and younger.kind is not RequestKind.SENT:
-                candidates.append(younger)
-        return candidates
 
     def _schedule_with_drafts(self, sequence: Sequence, end: int) -> ScheduledSequence:
         """Adds as much speculation as there are pages for. No sequence is retracted for it."""
@@ -261,6 +325,7 @@ class Scheduler:
         num_queued_steps = self._in_step.pop(sequence) - 1
         if num_queued_steps:
             self._in_step[sequence] = num_queued_steps
+        self._queue.charge(sequence, scheduled.span.rows)
         if sequence.state is SequenceState.RELEASED:
             if not num_queued_steps:
                 self.kv_cache.free(sequence)
@@ -272,6 +337,8 @@ class Scheduler:
         # All the kept tokens but the last are accepted draft tokens, whose KV is computed.
         sequence.num_computed = scheduled.end + max(0, num_kept - 1)
         self.kv_cache.advance(sequence)
+        if scheduled.span.is_prompt and scheduled.samples:
+            self._queue.discard(sequence)
         if sequence.finish_reason:
             sequence.state = SequenceState.DONE
             if sequence.kind is not RequestKind.SENT:
@@ -284,8 +351,10 @@ class Scheduler:
             return
         if sequence.state is SequenceState.WAITING:
             self.waiting.remove(sequence)
+            self._waiting_places.give_back(sequence.tenant)
         else:
             self.admitted.remove(sequence)
+        self._queue.discard(sequence)
         sequence.state = SequenceState.RELEASED
         if sequence.pages and sequence not in self._in_step:
             self.kv_cache.free(sequence)

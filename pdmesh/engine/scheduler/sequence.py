@@ -36,8 +36,8 @@ class Sequence:
     """Only sequences with the same salt share cached pages."""
     request_id: str = ""
     arrival: int = field(default_factory=next_arrival)
-    """The request's place in the queue, lowest first. A request keeps it when it comes back as a
-    new sequence, so it also serves the ranks as the request's key."""
+    """It orders requests by age, oldest first. A request keeps it when it comes back as a new
+    sequence, so it also serves the ranks as the request's key."""
     priority: int = 0
     tenant: str = ""
     is_resumed: bool = False
@@ -57,6 +57,8 @@ class Sequence:
     """How many tokens have their KV in the pages."""
     num_cached: int = 0
     """How many of the computed tokens were found in the prefix cache."""
+    num_expected_cached: int = 0
+    """How many tokens the prefix cache had when the sequence joined the queue."""
     draft_tokens: list[int] = field(default_factory=list)
     """The draft tokens that the next step should verify, if there are pages for them."""
     num_to_draft: int = 0
@@ -83,6 +85,13 @@ class Sequence:
         """How many prompt tokens this worker has yet to compute."""
         if self.kind is RequestKind.RECEIVED:
             return 0
+        return max(0, self.num_prompt_tokens - self.num_computed)
+
+    @property
+    def prompt_tokens_left(self) -> int:
+        """How many prompt tokens must yet be computed or received, as far as is known."""
+        if self.state in (SequenceState.WAITING, SequenceState.RECEIVING):
+            return self.num_prompt_tokens - max(self.num_computed, self.num_expected_cached)
         return max(0, self.num_prompt_tokens - self.num_computed)
 
     def first_kept_token(self, geometry: Geometry, pool: int, num_computed: int) -> int:

@@ -25,6 +25,12 @@ def end_tokens(plan: TransferPlan, num_tokens: int) -> list[int]:
     return [1 if pool_plan.is_state else num_tokens for pool_plan in plan.pool_plans]
 
 
+def latest_from_tokens(plan: TransferPlan, num_tokens: int) -> list[int]:
+    """Returns the `from_tokens` that ask for least. What is left follows the first token."""
+    page_size = plan.destinations[0].page_size
+    return [end // page_size * page_size for end in end_tokens(plan, num_tokens)]
+
+
 class HandoffError(Exception):
     """This handoff can't finish. Its request may be tried elsewhere."""
 

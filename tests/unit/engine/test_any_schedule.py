@@ -93,9 +93,13 @@ class AnySchedule(RuleBasedStateMachine):
         kind=st.sampled_from(RequestKind),
         salt=st.sampled_from(["", "", "tenant"]),
         peer_page_size=st.sampled_from([1, 16]),
+        priority=st.sampled_from([0, 0, -1, 1]),
+        tenant=st.sampled_from("aab"),
     )
-    def arrive(self, shared, own, new, kind, salt, peer_page_size):
+    def arrive(self, shared, own, new, kind, salt, peer_page_size, priority, tenant):
         sequence = Sequence([1] * shared + own, SamplingParams(), new, kind, salt=salt)
+        sequence.priority = priority
+        sequence.tenant = tenant
         if kind is RequestKind.SENT:
             first_live_tokens = (pool.first_live_token(len(sequence.tokens)) for pool in self.pools)
             sequence.max_new_tokens = 1
@@ -130,6 +134,9 @@ class AnySchedule(RuleBasedStateMachine):
                     old.kind,
                     salt=old.salt,
                     arrival=old.arrival,
+                    priority=old.priority,
+                    tenant=old.tenant,
+                    is_resumed=True,
                 )
             )
 

@@ -6,50 +6,12 @@ import pytest
 from pdmesh.engine.core import EngineCore
 from pdmesh.engine.loop import run_step_loop
 from pdmesh.engine.request import RequestKind
-from pdmesh.engine.scheduler.limits import SchedulerLimits
-from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.engine.scheduler.sequence import Sequence, SequenceState
 from pdmesh.engine.scheduler.steps import SequenceOutput
 from pdmesh.errors import Code, RequestError
-from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Token
-
-FULL = CacheGroup(1, 1, 8, 8)
-WINDOW = CacheGroup(1, 1, 8, 8, window=4)
-STATE = CacheGroup(1, 1, 8, 0, kind=GroupKind.STATE)
-
-
-def scheduler_with(groups=(FULL,), pool_pages=(16,), **limits):
-    defaults = {"chunk_tokens": 10, "max_running": 6, "max_waiting": 99, "max_receiving": 2}
-    geometry = Geometry(4, Layout.NHD, KvDtype.FLOAT32, groups)
-    return Scheduler(geometry, SchedulerLimits(pool_pages, **defaults | limits))
-
-
-def submit(scheduler, prompt_tokens, new_tokens=1, **options):
-    sequence = Sequence([0] * prompt_tokens, SamplingParams(), new_tokens, **options)
-    scheduler.submit(sequence)
-    return sequence
-
-
-def step(scheduler, paced_tokens=None):
-    scheduler.admit()
-    scheduled_sequences = scheduler.schedule(paced_tokens).scheduled_sequences
-    for scheduled in scheduled_sequences:
-        scheduler.finish(scheduled, [7] if scheduled.samples else [])
-    return [(scheduled.start, scheduled.end) for scheduled in scheduled_sequences]
-
-
-def run(scheduler, *lengths, **options):
-    sequence = submit(scheduler, *lengths, **options)
-    while step(scheduler):
-        pass
-    return sequence
-
-
-def arrive(scheduler, sequence):
-    sequence.tokens.append(7)
-    scheduler.resume(sequence)
+from tests.support.scheduling import FULL, STATE, WINDOW, arrive, run, scheduler_with, step, submit
 
 
 def test_a_long_prompt_is_cut_into_chunks_and_decoding_goes_on_beside_it():
@@ -71,11 +33,11 @@ def test_an_answer_ends_at_a_stop_token_or_at_its_limit():
     assert (runs_out.tokens, runs_out.finish_reason) == ([0, 7, 7], FINISH_REASON_LENGTH)
 
 
-def test_small_requests_do_not_overtake_a_large_one_that_waits_for_pages():
+def test_nothing_overtakes_the_first_in_the_queue_while_it_waits_for_pages():
     scheduler = scheduler_with()
     first = submit(scheduler, 1, 30)
     large = submit(scheduler, 63)
-    _ = submit(scheduler, 1)
+    _ = submit(scheduler, 1, priority=1)
     assert scheduler.admit() == [first]
     scheduler.release(first)
     assert scheduler.admit() == [large]
