@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice
+from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice, Stage
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
 from .workers import Features, Replica
@@ -15,6 +15,8 @@ class RequestHistory:
 
     features: Features = frozenset()
     """Only workers that have all of these features may take any part of the request."""
+    prompt_holders: set[Replica] = field(default_factory=set)
+    """The replicas that have the prompt's KV for another choice. All the choices share this set."""
     answer_token_ids: list[int] = field(default_factory=list)
     fingerprint: ModelFingerprint | None = None
     """This identifies the model that began the answer. No other model may continue it."""
@@ -64,6 +66,12 @@ class RoutingDecision:
     def __exit__(self, *_: object) -> None:
         self.on_prompt_done()
         self.decode.add_load(-1)
+
+    def prefill_that_ran(self, stage: Stage) -> Replica | None:
+        """Returns the prefill replica that computed the prompt, if this stage says that one did."""
+        if stage.name != "prefill":
+            return None
+        return next((each for each in self.prefills if each.worker.id == stage.worker), None)
 
     def on_prompt_done(self) -> None:
         if self._charged_prompt_tokens:

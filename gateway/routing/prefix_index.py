@@ -10,7 +10,7 @@ from typing import NoReturn
 import grpc
 import numpy as np
 
-from pdmesh.kv.keys import extend_keys
+from pdmesh.kv.keys import extend_keys, hash_prompt
 from pdmesh.v1.worker_pb2 import WatchCacheRequest, WatchCacheResponse
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
@@ -18,20 +18,40 @@ from .load_table import Array, LoadTable
 from .workers import Replica, WorkerState
 
 RETRY_S = 1.0
+MAX_LOOKUPS = 2048
+"""Routing looks up at most this many of a prompt's pages, so its time has a bound."""
 MAX_KEYS_PER_REPLICA = 1 << 24
 MAX_KEYS_PER_PAGE = 2
 """A worker that reports more keys than this for each of its pages is not believed."""
 
 
 class TokenizedPrompt:
+    """A prompt, which is hashed at most once for each page size."""
+
     def __init__(self, token_ids: Sequence[int], cache_salt: str = "") -> None:
         self.token_ids = token_ids
-        self._cache_salt = cache_salt
+        self.cache_salt = cache_salt
+        self._sampled_keys: dict[int, list[tuple[bytes, int]]] = {}
 
     def page_keys(self, page_size: int) -> list[bytes]:
         """Returns the prefix cache's key for each whole page."""
         num_pages = len(self.token_ids) // page_size
-        return extend_keys([], self.token_ids, num_pages, page_size, self._cache_salt)
+        return extend_keys([], self.token_ids, num_pages, page_size, self.cache_salt)
+
+    def sampled_keys(self, page_size: int) -> list[tuple[bytes, int]]:
+        """Returns evenly spaced pages, last first, each as its key and the token at its end."""
+        if page_size not in self._sampled_keys:
+            self._sample(self.page_keys(page_size), page_size)
+        return self._sampled_keys[page_size]
+
+    async def hash(self, page_size: int) -> None:
+        """Does the work of `sampled_keys` without holding up the event loop."""
+        self._sample(await hash_prompt(self.token_ids, page_size, self.cache_salt), page_size)
+
+    def _sample(self, keys: list[bytes], page_size: int) -> None:
+        stride = 1 + len(keys) // MAX_LOOKUPS
+        ends = range(len(keys), 0, -stride)
+        self._sampled_keys[page_size] = [(keys[end - 1], end * page_size) for end in ends]
 
 
 @dataclass
@@ -49,6 +69,11 @@ class PrefixIndex:
         self._caches: dict[Replica, _ReplicaCache] = {}
         self._page_sizes: Counter[int] = Counter()
 
+    async def prepare(self, prompt: TokenizedPrompt) -> None:
+        """Hashes a new prompt for the page sizes in use, so that `cached_tokens` needn't."""
+        for page_size in list(self._page_sizes):
+            await prompt.hash(page_size)
+
     def cached_tokens(self, prompt: TokenizedPrompt) -> Array:
         """Returns, by row, the prompt's tokens up to the last of its pages that the replica has.
 
@@ -57,13 +82,12 @@ class PrefixIndex:
         num_rows = len(self._table)
         cached = np.zeros(num_rows, np.int64)
         for page_size in self._page_sizes:
-            keys = prompt.page_keys(page_size)
             settled = 0
-            for num_pages in range(len(keys), 0, -1):
-                holders = self._holders.get(keys[num_pages - 1])
+            for key, num_tokens in prompt.sampled_keys(page_size):
+                holders = self._holders.get(key)
                 if holders and (new_holders := holders & ~settled):
                     settled |= new_holders
-                    cached[_as_mask(new_holders, num_rows)] = num_pages * page_size
+                    cached[_as_mask(new_holders, num_rows)] = num_tokens
         return cached
 
     def update(

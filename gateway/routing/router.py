@@ -37,9 +37,10 @@ LOCAL_PREFILL_MODES = {
 }
 
 # Penalties rank replicas before any cost does. Each outweighs all of those above it together.
-UNPAIRED_PENALTY = 1
-OPEN_BREAKER_PENALTY = 2
-ALREADY_TRIED_PENALTY = 4
+NOT_SHARING_PENALTY = 1
+UNPAIRED_PENALTY = 2
+OPEN_BREAKER_PENALTY = 4
+ALREADY_TRIED_PENALTY = 8
 
 
 @dataclass(slots=True)
@@ -50,6 +51,15 @@ class _Ranking:
     loads: Array
     cached_tokens: Array
     last_turns: Array
+
+    def prefer(self, holders: set[Replica], num_prompt_tokens: int) -> None:
+        """Puts the replicas that have the prompt first, unless they have no room to decode."""
+        self.penalties += NOT_SHARING_PENALTY
+        for replica in holders:
+            num_in_last_page = num_prompt_tokens % replica.worker.page_size
+            self.cached_tokens[replica.row] = num_prompt_tokens - num_in_last_page
+            if not replica.worker.is_decode or replica.load < replica.capacity:
+                self.penalties[replica.row] -= NOT_SHARING_PENALTY
 
     def best_first(self, rows: Array, weights: CostWeights) -> Array:
         """Sorts by penalty, then by cost, and of equals puts the longest unused first."""
@@ -201,15 +211,15 @@ class Router:
     def route(
         self, prompt: TokenizedPrompt, max_new_tokens: int, history: RequestHistory | None = None
     ) -> RoutingDecision | None:
-        """Returns None if no worker has the context. `prompt` includes the answer so far."""
+        """Returns None if no worker has the context for the prompt and the whole answer."""
         history = history or RequestHistory()
         snapshot = self.snapshot.capable_of(history.features)
         if reason := self._why_not_serving(snapshot):
             raise self._refusal(reason, history)
-        num_tokens = len(prompt.token_ids)
         # Only the client's own prompt must fit a prefill worker. If the answer so far makes it too
         # long, the decode worker computes it.
-        num_original_tokens = num_tokens - len(history.answer_token_ids)
+        num_original_tokens = len(prompt.token_ids)
+        num_tokens = num_original_tokens + len(history.answer_token_ids)
 
         num_total_tokens = num_tokens + max_new_tokens
         decode_rows = self._decode_rows(snapshot, num_original_tokens, num_total_tokens, history)
@@ -221,6 +231,8 @@ class Router:
             cached_tokens=self.prefix_index.cached_tokens(prompt),
             last_turns=self._table.last_turn,
         )
+        if history.prompt_holders:
+            ranking.prefer(history.prompt_holders, num_original_tokens)
 
         def ranked(rows: Array, is_decode: bool) -> Iterator[Replica]:
             weights = self._policy(is_decode, num_tokens)

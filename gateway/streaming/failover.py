@@ -29,10 +29,10 @@ from pdmesh.v1.sampling_pb2 import (
 )
 
 from ..routing.decision import RequestHistory, RoutingDecision
-from ..routing.prefix_index import TokenizedPrompt
 from ..routing.router import Router
 from ..routing.workers import Features, WorkerState
 from ..telemetry.timelines import Timeline
+from .shared_prompt import SharedPrompt
 from .token_stream import TokenInbox
 
 log = logging.getLogger(__name__)
@@ -66,15 +66,16 @@ class _AttemptCancelledError(Exception):
 
 def request_for_attempt(
     request: DecodeGenerateRequest,
+    prompt: SharedPrompt,
     decision: RoutingDecision,
     history: RequestHistory,
     max_retries: int,
 ) -> DecodeGenerateRequest:
-    """Adds to `request` the chosen workers, and what they need to continue the answer."""
+    """Adds to `request` its prompt, the chosen workers, and what they need to continue it."""
     info = decision.decode_worker.info
     message = DecodeGenerateRequest(
         decode_incarnation=info.incarnation,
-        max_tokens=info.context_length - len(request.token_ids),
+        max_tokens=info.context_length - len(prompt),
         prefills=decision.prefill_choices,
         local_prefill=decision.local_prefill,
         replica=decision.decode.index,
@@ -83,6 +84,7 @@ def request_for_attempt(
         max_retries=max_retries - history.num_failures,
     )
     message.MergeFrom(request)  # The request's own `max_tokens` wins, unless it is zero.
+    message.MergeFrom(prompt.message)
     return message
 
 
@@ -98,15 +100,20 @@ class FailoverStream:
         span: Span,
         timeline: Timeline,
         features: Features = frozenset(),
+        prompt: SharedPrompt | None = None,
     ) -> None:
-        """A `max_tokens` of zero in the request stands for what the context leaves."""
+        """`request` lacks the prompt. A `max_tokens` of zero stands for what the context leaves."""
+        if prompt is None:
+            prompt = SharedPrompt(list(request.token_ids), request.cache_salt)
+            request.ClearField("token_ids")
+        self._prompt = prompt
         self._router = router
         self._settings = settings
         self._request = request
         self._vocab_size = vocab_size
         self._span = span
         self._timeline = timeline
-        self._history = RequestHistory(features)
+        self._history = RequestHistory(features, prompt.holders)
         self._cached_tokens = 0
         self._backoff = Backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         self._give_up_at: float | None = None
@@ -121,17 +128,29 @@ class FailoverStream:
         self._inbox = TokenInbox(slot=0, max_tokens=0)
         self._is_fake = False
         self._is_cancelled = False
+        self._scores_prompt = False
 
     async def tokens(self) -> AsyncGenerator[DecodeGenerateResponse]:
         """Yields a reply for each token. The last comes after the worker has been released."""
         started = time.monotonic()
         while True:
             try:
+                await self._prompt.wait_for_turn()
                 decision = self._route()
                 worker = decision.decode_worker
                 with self._attempt(decision) as call:
-                    while not (reply := await self._next_reply(call, decision)).finish_reason:
+                    reply = await self._next_reply(call, decision)
+                    if not reply.finish_reason:
                         yield reply
+                        # The first token may overtake the prompt's KV, but the second needs it.
+                        reply = await self._next_reply(call, decision)
+                        self._prompt.on_reached(decision.decode)
+                    elif self._max_tokens == 1:
+                        self._prompt.on_reached(decision.decode)  # No choice needs the KV.
+                    self._prompt.on_started(self)
+                    while not reply.finish_reason:
+                        yield reply
+                        reply = await self._next_reply(call, decision)
                 worker.on_success()
                 yield reply
                 return
@@ -173,14 +192,19 @@ class FailoverStream:
         self._inbox.close(StreamMove.BREAK)
         return True
 
+    @property
+    def _needs_scores(self) -> bool:
+        """The prompt's logprobs go to the client with the first token."""
+        return self._request.sampling.score_prompt and not self._history.answer_token_ids
+
     def _route(self) -> RoutingDecision:
         if self._final_error:
             raise self._final_error
-        request = self._request
-        answer = self._history.answer_token_ids
-        prompt = TokenizedPrompt([*request.token_ids, *answer], request.cache_salt)
-        num_tokens_left = max(1, request.max_tokens - len(answer))
-        decision = self._router.route(prompt, num_tokens_left, self._history)
+        history = self._history
+        if self._needs_scores and self._prompt.scored_by is not None:
+            history.fingerprint = self._prompt.scored_by  # No answer may mix two models.
+        num_tokens_left = max(1, self._request.max_tokens - len(history.answer_token_ids))
+        decision = self._router.route(self._prompt.tokenized, num_tokens_left, history)
         if decision is None:
             raise ContextTooShortError
         return decision
@@ -190,7 +214,10 @@ class FailoverStream:
         worker = decision.decode_worker
         attributes = {"pdmesh.decode_worker": worker.id}
         max_retries = self._settings.max_retries
-        message = request_for_attempt(self._request, decision, self._history, max_retries)
+        prompt = self._prompt
+        message = request_for_attempt(self._request, prompt, decision, self._history, max_retries)
+        self._scores_prompt = self._needs_scores and prompt.scores is None
+        message.sampling.score_prompt = self._scores_prompt
         shared_stream = worker.shared_stream()
         with (
             decision,
@@ -209,9 +236,11 @@ class FailoverStream:
             self._state = StreamState(message)
             self._inbox = inbox
             self._is_cancelled = False
+            prompt.on_start(self, decision, self._scores_prompt)
             try:
                 yield call
             finally:
+                prompt.on_started(self)
                 call.cancel()
                 self._call = None
                 self.worker = None
@@ -229,6 +258,8 @@ class FailoverStream:
             self._count_failure()
         for stage in reply.stages:
             self._timeline.on_stage(stage)
+            if prefill := decision.prefill_that_ran(stage):
+                self._prompt.on_reached(prefill)
         self._check_reply(reply)
         if reply.continues_on_feed:
             self._join_shared_stream()
@@ -275,8 +306,8 @@ class FailoverStream:
         overruns = num_answered + 1 >= self._max_tokens and not reply.finish_reason
         if overruns or not is_in_vocabulary(reply.token, self._vocab_size):
             raise _WorkerLostError(OUT_OF_BOUNDS)
-        scores_prompt = not num_answered and self._request.sampling.score_prompt
-        num_prompt_logprobs = len(self._request.token_ids) - 1 if scores_prompt else 0
+        has_scores = self._scores_prompt and not num_answered
+        num_prompt_logprobs = len(self._prompt) - 1 if has_scores else 0
         if len(reply.token.prompt) != num_prompt_logprobs:
             raise _WorkerLostError("it sent the wrong number of prompt logprobs")
 
@@ -286,7 +317,10 @@ class FailoverStream:
             # The first token fixes the model, the length limit and the cached count for good.
             history.fingerprint = decision.decode_worker.fingerprint
             self._request.max_tokens = self._max_tokens
-            self._cached_tokens = min(reply.cached_tokens, len(self._request.token_ids))
+            self._cached_tokens = min(reply.cached_tokens, len(self._prompt))
+            self._prompt.has_answer = True
+            if self._needs_scores:
+                self._prompt.share_scores(reply.token, history.fingerprint)
         history.answer_token_ids.append(reply.token.id)
         history.was_admitted = True
         decision.on_prompt_done()
@@ -331,7 +365,7 @@ class FailoverStream:
         is_transient = error.code in (Code.UNAVAILABLE, Code.OVERLOADED)
         if error is self._final_error or not (is_transient and history.tried):
             raise error
-        if error.code is Code.OVERLOADED and not history.was_admitted:
+        if error.code is Code.OVERLOADED and not (history.was_admitted or self._prompt.has_answer):
             # A new request tries a few other workers at once, and never waits for room.
             has_tries_left = len(history.tried) < MAX_FULL_WORKERS and now - started < timeout_s
             if has_tries_left and self._next_worker_is_untried():

@@ -676,6 +676,7 @@ class WorkerInfo(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     ENGINE_VERSION_FIELD_NUMBER: _builtins.int
     MISSING_FEATURES_FIELD_NUMBER: _builtins.int
+    HAS_NO_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The worker's name in logs and status. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -708,6 +709,8 @@ class WorkerInfo(_message.Message):
     """The engine that computes: "pdmesh" or "vllm". Empty stands for "pdmesh"."""
     engine_version: _builtins.str
     """The engine's version, if the engine is not pdmesh's own."""
+    has_no_prefix_cache: _builtins.bool
+    """Set if its prefix cache is off, so that the choices of a request can't share their prompt here."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -751,10 +754,11 @@ class WorkerInfo(_message.Message):
         engine: _builtins.str = ...,
         engine_version: _builtins.str = ...,
         missing_features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
+        has_no_prefix_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
