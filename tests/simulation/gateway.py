@@ -41,10 +41,16 @@ class Gateway:
             registry.run(), watch_caches(), self._admission.run_handovers(handover_pause_s)
         )
 
-    async def generate(self, request, on_token):
+    async def generate(self, request, prompt, on_token):
         timeline = Timeline(METRICS, request_id="", index=0, trace_id="")
         stream = failover.FailoverStream(
-            self._router, self._settings, request, self._vocab_size, INVALID_SPAN, timeline
+            self._router,
+            self._settings,
+            request,
+            self._vocab_size,
+            INVALID_SPAN,
+            timeline,
+            prompt=prompt,
         )
         try:
             with self._admission.tracking(stream):

@@ -17,6 +17,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+from pdmesh.gateway.streaming import shared_prompt
 from pdmesh.services.bootstrap import service as bootstrap
 
 from pdmesh.config import settings
@@ -25,6 +26,7 @@ from pdmesh.kv_transfer import pacing
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.rpc.options import DEFAULT_HEARTBEAT
 from pdmesh.rpc.server import RpcServer
+from pdmesh.tasks import together
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
 from pdmesh.v1.worker_pb2 import WORKER_STATE_READY
 from pdmesh.worker import server
@@ -173,21 +175,33 @@ class World:
     # Clients.
 
     async def _ask(self, may_fail):
+        """Sends a request, which may have several choices."""
         chance = self.random
-        answer = []
         shared = [1, 2, 3, 0] * 5
-        prompt = shared[: chance.randrange(21)] + chance.choices(range(4), k=chance.randint(1, 16))
-        count = chance.choice([1, 2, 12, CONTEXT_LENGTH - 36])
-        seed = chance.getrandbits(32)
-        request = DecodeGenerateRequest(token_ids=prompt, max_tokens=count, sampling={"seed": seed})
-        expected = undisturbed_answer(prompt, count, seed)
+        tokens = shared[: chance.randrange(21)] + chance.choices(range(4), k=chance.randint(1, 16))
+        prompt = shared_prompt.SharedPrompt(tokens)
+        request = {
+            "max_tokens": chance.choice([1, 2, 12, CONTEXT_LENGTH - 36]),
+            "priority": chance.choice([0, 0, -1, 1]),
+            "tenant": chance.choice("aab"),
+        }
+        choices = [
+            DecodeGenerateRequest(**request, sampling={"seed": chance.getrandbits(32)})
+            for _ in range(chance.choice([1, 1, 1, 3]))
+        ]
+        await together(*(self._answer(choice, prompt, may_fail) for choice in choices))
+
+    async def _answer(self, request, prompt, may_fail):
+        answer = []
+        token_ids = prompt.tokenized.token_ids
+        expected = undisturbed_answer(token_ids, request.max_tokens, request.sampling.seed)
 
         def on_token(token_id):
             answer.append(token_id)
             assert answer == expected[: len(answer)], "a token was changed"
 
         try:
-            await self.gateway.generate(request, on_token)
+            await self.gateway.generate(request, prompt, on_token)
             assert answer == expected, "tokens were lost"
             self.counts["answered"] += 1
         except RequestError as error:
@@ -296,6 +310,7 @@ def simulate(seed, verbose=False):
             (logger, "handlers", [handler] if verbose else [logging.NullHandler()]),
             (logger, "propagate", False),
             (pacing, "MIN_SLICE_BYTES", 1),
+            (shared_prompt, "MIN_SHARED_TOKENS", 1),
         ]:
             stack.enter_context(mock.patch.object(target, name, value))
         stack.callback(logger.setLevel, logger.level)
