@@ -99,7 +99,7 @@ UNUSED = {
     "mamba_scheduler_strategy": _OWN_STATES,
     "mamba_track_interval": _OWN_STATES,
     "decode_extra_slots": _OWN_SCHEDULER,
-    "target_gap_ms": "vLLM doesn't pace prompts; see chunked_prefill_size",
+    "target_gap_ms": "vLLM paces prompts by --long-prefill-token-threshold, in engine_args",
     "profile_steps": _OWN_PROFILER,
     "profile_dir": _OWN_PROFILER,
     "profiler": _OWN_PROFILER,

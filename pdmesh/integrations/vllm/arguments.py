@@ -15,6 +15,9 @@ from pdmesh.integrations.vllm.plugin import CONNECTOR, CONNECTOR_MODULE
 
 FIT_THE_POOL = -1
 """With this as its context length, vLLM takes the model's, or what the KV cache can hold."""
+CPU_SLICE_TOKENS = 64
+GPU_SLICE_TOKENS = 512
+"""A decode worker computes this much of a prompt in one step, while it has any other request."""
 NGRAM_LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
@@ -33,6 +36,8 @@ def to_arguments(settings: WorkerSettings, folder: Path, is_on_cpu: bool) -> lis
     options["--model"] = str(folder)
     if settings.context_length and settings.max_total_tokens:
         options["--max-model-len"] = min(settings.context_length, settings.max_total_tokens)
+    if is_decode:
+        options["--long-prefill-token-threshold"] = _slice_tokens(settings, is_on_cpu)
     if settings.kv_cache_dtype not in ("auto", "fp8_e4m3"):
         del options["--kv-cache-dtype"]  # `check_kv_dtype` makes sure that it is the model's type.
     if settings.expert_parallel_size > 1:
@@ -47,6 +52,12 @@ def to_arguments(settings: WorkerSettings, folder: Path, is_on_cpu: bool) -> lis
         "kv_role": "kv_consumer" if is_decode else "kv_producer",
     }
     return [*to_words(options), *shlex.split(settings.engine_args or "")]
+
+
+def _slice_tokens(settings: WorkerSettings, is_on_cpu: bool) -> int:
+    """vLLM refuses a slice that is longer than the context."""
+    usual = CPU_SLICE_TOKENS if is_on_cpu else GPU_SLICE_TOKENS
+    return min(usual, settings.context_length or usual, settings.max_total_tokens or usual)
 
 
 def _speculation(settings: WorkerSettings) -> dict[str, object]:

@@ -48,6 +48,13 @@ def test_what_was_not_given_is_left_to_vllm_and_engine_args_come_last():
     assert line.endswith("--max-model-len 32k")
 
 
+def test_only_a_decode_worker_has_vllm_slice_its_prompts_and_never_beyond_the_context():
+    flag = "--long-prefill-token-threshold"
+    assert f"{flag} 64 " in line_of(is_on_cpu=True)
+    assert f"{flag} 100 " in line_of(context_length=100)
+    assert flag not in line_of(PrefillSettings)
+
+
 def test_a_worker_takes_its_gpus_from_those_that_are_visible():
     settings = DecodeSettings(engine="vllm", device="cuda:1", tensor_parallel_size=2)
     assert to_environment(settings, {})["CUDA_VISIBLE_DEVICES"] == "1,2"
