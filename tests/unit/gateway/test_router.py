@@ -1,16 +1,19 @@
 """The router's choices and readiness, among workers that are only records."""
 
 import gc
+import threading
 import time
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
 from pdmesh.gateway.routing.decision import RequestHistory
-from pdmesh.gateway.routing.prefix_index import TokenizedPrompt
+from pdmesh.gateway.routing.prefix_index import MAX_LOOKUPS, TokenizedPrompt
 from pdmesh.gateway.routing.router import Router
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
+from pdmesh.kv import keys
 from pdmesh.kv.keys import extend_keys
 from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.breaker import FAILURES_TO_OPEN
@@ -203,8 +206,8 @@ def test_cache_aware_routing_looks_a_prompt_up_in_each_workers_own_page_size():
     for name, page_size in page_sizes.items():
         join(router, name, ["p16", "p32", "p128"], geometries=[{"page_size": page_size}])
         num_cached_tokens = 100 if name == "d16" else 250
-        keys = extend_keys([], range(500), num_cached_tokens // page_size, page_size, "")
-        router.prefix_index.update(router.workers[name].replicas[0], keys)
+        own_keys = extend_keys([], range(500), num_cached_tokens // page_size, page_size, "")
+        router.prefix_index.update(router.workers[name].replicas[0], own_keys)
     decision = router.route(prompt(500), 1)
     assert names(decision) == ["d32", "p16", "p32", "p128"]
     assert [500 - choice.uncached_tokens for choice in decision.prefill_choices] == [240, 224, 128]
@@ -317,3 +320,40 @@ def test_an_answer_can_go_on_with_an_engine_that_caches_in_another_form():
     join(router, "d0")
     join(router, "d1", fingerprint={"tokenizer": "digest", "kv_form": "vllm"})
     assert router.workers["d0"].fingerprint == router.workers["d1"].fingerprint
+
+
+async def test_a_long_prompt_is_hashed_once_and_off_the_event_loop(monkeypatch):
+    num_tokens = 131_072
+    router = router_with()
+    join(router, "d0", context_length=2 * num_tokens, geometries=[{"page_size": 1}])
+    cached = extend_keys([], range(num_tokens), num_tokens // 2, 1, "")
+    router.prefix_index.update(router.workers["d0"].replicas[0], cached)
+    threads = Counter()
+
+    def digest(*arguments, real=keys._digest):
+        threads[threading.current_thread()] += 1
+        return real(*arguments)
+
+    monkeypatch.setattr(keys, "_digest", digest)
+    long = prompt(num_tokens)
+    await router.prefix_index.prepare(long)
+    for answer in ([], [], [1, 2]):
+        router.route(long, 1, RequestHistory(answer_token_ids=answer))
+    assert threading.current_thread() not in threads
+    assert threads.total() == 1 + num_tokens  # One is for the salt.
+    assert len(long.sampled_keys(1)) <= MAX_LOOKUPS
+    assert router.prefix_index.cached_tokens(long).max() == pytest.approx(len(cached), rel=0.001)
+
+
+def test_a_choice_follows_its_siblings_unless_their_decode_replica_is_full_or_has_failed_it():
+    router = router_with(routing_policy="round_robin")
+    for name in ("p0", "p1", "d0", "d1"):
+        join(router, name, agreed=["p0", "p1"], max_running_requests=2)
+    holders = {router.workers[name].replicas[0] for name in ("p1", "d1")}
+    failed = RequestHistory(prompt_holders=holders, tried={"d1", "p1"})
+    assert names(router.route(prompt(100), 1, failed))[:2] == ["d0", "p0"]
+    history = RequestHistory(prompt_holders=holders)
+    with ExitStack() as stack:
+        chosen = [stack.enter_context(router.route(prompt(100), 1, history)) for _ in range(3)]
+    assert [names(each)[:2] for each in chosen] == [["d1", "p1"], ["d1", "p1"], ["d0", "p1"]]
+    assert chosen[0].prefill_choices[0].uncached_tokens == 100 % 16
