@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from pdmesh.config.fields import choices
 from pdmesh.config.settings import (
     SECRETS,
     BootstrapSettings,
@@ -78,6 +80,12 @@ def _recipe_settings(kind: type[BaseModel]) -> list[str]:
 
 def _of_kind(keys: Keys, kind: type[BaseModel]) -> Keys:
     return {name: node for name, node in keys.items() if name in kind.model_fields}
+
+
+def _value(node: Node, field: FieldInfo | None) -> object:
+    """A choice may be written in any case, as vLLM's users write NHD."""
+    lowered = node.value.lower() if isinstance(node.value, str) else None
+    return lowered if field and lowered in choices(field) else node.plain()
 
 
 def _engine_options(mapping: Node) -> dict[str, object]:
@@ -196,7 +204,7 @@ class _Builder:
 
     def _typed(self, kind: type[M], given: Keys, path: str, at: Node) -> M | None:
         self._lines |= {f"{path}.{name}": node.line for name, node in given.items()}
-        values = {name: node.plain() for name, node in given.items()}
+        values = {name: _value(node, kind.model_fields.get(name)) for name, node in given.items()}
         if isinstance(values.get("engine_args"), dict):
             values["engine_args"] = _engine_options(given["engine_args"])
         if issubclass(kind, ClusterSettings):
@@ -278,7 +286,7 @@ class _Builder:
         environment = self._environment(given.get("environment", Node(None)), f"{name}.environment")
         own = _of_kind(given, kind)
         transport = (shared | own).get("transport")
-        if group.role == "prefill" and transport and transport.value == "fake":
+        if group.role == "prefill" and transport and str(transport.value).lower() == "fake":
             remedy = "set it on decode alone"
             self._refuse("fake-prefill", transport, "a prefill worker can't be fake", remedy)
             return None

@@ -21,6 +21,10 @@ MAX_DEPTH = 32
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+UNSEEN_CHARACTERS = {
+    rb" *\t": "it is indented with a tab",
+    rb" *([\w.-]+:|-)?\xc2\xa0": "it has a no-break space where YAML needs a space",
+}
 
 Value: TypeAlias = "str | list[Node] | dict[str, Node] | None"
 
@@ -115,10 +119,22 @@ def parse(data: bytes) -> Node:
         mark = getattr(error, "problem_mark", None)
         reason = getattr(error, "problem", None) or str(error).partition("\n")[0]
         remedy = "save it as YAML in UTF-8, indented with spaces"
-        raise UnreadableError("syntax", mark.line + 1 if mark else 1, reason, remedy) from None
+        line = mark.line + 1 if mark else 1
+        line, reason = _unseen(data, line) or (line, reason)
+        raise UnreadableError("syntax", line, reason, remedy) from None
     if not isinstance(root, yaml.MappingNode):
         raise UnreadableError("syntax", 1, "it is not a mapping", "start with `version: 1`")
     return _convert(root, itertools.count(), 0)
+
+
+def _unseen(data: bytes, error_line: int) -> tuple[int, str] | None:
+    """Names a cause that an editor doesn't show. The parser may stumble only a line later."""
+    numbered = list(enumerate(data.splitlines(), 1))
+    for line, text in numbered[max(0, error_line - 2) : error_line]:
+        for pattern, reason in UNSEEN_CHARACTERS.items():
+            if re.match(pattern, text):
+                return line, reason
+    return None
 
 
 def _convert(source: yaml.Node, counter: Iterator[int], depth: int) -> Node:

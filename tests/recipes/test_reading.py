@@ -157,6 +157,25 @@ def test_a_recipe_for_gpus_takes_those_that_the_machine_has(read, gpus, devices)
     assert {worker.mem_fraction_static for worker in workers} == {0.8 if gpus else None}
 
 
+def test_a_choice_may_be_written_in_any_case_and_other_text_keeps_its_own(read):
+    recipe = only(read("version: 1\naggregated: {kv_layout: HND, revision: ABC}"))
+    settings = recipe.groups[0].settings
+    assert (settings.kv_layout, settings.revision) == ("hnd", "ABC")
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("version:\xa01\ndecode: {count: 1}\n", 1, "no-break space"),
+        ("version: 1\ndecode:\n\tcount: 1\n", 3, "indented with a tab"),
+    ],
+)
+def test_a_syntax_error_names_a_character_that_editors_do_not_show(read, text, line, cause):
+    (finding,) = read(text).findings.errors
+    assert finding.line == line
+    assert cause in finding.message
+
+
 def test_the_projects_recipes_have_no_finding_and_follow_the_published_schema(read):
     published = (ROOT / "docs" / "recipe.schema.json").read_text()
     assert published == schema.render(), "run `make docs`"
