@@ -1,14 +1,15 @@
 """Turns each evaluation's data set into questions, and reads the answer from a reply."""
 
+import math
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from pdmesh.bench.rows import read_rows
 from pdmesh.errors import StartupError
@@ -40,31 +41,66 @@ class Task:
     earlier_turns: Sequence[Mapping[str, str]] = ()
 
 
+def _nothing_as_empty(value: object) -> object:
+    """Exporters write an empty cell as null or NaN."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return "" if value is None or is_nan else value
+
+
+def _not_empty(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text
+
+
+def _ends_with_number(answer: str) -> str:
+    if not re.search(rf"####\s*{NUMBER}\s*$", answer):
+        raise ValueError("it must end with #### and a number")
+    return answer
+
+
+Cell = Annotated[str, BeforeValidator(_nothing_as_empty)]
+Filled = Annotated[Cell, AfterValidator(_not_empty)]
+Letter = Annotated[
+    Literal["A", "B", "C", "D"], BeforeValidator(lambda value: str(value).strip().upper())
+]
+
+
 class Row(BaseModel, coerce_numbers_to_str=True):
     pass
 
 
 class Gsm8kRow(Row):
-    question: str
-    answer: Annotated[str, Field(pattern=rf"####\s*{NUMBER}\s*$")]
+    question: Filled
+    answer: Annotated[Filled, AfterValidator(_ends_with_number)]
 
 
 class GpqaRow(Row):
-    question: str = Field(alias="Question")
-    right: str = Field(alias="Correct Answer")
-    wrong_1: str = Field(alias="Incorrect Answer 1")
-    wrong_2: str = Field(alias="Incorrect Answer 2")
-    wrong_3: str = Field(alias="Incorrect Answer 3")
+    question: Filled = Field(alias="Question")
+    right: Filled = Field(alias="Correct Answer")
+    wrong_1: Filled = Field(alias="Incorrect Answer 1")
+    wrong_2: Filled = Field(alias="Incorrect Answer 2")
+    wrong_3: Filled = Field(alias="Incorrect Answer 3")
 
 
 class LongBenchRow(Row):
-    context: str
-    question: str
-    choice_A: str
-    choice_B: str
-    choice_C: str
-    choice_D: str
-    answer: Literal["A", "B", "C", "D"]
+    context: Filled
+    question: Filled
+    choice_A: Cell
+    choice_B: Cell
+    choice_C: Cell
+    choice_D: Cell
+    answer: Letter
+
+    @property
+    def options(self) -> list[str]:
+        return [self.choice_A, self.choice_B, self.choice_C, self.choice_D]
+
+    @model_validator(mode="after")
+    def _has_right_answer(self) -> Self:
+        if not self.options[LETTERS.index(self.answer)].strip():
+            raise ValueError(f"the right answer, choice_{self.answer}, is empty")
+        return self
 
 
 def last_number(text: str) -> str | None:
@@ -98,7 +134,7 @@ def _data_file(given: str | None, name: str) -> Path:
 
 
 def _gsm8k(settings: Evaluation) -> Task:
-    rows = read_rows(_data_file(settings.data, "gsm8k"), Gsm8kRow)
+    rows = list(read_rows(_data_file(settings.data, "gsm8k"), Gsm8kRow))
     shots = []
     count = DEFAULT_SHOTS if settings.shots is None else settings.shots
     if count:
@@ -106,7 +142,8 @@ def _gsm8k(settings: Evaluation) -> Task:
             shots = rows[-count:]
             rows = rows[:-count]
         else:
-            shots = read_rows(_data_file(settings.shots_data, "gsm8k shots"), Gsm8kRow)[:count]
+            shots_file = _data_file(settings.shots_data, "gsm8k shots")
+            shots = list(read_rows(shots_file, Gsm8kRow))[:count]
         if len(shots) < count or not rows:
             raise StartupError(f"there are too few rows for {count} shots; see `shots`")
     if settings.chat:
@@ -153,9 +190,8 @@ def _longbench(settings: Evaluation) -> Task:
     questions = []
     for row in read_rows(_data_file(settings.data, "longbench_v2"), LongBenchRow):
         text = _without_middle(row.context, settings.max_context_characters)
-        options = [row.choice_A, row.choice_B, row.choice_C, row.choice_D]
         questions.append(
-            Question(f"{text}\n\n{_multiple_choice(row.question, options)}", row.answer)
+            Question(f"{text}\n\n{_multiple_choice(row.question, row.options)}", row.answer)
         )
     return Task(questions, chosen_letter)
 

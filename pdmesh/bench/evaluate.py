@@ -6,6 +6,7 @@ import hashlib
 import json
 
 from pdmesh.bench.datasets import TASKS, Question
+from pdmesh.bench.load import served_context
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.recipes.sections import Evaluation
 
@@ -21,8 +22,7 @@ class Evaluator:
         """Returns the accuracy and every item, in the form that result.json has."""
         settings = self.settings
         concurrency = asyncio.Semaphore(settings.concurrency)
-        models = await gateway.get("/v1/models")
-        context_length = models["data"][0].get("max_model_len")
+        context_length = await served_context(gateway)
 
         async def score(index: int, question: Question, seed: int) -> Json:
             digest = hashlib.sha256(json.dumps(self._prompt(question)).encode()).hexdigest()

@@ -47,6 +47,13 @@ def ordinary_ids(vocab_size: int) -> range:
     return range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
 
 
+async def served_context(gateway: GatewayClient) -> int | None:
+    """Returns the server's context length. Not every server states one."""
+    models = await gateway.get("/v1/models")
+    context_length: int | None = models["data"][0].get("max_model_len")
+    return context_length
+
+
 class LoadGenerator:
     def __init__(
         self,

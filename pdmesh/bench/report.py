@@ -22,6 +22,11 @@ COLUMNS = {
     "gap_p50_ms": "ITL p50, ms",
     "gap_max_ms": "ITL max, ms",
 }
+FATES_OF_LONG_ROWS = {
+    "scale": "so every length is multiplied by {scale:.3g}",
+    "clip": "and clipped",
+    "skip": "and skipped",
+}
 PLOTTED = ("output_tokens_per_s", "goodput_per_s", "first_token_p99_ms", "gap_max_ms")
 
 
@@ -34,6 +39,18 @@ def number(value: float | None) -> str:
 def describe_point(point: Json) -> str:
     measured = [key for key in COLUMNS if point[key] is not None]
     return "; ".join(f"{COLUMNS[key]} {number(point[key])}" for key in measured)
+
+
+def describe_trace(benchmark: Json) -> str:
+    trace = benchmark["trace"]
+    parts = [f"{trace['format']} trace: {trace['rows']} rows over {number(trace['span_s'])} s"]
+    if trace["long_rows"]:
+        fate = FATES_OF_LONG_ROWS[benchmark["settings"]["long_rows"]].format(**trace)
+        context = f"the context of {trace['context_length']} tokens"
+        parts.append(f"{trace['long_rows']} longer than {context}, {fate}")
+    if trace["empty_rows"]:
+        parts.append(f"{trace['empty_rows']} more with no prompt or no answer are left out")
+    return "; ".join(parts)
 
 
 def describe_evaluation(evaluation: Json) -> str:
@@ -136,6 +153,7 @@ def render(results: Sequence[Json], by_item: bool = True) -> str:
         results=results,
         columns=COLUMNS,
         number=number,
+        describe_trace=describe_trace,
         describe_evaluation=describe_evaluation,
         comparisons=compare_evaluations(results) if by_item else [],
         plot=_plot(results),

@@ -4,6 +4,8 @@ import contextlib
 import json
 import platform
 import re
+import tempfile
+import uuid
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib import metadata
@@ -11,13 +13,18 @@ from pathlib import Path
 
 from pdmesh.bench import report
 from pdmesh.bench.evaluate import Evaluator
+from pdmesh.bench.load import served_context
 from pdmesh.bench.sweep import Sweep
 from pdmesh.client.gateway import GatewayClient, Json
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.recipes.sections import Benchmark, Evaluation
+from pdmesh.runtime.output import NO_ROOM, WriteError, show, write_whole
 
 VERSION = 1
 FILE = "result.json"
+REPORT = "report.html"
+OPENING = b'{\n "version": 1,'
+"""Every result.json starts with these bytes."""
 MAX_SLUG_LENGTH = 100
 PACKAGES = ("pdmesh", "torch", "grpcio", "nixl", "mooncake-transfer-engine")
 OPTIONAL_PACKAGES = ("mooncake-transfer-engine-non-cuda", "ray")
@@ -49,38 +56,82 @@ class Jobs:
         self._sweep = Sweep(benchmark) if benchmark else None
         self._evaluator = Evaluator(evaluation) if evaluation else None
 
+    def check_fit(self, context_length: int | None) -> None:
+        """Raises if the trace can't be replayed on a server with this context."""
+        if self._sweep:
+            self._sweep.replay(context_length)
+
     async def run(self, gateway: GatewayClient, result: Json) -> None:
         """Adds to `result` as it goes. Raises at the end if any request failed."""
         model = await gateway.model_name()
         result["model"] = model
         measurements: list[Json] = []
         if self._sweep:
+            replay = self._sweep.replay(await served_context(gateway))
             points: list[Json] = []
             settings = json.loads(self._sweep.settings.model_dump_json())
             result["benchmark"] = {"settings": settings, "points": points}
-            async for point in self._sweep.points(gateway, model):
+            if replay:
+                result["benchmark"]["trace"] = replay.summary
+                show(report.describe_trace(result["benchmark"]))
+            async for point in self._sweep.points(gateway, model, replay):
                 points.append(point)
-                print(report.describe_point(point), flush=True)
+                show(report.describe_point(point))
             measurements += points
         if self._evaluator:
             scores = await self._evaluator.run(gateway, model)
             result["evaluation"] = {"settings": self._evaluator.settings.model_dump(), **scores}
-            print(report.describe_evaluation(result["evaluation"]), flush=True)
+            show(report.describe_evaluation(result["evaluation"]))
             measurements.append(scores)
         if failed := [measurement for measurement in measurements if measurement["failed"]]:
             count = sum(measurement["failed"] for measurement in failed)
             raise ExitError(f"{count} requests failed, the first with: {failed[0]['error']}")
 
 
+def _holds_result(folder: Path) -> bool:
+    """A run that measured nothing, or that couldn't write its output, leaves no result to keep."""
+    file = folder / FILE
+    if not file.exists():
+        return False
+    try:
+        result = read(file)
+    except StartupError:
+        return not _is_cut_short(file)
+    has_figures = bool(report.points_of(result)) or "evaluation" in result
+    return has_figures and "write_error" not in result
+
+
+def has_passed(folder: Path) -> bool:
+    with contextlib.suppress(StartupError):
+        return bool(read(folder)["status"] == "passed")
+    return False
+
+
+def _is_cut_short(file: Path) -> bool:
+    """Earlier releases left half a file on a full disk. Another program's file must be kept."""
+    with contextlib.suppress(OSError):
+        content = file.read_bytes()
+        return OPENING.startswith(content[: len(OPENING)]) and not content.endswith(b"\n}\n")
+    return False
+
+
+def _prepare(folder: Path) -> None:
+    """Finds a folder that can't take a byte before any time is spent on measuring."""
+    try:
+        if _holds_result(folder):
+            raise StartupError(f"{folder} already holds a result; choose another --output")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"\n")
+    except OSError as error:
+        kind = WriteError if error.errno in NO_ROOM else StartupError
+        raise kind(f"can't write in {folder}: {error.strerror}; see --output") from None
+
+
 @contextlib.contextmanager
 def recording(folder: Path, name: str) -> Iterator[Json]:
     """Yields a result to fill in. However the block ends, the result is written with its status."""
-    if (folder / FILE).exists():
-        raise StartupError(f"{folder} already holds a result; choose another --output")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StartupError(f"can't make {folder}: {error.strerror}; see --output") from None
+    _prepare(folder)
     started = datetime.now(UTC).isoformat(timespec="seconds")
     result: Json = {"version": VERSION, "name": name, "started": started, "status": "failed"}
     result["versions"] = _versions()
@@ -89,11 +140,43 @@ def recording(folder: Path, name: str) -> Iterator[Json]:
         result["status"] = "passed"
     except BaseException as error:
         result["error"] = str(error) or "interrupted"
+        if isinstance(error, WriteError):
+            result["write_error"] = str(error)
         raise
     finally:
-        (folder / FILE).write_text(json.dumps(result, indent=1) + "\n")
-        (folder / "report.html").write_text(report.render([result]), "utf-8")
-        print(f"{result['status']}: {folder / 'report.html'}", flush=True)
+        _save(folder, result)
+
+
+def _as_json(result: Json) -> str:
+    return json.dumps(result, indent=1) + "\n"
+
+
+def _save(folder: Path, result: Json) -> None:
+    """The figures take the room first, in a result that stays failed until all is written."""
+    file = folder / FILE
+    unfinished = result | {"status": "failed", "write_error": "the results were not all written"}
+    is_kept = False
+    try:
+        write_whole(file, _as_json(unfinished))
+        is_kept = True
+        write_whole(folder / REPORT, report.render([result]))
+        write_whole(file, _as_json(result))
+    except WriteError as error:
+        with contextlib.suppress(OSError):
+            (folder / REPORT).unlink()
+        kept = file if is_kept else _save_elsewhere(unfinished)
+        remains = f"what was measured is in {kept}" if kept else "only what was printed remains"
+        causes = "; then ".join(filter(None, [result.get("error"), str(error)]))
+        raise WriteError(f"{causes}; {remains}") from None
+    show(f"{result['status']}: {folder / REPORT}")
+
+
+def _save_elsewhere(result: Json) -> Path | None:
+    with contextlib.suppress(WriteError, OSError):  # There may be no usable temporary folder.
+        spare = Path(tempfile.gettempdir(), f"pdmesh-result-{uuid.uuid4().hex[:8]}.json")
+        write_whole(spare, _as_json(result))
+        return spare
+    return None
 
 
 def read(path: Path) -> Json:

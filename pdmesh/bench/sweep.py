@@ -7,48 +7,24 @@ import math
 import random
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
 from pdmesh.bench.load import LoadGenerator, Timing, ordinary_ids
-from pdmesh.bench.rows import read_rows
+from pdmesh.bench.traces import BLOCK_TOKENS, PlannedRequest, Replay, Trace
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
+from pdmesh.errors import StartupError
 from pdmesh.recipes.sections import Benchmark
 
 DEFAULT_CONCURRENCY = 8
 DEFAULT_REQUESTS = 100
 DEFAULT_VOCAB_SIZE = 32000
-BLOCK_TOKENS = 512
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 LOOKAHEAD_S = 0.05
 """A prompt is made this long before it is due."""
-
-
-class TraceRow(BaseModel):
-    timestamp: NonNegativeFloat
-    input_length: PositiveInt
-    output_length: PositiveInt
-    hash_ids: list[int] = []
-
-
-@dataclass(frozen=True)
-class PlannedRequest:
-    due_s: float | None
-    """The time since the point began. With None, it is sent as soon as the concurrency allows."""
-    input_len: int
-    output_len: int
-    blocks: Sequence[int] = ()
-    """Prompts with the same blocks start with the same tokens."""
-
-
 WARM_UP = PlannedRequest(None, input_len=8, output_len=2)
-
-
-def _num_blocks(num_tokens: int) -> int:
-    return math.ceil(num_tokens / BLOCK_TOKENS)
 
 
 class Sweep:
@@ -57,18 +33,33 @@ class Sweep:
         self._random = random.Random(settings.seed)
         self._salt = self._random.random()
         self._vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
-        self._trace = read_rows(Path(settings.trace), TraceRow) if settings.trace else []
+        self._trace = Trace(Path(settings.trace), settings.requests) if settings.trace else None
 
-    async def points(self, gateway: GatewayClient, model: str) -> AsyncIterator[Json]:
+    def replay(self, served_context: int | None) -> Replay | None:
+        """Returns the trace, if there is one, fitted to the context that the server states."""
+        if self._trace is None:
+            return None
+        settings = self.settings
+        context_length = min(filter(None, [served_context, settings.context_length]), default=None)
+        if context_length is None and settings.long_rows != "error":
+            raise StartupError(
+                f"the server states no context length to {settings.long_rows} rows by; "
+                "give --context-length"
+            )
+        return self._trace.fit(context_length, settings.long_rows)
+
+    async def points(
+        self, gateway: GatewayClient, model: str, replay: Replay | None
+    ) -> AsyncIterator[Json]:
         settings = self.settings
         load = LoadGenerator(gateway, model, self._vocab_size, None)
         rates = [None if math.isinf(rate) else rate for rate in settings.rate] or [None]
         concurrencies: list[int | None] = [*settings.concurrency] or [None]
         for concurrency, rate in itertools.product(concurrencies, rates):
-            if not (concurrency or rate or self._trace):
+            if not (concurrency or rate or replay):
                 concurrency = DEFAULT_CONCURRENCY
             self._salt = self._random.random()  # No point can then hit an earlier point's cache.
-            requests = list(self._from_trace() if self._trace else self._drawn(concurrency, rate))
+            requests = replay.requests if replay else list(self._drawn(concurrency, rate))
             await self._warm_up(load, requests[0])
             measured = await self._measure(load, requests, concurrency)
             yield {"concurrency": concurrency, "rate": rate, **measured}
@@ -77,12 +68,6 @@ class Sweep:
         """For the decode phase, this also puts the one repeated prompt into the caches."""
         request = first if self.settings.phase == "decode" else WARM_UP
         await load.send(self._prompt(request), min(WARM_UP.output_len, first.output_len))
-
-    def _from_trace(self) -> Iterator[PlannedRequest]:
-        rows = sorted(self._trace, key=lambda row: row.timestamp)[: self.settings.requests]
-        for row in rows:
-            due_s = (row.timestamp - rows[0].timestamp) / 1000
-            yield PlannedRequest(due_s, row.input_length, row.output_length, row.hash_ids)
 
     def _drawn(self, concurrency: int | None, rate: float | None) -> Iterator[PlannedRequest]:
         settings = self.settings
@@ -95,7 +80,7 @@ class Sweep:
             output_len = self._draw_length(settings.answer_tokens)
             request = PlannedRequest(due_s if rate else None, input_len, output_len)
             if settings.phase == "decode":
-                blocks = range(_num_blocks(settings.input_len))
+                blocks = range(math.ceil(settings.input_len / BLOCK_TOKENS))
                 request = replace(request, input_len=settings.input_len, blocks=blocks)
             yield request
             if rate:
@@ -107,9 +92,12 @@ class Sweep:
 
     def _prompt(self, request: PlannedRequest) -> list[int]:
         ids = ordinary_ids(self._vocab_size)
-        prompt = []
-        for block in request.blocks[: _num_blocks(request.input_len)]:
-            prompt += random.Random(f"{self._salt} {block}").choices(ids, k=BLOCK_TOKENS)
+        prompt: list[int] = []
+        for number, block in enumerate(request.blocks, 1):
+            if len(prompt) >= request.input_len:
+                break
+            if length := round(number * request.block_tokens) - len(prompt):
+                prompt += random.Random(f"{self._salt} {block}").choices(ids, k=length)
         rest = self._random.choices(ids, k=max(0, request.input_len - len(prompt)))
         return prompt[: request.input_len] + rest
 

@@ -17,6 +17,7 @@ from pdmesh.config.settings import PrefillSettings, flag
 from pdmesh.config.sources import resolve
 from pdmesh.errors import StartupError
 from pdmesh.kv_transfer.transport.available import candidates
+from pdmesh.runtime.output import show, show_figures
 from pdmesh.telemetry.logs import configure_logs
 
 JSON_VERSION = 1
@@ -82,10 +83,10 @@ def serve(
 
     figures = asyncio.run(measure())
     if as_json:
-        print(json.dumps({"version": JSON_VERSION, "workload": workload, **figures}))
+        show_figures(json.dumps({"version": JSON_VERSION, "workload": workload, **figures}))
         return
-    for name, value in figures.items():
-        print(f"{FIGURE_TITLES[name]:<28}{round(value, 2):>10g}")
+    lines = [f"{FIGURE_TITLES[name]:<28}{round(value, 2):>10g}" for name, value in figures.items()]
+    show_figures("\n".join(lines))
 
 
 class Cache(enum.StrEnum):
@@ -119,16 +120,16 @@ def transfer(
     async def report() -> None:
         cases = []
         if not as_json:
-            print(f"{names[0]}, {cache} cache, {tokens} tokens")
-            print(f"{'case':<22}{'path':<8}{'ranges':>10}{'GB/s':>8}{'block':>8}{'ratio':>8}")
+            show(f"{names[0]}, {cache} cache, {tokens} tokens")
+            show(f"{'case':<22}{'path':<8}{'ranges':>10}{'GB/s':>8}{'block':>8}{'ratio':>8}")
         async for case in measure(transport_config, cache, tokens, runs, slices):
             cases.append(asdict(case))
             if not as_json:
                 path = "staged" if case.staged else "direct"
                 rates = f"{case.gb_per_s:>8.3f}{case.block_gb_per_s:>8.2f}{case.ratio:>8.2f}"
-                print(f"{case.case:<22}{path:<8}{case.ranges:>10}{rates}", flush=True)
+                show_figures(f"{case.case:<22}{path:<8}{case.ranges:>10}{rates}")
         if as_json:
             run = {"transport": names[0], "cache": cache, "tokens": tokens}
-            print(json.dumps({"version": JSON_VERSION, **run, "cases": cases}))
+            show_figures(json.dumps({"version": JSON_VERSION, **run, "cases": cases}))
 
     asyncio.run(report())

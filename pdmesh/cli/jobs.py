@@ -10,11 +10,13 @@ from typing import Annotated
 
 import typer
 
+from pdmesh.bench.load import served_context
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, Json
 from pdmesh.config.settings import variable
 from pdmesh.config.sources import from_flags
 from pdmesh.config.values import Secret, Text, first_key
 from pdmesh.recipes.sections import Benchmark, Evaluation, Section
+from pdmesh.runtime.output import show, write_whole
 
 OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -55,7 +57,8 @@ def _run(
 
     async def run() -> None:
         async with GatewayClient(flags.url, first_key(flags.api_key)) as gateway:
-            await gateway.model_name()  # A wrong URL leaves no folder behind.
+            # A wrong URL, or a trace that doesn't fit, leaves no folder behind.
+            jobs.check_fit(await served_context(gateway))
             with results.recording(folder, name) as result:
                 await jobs.run(gateway, result)
 
@@ -93,10 +96,9 @@ def compare(
         _print_run(run)
     comparisons = report.compare_evaluations(runs)
     for comparison in comparisons:
-        print(report.describe_comparison(comparison))
+        show(report.describe_comparison(comparison))
     if html:
-        html.parent.mkdir(parents=True, exist_ok=True)
-        html.write_text(report.render(runs), "utf-8")
+        write_whole(html, report.render(runs))
     if any(comparison.differing for comparison in comparisons):
         raise typer.Exit(1)
 
@@ -104,8 +106,10 @@ def compare(
 def _print_run(run: Json) -> None:
     from pdmesh.bench import report
 
-    print(f"{run['name']}: {run['status']}")
+    show(f"{run['name']}: {run['status']}")
+    if "trace" in run.get("benchmark", {}):
+        show(f"  {report.describe_trace(run['benchmark'])}")
     for point in report.points_of(run):
-        print(f"  {report.describe_point(point)}")
+        show(f"  {report.describe_point(point)}")
     if "evaluation" in run:
-        print(f"  {report.describe_evaluation(run['evaluation'])}")
+        show(f"  {report.describe_evaluation(run['evaluation'])}")

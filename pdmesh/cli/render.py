@@ -8,6 +8,7 @@ import typer
 from pdmesh.cli.options import Model, Overrides, RecipeFile, Variant
 from pdmesh.launch import kubernetes, slurm
 from pdmesh.recipes.load import RecipeOptions, load_single
+from pdmesh.runtime.output import show
 from pdmesh.telemetry.logs import configure_logs
 
 
@@ -21,4 +22,4 @@ def render(
     """Print a recipe as a Slurm batch script, or as Kubernetes manifests."""
     configure_logs("render", "info")
     recipe = load_single(file, RecipeOptions(model, overrides or [], variant), os.environ)
-    print((slurm if target == "slurm" else kubernetes).render(recipe), end="")
+    show((slurm if target == "slurm" else kubernetes).render(recipe), end="")

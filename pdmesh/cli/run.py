@@ -1,6 +1,7 @@
 """`pdmesh run` launches a recipe, runs its jobs and records them."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -17,16 +18,25 @@ from pdmesh.client.gateway import Json
 from pdmesh.config.settings import Settings
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import launchers
-from pdmesh.launch.plan import LaunchPlan, expand, for_supervisor, with_defaults, with_profiling
+from pdmesh.launch.plan import (
+    LaunchPlan,
+    expand,
+    for_supervisor,
+    role_of,
+    with_defaults,
+    with_profiling,
+)
 from pdmesh.launch.supervisor import ChildExitError, RunningMesh, Supervisor
 from pdmesh.recipes.load import RecipeOptions, load_checked
 from pdmesh.recipes.recipe import Recipe
+from pdmesh.runtime.output import NO_ROOM, WriteError, show, write_whole
 from pdmesh.runtime.process import until_signal
 from pdmesh.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
 SHOWN_LOG_LINES = 8
+PROFILES = "profiles"
 MASK = "**********"
 LOOKS_SECRET = r"(?i).*(token|key|secret|password|credential|auth|headers).*"
 
@@ -60,26 +70,36 @@ def run(
 
 
 def _run_variants(recipes: list[Recipe], launcher_name: str, root: Path) -> None:
-    """A variant that fails doesn't stop the others. One report compares them all."""
+    """A variant that fails doesn't stop the others, unless it couldn't write its output.
+
+    One report compares them all. Until that report exists, a rerun keeps the variants that passed.
+    """
     from pdmesh.bench import report, results
 
-    recorded = []
+    summary = root / results.REPORT
+    runs = []
     failed = []
     for number, recipe in enumerate(recipes, 1):
         folder = root / f"{number:02}-{results.slug(recipe.name)}"
         try:
-            _run_recipe(recipe, launcher_name, folder)
+            if not summary.exists() and results.has_passed(folder):
+                log.warning("%s: keeping the earlier run's result in %s", recipe.name, folder)
+            else:
+                _run_recipe(recipe, launcher_name, folder)
         except InterruptedRunError:
+            raise
+        except WriteError:
+            with contextlib.suppress(OSError):
+                summary.unlink()
             raise
         except ExitError as error:
             log.error("%s: %s", recipe.name, error)
             failed.append(recipe.name)
-        if (folder / results.FILE).exists():
-            recorded.append(folder)
-    if recorded:
-        runs = [results.read(folder) for folder in recorded]
-        (root / "report.html").write_text(report.render(runs, by_item=False), "utf-8")
-        print(f"all variants: {root / 'report.html'}")
+        with contextlib.suppress(StartupError):  # A variant that was refused has no result.
+            runs.append(results.read(folder))
+    if runs:
+        write_whole(summary, report.render(runs, by_item=False))
+        show(f"all variants: {summary}")
     if failed:
         raise ExitError(f"{len(failed)} of {len(recipes)} variants failed: {'; '.join(failed)}")
 
@@ -87,7 +107,7 @@ def _run_variants(recipes: list[Recipe], launcher_name: str, root: Path) -> None
 def _launcher(recipe: Recipe, name: str, folder: Path) -> launchers.Launcher:
     if recipe.profiling and recipe.profiling.type == "nsys" and not shutil.which("nsys"):
         raise StartupError("nsys isn't installed; install it, or --set profiling.type=torch")
-    plan = for_supervisor(expand(with_profiling(recipe, str(folder.resolve() / "profiles"))))
+    plan = for_supervisor(expand(with_profiling(recipe, str(folder.resolve() / PROFILES))))
     plan = replace(plan, gateway=with_defaults(plan.gateway, port=0))
     return launchers.choose(name, plan, recipe.resources, folder / "logs")
 
@@ -101,6 +121,8 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
     if benchmark and benchmark.vocab_size is None:
         benchmark = benchmark.model_copy(update={"vocab_size": launcher.vocab_size})
     jobs = results.Jobs(benchmark, recipe.evaluation)
+    if benchmark and benchmark.trace and (context_length := _longest_context(plan)):
+        jobs.check_fit(context_length)
     has_admin_routes = plan.gateway.admin_api_key or not plan.gateway.api_key
     with results.recording(folder, recipe.name) as result:
         result["settings"] = _recorded_settings(plan)
@@ -123,9 +145,32 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
             logged = (folder / "logs" / f"{error.name}.log").read_text(errors="replace")
             last_lines = logged.splitlines()[-SHOWN_LOG_LINES:]
             raise ExitError("\n  ".join([f"{error}:", *last_lines])) from None
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            raise WriteError(f"can't write {error.filename or folder}: {error.strerror}") from None
+        finally:
+            half_profiles = _remove_half_profiles(folder)
         if not is_finished:
             raise InterruptedRunError("it was interrupted")
+        if half_profiles:
+            raise WriteError(f"can't write {half_profiles[0]} whole; is its disk full?")
         _check_profiles(plan)
+
+
+def _longest_context(plan: LaunchPlan) -> int | None:
+    """Returns a bound that is known before the launch. Memory may make the real context shorter."""
+    from pdmesh.checkpoint.files import locate
+    from pdmesh.checkpoint.limits import read_limits
+
+    model = plan.gateway.model
+    folder = locate(model, weights=False)
+    lengths = [
+        worker.context_length or read_limits(folder, model, worker.model_overrides).context_length
+        for worker in plan.workers
+        if role_of(worker) == "decode"
+    ]
+    return max(filter(None, lengths)) if all(lengths) else None
 
 
 def _recorded_settings(plan: LaunchPlan) -> Json:
@@ -143,6 +188,14 @@ def _recorded_settings(plan: LaunchPlan) -> Json:
         "gateway": dump(plan.gateway, None),
         **{str(worker.worker_id): dump(worker, worker.worker_id) for worker in plan.workers},
     }
+
+
+def _remove_half_profiles(folder: Path) -> list[Path]:
+    """torch raises no error on a full disk, and leaves its temporary file. Returns the profiles."""
+    partials = sorted((folder / PROFILES).glob("*.json.tmp"))
+    for partial in partials:
+        partial.unlink()
+    return [partial.with_suffix("") for partial in partials]
 
 
 def _check_profiles(plan: LaunchPlan) -> None:

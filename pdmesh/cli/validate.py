@@ -10,6 +10,7 @@ import typer
 
 from pdmesh.cli.options import AsJson, Model, Overrides
 from pdmesh.recipes.load import LoadedFile, RecipeOptions, load
+from pdmesh.runtime.output import show
 
 JSON_VERSION = 1
 
@@ -28,7 +29,7 @@ def validate(
     results = [load(str(file), options, os.environ) for path in paths for file in _files(path)]
     if as_json:
         files = [_as_json(loaded) for loaded in results]
-        print(json.dumps({"version": JSON_VERSION, "files": files}, indent=2))
+        show(json.dumps({"version": JSON_VERSION, "files": files}, indent=2))
     else:
         for loaded in results:
             _print(loaded, keys)
@@ -55,12 +56,12 @@ def _print(loaded: LoadedFile, with_keys: bool) -> None:
     findings = loaded.findings
     if with_keys:
         for report in sorted(findings.keys, key=lambda report: report.line):
-            print(f"{loaded.file}:{report.line}: {report.status}: {report.key}: {report.detail}")
+            show(f"{loaded.file}:{report.line}: {report.status}: {report.key}: {report.detail}")
     for finding in findings.by_line:
-        print(finding.describe(loaded.file))
+        show(finding.describe(loaded.file))
     summary = f"errors {len(findings.errors)}, warnings {len(findings.warnings)}"
     if len(loaded.recipes) > 1:
         summary += f"; {len(loaded.recipes)} variants"
     if findings.keys:
         summary += f"; keys {loaded.key_counts}"
-    print(f"{loaded.file}: {'not valid' if findings.errors else 'valid'} ({summary})")
+    show(f"{loaded.file}: {'not valid' if findings.errors else 'valid'} ({summary})")

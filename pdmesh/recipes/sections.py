@@ -21,6 +21,7 @@ Counts = Annotated[list[Count], BeforeValidator(_as_list)]
 Rates = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_as_list)]
 Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,30}[a-z0-9])?$")]
 Word = Annotated[str, Field(pattern=r"^[\w.:/,+=@-]+$")]
+LongRows = Literal["error", "scale", "clip", "skip"]
 
 
 class Section(BaseModel):
@@ -68,12 +69,19 @@ class Benchmark(Section):
     the concurrency allows."""
     requests: Count | None = None
     """Each point sends this many requests. The default is `requests_per_client` times the
-    concurrency, or 100 if the concurrency has no limit."""
+    concurrency, or 100 if the concurrency has no limit. Of a trace, this many of the earliest rows
+    are taken, and by default all."""
     requests_per_client: Count = 3
     """Without `requests`, each point sends this many times its concurrency."""
     trace: Text | None = None
-    """This file is replayed. Each line is a JSON object with `timestamp` in ms, `input_length`,
-    `output_length` and, optionally, the `hash_ids` of 512-token blocks."""
+    """This file is replayed. It has the columns of Mooncake's, Azure's, BurstGPT's or
+    Qwen-Bailian's traces."""
+    long_rows: LongRows = "error"
+    """If some of a trace's rows exceed the context, `scale` shrinks every row by one factor, `clip`
+    shortens those rows, and `skip` leaves them out."""
+    context_length: Annotated[int, Field(ge=2)] | None = None
+    """A trace's rows must fit in this many tokens, as well as in the context that the server
+    states."""
     phase: Literal["both", "prefill", "decode"] = "both"
     """`prefill` asks for one token. `decode` repeats one prompt that the caches then hold."""
     ttft_limit_ms: Seconds = 3000.0
@@ -93,6 +101,9 @@ class Benchmark(Section):
             raise ValueError(
                 f"a trace has its own lengths and times, so {min(clashes)} can't apply"
             )
+        if not self.trace and (self.long_rows != "error" or self.context_length):
+            name = "context_length" if self.context_length else "long_rows"
+            raise ValueError(f"{name} is for a trace only")
         return self
 
     @property
@@ -106,8 +117,8 @@ class Evaluation(Section):
     task: Literal["gsm8k", "gpqa", "longbench_v2"]
     """The questions come from GSM8K, GPQA Diamond or LongBench v2."""
     data: Text | None = None
-    """The questions are read from this .jsonl, .json, .csv or .parquet file, which has the data
-    set's own columns. By default they come from the Hugging Face hub."""
+    """The questions are read from this .jsonl, .json, .csv, .tsv or .parquet file, which has the
+    data set's own columns. By default they come from the Hugging Face hub."""
     examples: Count | None = None
     """Only this many of the first questions are asked."""
     shots: Whole | None = None

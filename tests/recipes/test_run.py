@@ -95,6 +95,23 @@ def test_a_worker_that_cannot_start_fails_the_run_and_says_why(model, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_trace_that_exceeds_the_context_stops_the_run_before_its_launch(model, tmp_path):
+    rows = "2023-11-16 18:15:46.6805900,5000,4\n2023-11-16 18:15:46.9951690,30,4\n"
+    (trace := tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{rows}")
+    recipe = {"version": 1, "aggregated": {"count": 1}, "benchmark": {"trace": str(trace)}}
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    folder = tmp_path / "results"
+    refused = run_cli("run", file, "--model", model, "--output", folder)
+    assert (refused.returncode, folder.exists()) == (2, False)
+    assert "1 of 2 rows" in refused.stderr
+    assert "benchmark.long_rows" in refused.stderr
+
+    run(file, model, folder, "benchmark.long_rows=clip")
+    benchmark = result(folder)["benchmark"]
+    assert (benchmark["trace"]["long_rows"], benchmark["points"][0]["requests"]) == (1, 2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("disruption", ["kill a worker", "interrupt"])
 def test_a_run_that_is_cut_short_fails_and_leaves_nothing_running(model, tmp_path, disruption):
     options = (

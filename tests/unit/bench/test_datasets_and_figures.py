@@ -1,6 +1,7 @@
 """Data sets, traces, and the figures made from timings."""
 
 import csv
+import io
 import json
 
 import pyarrow
@@ -10,7 +11,8 @@ import pytest
 from pdmesh.bench import datasets
 from pdmesh.bench.evaluate import Evaluator
 from pdmesh.bench.load import Timing
-from pdmesh.bench.sweep import PlannedRequest, Sweep, figures
+from pdmesh.bench.sweep import Sweep, figures
+from pdmesh.bench.traces import PlannedRequest
 from pdmesh.client.gateway import GatewayError
 from pdmesh.errors import StartupError
 from pdmesh.recipes.sections import Benchmark, Evaluation
@@ -60,7 +62,7 @@ def test_every_file_format_gives_the_same_questions_and_none_is_among_its_shots(
             "line 2: answer: field required",
         ),
         ('{"question": "a", "answer": "one"}', "line 1: answer"),
-        ("{", "line 1: invalid json"),
+        ("{", "line 1: invalid JSON"),
         ("\n", "has no rows"),
     ],
 )
@@ -68,6 +70,92 @@ def test_a_bad_row_of_a_data_set_is_named(tmp_path, text, expected):
     (tmp_path / "data.jsonl").write_text(text)
     with pytest.raises(StartupError, match=expected):
         task("gsm8k", tmp_path / "data.jsonl", shots=0)
+
+
+GPQA_HEADER = ["Question", "Correct Answer", *(f"Incorrect Answer {n}" for n in (1, 2, 3))]
+GPQA_ROWS = [
+    ['Which; of "these",\nis noble?', "Neon", "None", "NA", "007"],
+    ["Which\tis larger?", "1.10", "1e3", "TRUE", "1,5"],
+]
+
+
+def gpqa_table(separator=",", header=GPQA_HEADER, rows=GPQA_ROWS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+SAVED_GPQA = {
+    "semicolons.csv": gpqa_table(";"),
+    "tabs.csv": gpqa_table("\t"),
+    "tabs.TSV": gpqa_table("\t"),
+    "tabs.txt": gpqa_table("\t"),
+    "upper-case.csv": gpqa_table(header=[name.upper() for name in GPQA_HEADER]),
+    "spaces.csv": gpqa_table(header=[f" {name} " for name in GPQA_HEADER]),
+    "underscores.csv": gpqa_table(header=[name.replace(" ", "_") for name in GPQA_HEADER]),
+    "windows.csv": "\ufeff" + gpqa_table().replace("\n", "\r\n"),
+    "title.csv": '[draft] GPQA, "diamond\nsep=;\n\n' + gpqa_table(";"),
+    "empty-rows.csv": gpqa_table(rows=[[], GPQA_ROWS[0], [" ", "", ""], GPQA_ROWS[1], [""] * 9]),
+    "joined.csv": gpqa_table(rows=GPQA_ROWS[:1]) + gpqa_table(rows=GPQA_ROWS[1:]),
+    "lower-case.json": json.dumps(
+        [dict(zip(map(str.lower, GPQA_HEADER), row, strict=True)) for row in GPQA_ROWS]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_GPQA)
+def test_gpqa_gives_the_same_questions_however_it_was_saved(tmp_path, name):
+    (tmp_path / "clean.csv").write_text(gpqa_table())
+    (tmp_path / name).write_bytes(SAVED_GPQA[name].encode())
+    questions = task("gpqa", tmp_path / name).questions
+    assert questions == task("gpqa", tmp_path / "clean.csv").questions
+    for question, (asked, right, *wrong) in zip(questions, GPQA_ROWS, strict=True):
+        assert question.prompt.startswith(asked)
+        assert f"\n{question.expected}. {right}\n" in question.prompt
+        assert all(f". {option}\n" in question.prompt for option in wrong)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (gpqa_table(rows=[GPQA_ROWS[0], ["", *"abcd"]]), "line 4: Question: it is empty"),
+        (gpqa_table(rows=[["Two\nlines?", " ", *"bcd"]]), "line 2: Correct Answer: it is empty"),
+        ("Title\n" + gpqa_table(";", GPQA_HEADER[1:]), "line 2: the header has no column Question"),
+        (gpqa_table(header=[*GPQA_HEADER, "Question"]), "both name Question"),
+        (gpqa_table() + "So, what?,a,b,c,d", "line 5: it has 6 cells, and the header has 5"),
+        (gpqa_table() + '"Open,a,b,c,d\nmore\n', "line 5: .*check its quotes"),
+        ("a,b\n1,2\n", "no header with Question, Correct Answer"),
+        (gpqa_table().encode("utf-16"), "in UTF-8"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_line_and_cause(tmp_path, content, expected):
+    (tmp_path / "data.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(StartupError, match=expected):
+        task("gpqa", tmp_path / "data.csv")
+
+
+@pytest.mark.parametrize("empty", ["", " \n", None, float("nan")])
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("gsm8k", "question"),
+        ("gsm8k", "answer"),
+        ("gpqa", "Question"),
+        ("gpqa", "Correct Answer"),
+        ("longbench_v2", "question"),
+        ("longbench_v2", "answer"),
+        ("longbench_v2", "choice_C"),
+    ],
+)
+def test_an_empty_question_or_right_answer_is_an_error_with_the_line(tmp_path, name, column, empty):
+    choices = {f"choice_{letter}": letter for letter in "ABCD"}
+    row = {
+        "gsm8k": SUMS[0],
+        "gpqa": dict(zip(GPQA_HEADER, GPQA_ROWS[0], strict=True)),
+        "longbench_v2": {"context": "Text", "question": "Which?", "answer": "c", **choices},
+    }[name]
+    with pytest.raises(StartupError, match=f"line 3: .*{column}"):
+        task(name, save(tmp_path / "data.jsonl", [row, row | {column: empty}]), shots=0)
 
 
 def test_gpqa_moves_the_right_answer_about_and_longbench_keeps_both_ends(tmp_path):
