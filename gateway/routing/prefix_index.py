@@ -10,7 +10,8 @@ from typing import NoReturn
 import grpc
 import numpy as np
 
-from pdmesh.kv.keys import extend_keys, hash_prompt
+from pdmesh.kv.keys import extend_keys
+from pdmesh.runtime.hashing import hash_prompt
 from pdmesh.v1.worker_pb2 import WatchCacheRequest, WatchCacheResponse
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 

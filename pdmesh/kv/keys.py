@@ -1,8 +1,6 @@
 """The keys of a prefix cache. A page's key stands for all the tokens up to its end."""
 
-import asyncio
 import hashlib
-import time
 from array import array
 from collections.abc import Container, Sequence
 
@@ -10,8 +8,6 @@ KEY_BYTES = 16
 PAGE_DOMAIN = b""
 SALT_DOMAIN = b"salt"
 """Salts are hashed apart from pages, so that no salt can equal another tenant's prefix."""
-SLICE_PAGES = 256
-"""Hashing this many pages takes a fraction of a millisecond."""
 
 
 def extend_keys(
@@ -23,22 +19,6 @@ def extend_keys(
         page_tokens = array("I", tokens[start : start + page_size])
         keys.append(_digest(parent + page_tokens.tobytes(), PAGE_DOMAIN))
     return keys
-
-
-async def hash_prompt(tokens: Sequence[int], page_size: int, salt: str) -> list[bytes]:
-    """Returns the key of each whole page. A long prompt is hashed on another thread."""
-    num_pages = len(tokens) // page_size
-    if num_pages <= SLICE_PAGES:
-        return extend_keys([], tokens, num_pages, page_size, salt)
-
-    def hash_in_slices() -> list[bytes]:
-        keys: list[bytes] = []
-        while len(keys) < num_pages:
-            extend_keys(keys, tokens, min(len(keys) + SLICE_PAGES, num_pages), page_size, salt)
-            time.sleep(0)  # This offers the GIL to the event loop.
-        return keys
-
-    return await asyncio.to_thread(hash_in_slices)
 
 
 def _digest(data: bytes, domain: bytes) -> bytes:

@@ -10,7 +10,8 @@ from pdmesh.config.sources import set_variables
 from pdmesh.recipes.findings import Finding
 from pdmesh.recipes.recipe import Recipe
 
-ONLY_WITH_AUTO_LOCAL_PREFILL = ("short_prompt_tokens", "target_gap_ms")
+LOCAL_PREFILL_MODES = {"short_prompt_tokens": ("auto",), "target_gap_ms": ("auto", "fallback")}
+"""The values of `gateway.local_prefill` with which each of these settings has an effect."""
 
 
 def in_mesh(recipe: Recipe) -> Iterator[Finding]:
@@ -45,11 +46,12 @@ def in_worker_started_by_hand(
 
 
 def _find_in_mesh(recipe: Recipe, settings: Settings) -> Iterator[NoEffect]:
-    if isinstance(settings, DecodeSettings) and recipe.gateway.local_prefill != "auto":
-        reason = f"gateway.local_prefill is {recipe.gateway.local_prefill}"
-        for name in ONLY_WITH_AUTO_LOCAL_PREFILL:
-            if no_effect.is_asked_for(settings, name):
-                yield NoEffect(name, reason, "set that to auto")
+    if isinstance(settings, DecodeSettings):
+        mode = recipe.gateway.local_prefill
+        for name, modes in LOCAL_PREFILL_MODES.items():
+            if mode not in modes and no_effect.is_asked_for(settings, name):
+                remedy = f"set that to {' or '.join(modes)}"
+                yield NoEffect(name, f"gateway.local_prefill is {mode}", remedy)
     yield from no_effect.find(settings)
 
 

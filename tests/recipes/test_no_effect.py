@@ -29,7 +29,12 @@ CASES = [
     ("decode.host_ranks=4", "decode.device=cuda:1", "decode.device=cpu", "GPU"),
     ("decode.cuda_graphs=true", "", "decode.device=auto", "CPU"),
     ("decode.short_prompt_tokens=0", "", "gateway.local_prefill=auto", "is fallback"),
-    ("decode.target_gap_ms=50", "", "gateway.local_prefill=auto", "is fallback"),
+    (
+        "decode.target_gap_ms=50",
+        "gateway.local_prefill=never",
+        "gateway.local_prefill=",
+        "is never",
+    ),
     (
         "prefill.mamba_full_memory_ratio=2",
         "prefill.max_mamba_cache_size=999",
