@@ -16,6 +16,8 @@ from typing import Any, BinaryIO, NoReturn
 
 from pdmesh.errors import RestartError
 from pdmesh.rpc.ranks import Dispatcher, Rank, RankCall, Target_co
+from pdmesh.runtime.watchdog import watch_process
+from pdmesh.tasks import together
 
 LENGTH_PREFIX = struct.Struct("<Q")
 
@@ -31,7 +33,10 @@ def read_frame(incoming: BinaryIO) -> Any:
         (length,) = LENGTH_PREFIX.unpack(incoming.read(LENGTH_PREFIX.size))
     except struct.error:
         raise ConnectionResetError from None
-    return pickle.loads(incoming.read(length))
+    data = incoming.read(length)
+    if len(data) < length:
+        raise ConnectionResetError
+    return pickle.loads(data)
 
 
 async def next_frame(reader: asyncio.StreamReader, sender: str) -> Any:
@@ -44,10 +49,12 @@ async def next_frame(reader: asyncio.StreamReader, sender: str) -> Any:
 
 
 class SocketRank(Rank[Target_co]):
-    """The worker's end. Set `reader` and `writer`, and keep `run` running."""
+    """The worker's end. Set `reader`, `writer` and `processes`, and keep `run` running."""
 
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    processes: dict[int, str]
+    """The names of the processes without which the rank can't step, by their ids."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -63,7 +70,12 @@ class SocketRank(Rank[Target_co]):
         return future
 
     async def run(self) -> NoReturn:
-        """Delivers results for as long as the rank's process lives."""
+        """Delivers results. Raises RestartError when the rank dies or freezes."""
+        watchers = [watch_process(name, pid) for pid, name in self.processes.items()]
+        await together(self._deliver_results(), *watchers)
+        raise AssertionError("results are delivered until the rank fails")
+
+    async def _deliver_results(self) -> NoReturn:
         while True:
             call_id, result, error = await next_frame(self.reader, self.name)
             future = self._pending.pop(call_id)

@@ -37,6 +37,7 @@ ENV = {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
 PROMPT = tiny.prompt_of(300)
+SPANNING = {"workers__tp_size": 2, "workers__ranks_per_node": 1}
 
 
 @pytest.fixture(scope="module")
@@ -99,21 +100,36 @@ def test_a_mesh_serves_across_ray_nodes_and_outlives_a_workers_death(model, refe
     eventually(lambda: all(map(has_ended, processes)), timeout_s=10)
 
 
+def remote_rank():
+    descendants = psutil.Process().children(recursive=True)
+    (rank,) = (p for p in descendants if not has_ended(p) and "decode-0/rank-1" in p.cmdline())
+    return rank
+
+
 def test_a_workers_ranks_span_two_ray_nodes_and_restart_together(model, reference, other_node):
-    spanning = {"workers__tp_size": 2, "workers__ranks_per_node": 1, "decode__kv_layout": "hnd"}
-    with on_ray(model, **spanning) as mesh:
+    with on_ray(model, **SPANNING, decode__kv_layout="hnd") as mesh:
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
         first = mesh.workers()["decode-0"]
-        (rank,) = (
-            p
-            for p in psutil.process_iter(["cmdline"])
-            if "decode-0/rank-1" in (p.info["cmdline"] or ())
-        )
+        rank = remote_rank()
         assert network_namespace(rank.pid) != network_namespace(first["pid"])
         rank.kill()
         eventually(lambda: not mesh.is_ready())
         eventually(mesh.is_ready)
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+
+
+def test_a_worker_restarts_when_its_rank_or_its_actor_on_another_node_freezes(
+    model, reference, other_node
+):
+    with on_ray(model, "--prefill=0", **SPANNING, gateway__local_prefill="fallback") as mesh:
+        for is_actor, line in ((False, "rank-1 is frozen"), (True, "rank-1 doesn't answer")):
+            rank = remote_rank()
+            actor = rank.parent()
+            (actor if is_actor else rank).suspend()
+            mesh.expect(line)
+            eventually(lambda rank=rank, actor=actor: has_ended(rank) and has_ended(actor))
+            eventually(mesh.is_ready)
+            assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
 
 
 def test_a_mesh_that_does_not_fit_the_ray_cluster_is_refused(model, other_node):

@@ -17,14 +17,16 @@ import pytest
 from tests.support import tiny
 from tests.support.hosts import SWITCH, hosts
 from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
-from tests.support.processes import Cluster, events, eventually
+from tests.support.processes import Cluster, events, eventually, has_ended
+from tests.support.ranks import process_of_rank
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", 100))
 SEED = os.environ.get("CHAOS_SEED", "0")
 PREFILLS = ["prefill-0", "prefill-1"]
 DECODES = ["decode-0", "decode-1"]
 NAMES = PREFILLS + DECODES
-KINDS = ["kill", "freeze", "restart", "partition", "one cable"]
+WITH_TWO_RANKS = ["prefill-0", "decode-0"]
+KINDS = ["kill", "freeze", "frozen rank", "restart", "partition", "one cable"]
 CLIENTS = 6
 LONGEST_PAUSE_S = 2.0
 LEASE_S = 4
@@ -40,9 +42,10 @@ class Fault(NamedTuple):
 
 def random_fault(rng, role):
     other_role = "decode" if role == "prefill" else "prefill"
+    kind = rng.choice(KINDS)
     return Fault(
-        worker=f"{role}-{rng.randrange(2)}",
-        kind=rng.choice(KINDS),
+        worker=f"{role}-{0 if kind == 'frozen rank' else rng.randrange(2)}",
+        kind=kind,
         lasts_s=rng.choice([0.5, 2.5, 2.5, LEASE_S + 1]),
         peer=f"{other_role}-{rng.randrange(2)}",
     )
@@ -69,7 +72,26 @@ class Mesh(Cluster):
             max_total_tokens=4096,
             chunked_prefill_size=64,
             kv_layout="hnd" if name == "decode-1" else "nhd",
+            tensor_parallel_size=2 if name in WITH_TWO_RANKS else 1,
         )
+
+    def relaunch(self, name):
+        self.launch(name)
+        self.processes[name].expect("ready on")
+
+    def freeze_rank(self, name, lasts_s):
+        """A worker rides out a brief freeze of its rank. After a longer one it must exit."""
+        process = self.processes[name]
+        rank = process_of_rank(process.popen.pid, 1)
+        rank.suspend()
+        if lasts_s < 1:
+            time.sleep(lasts_s)
+            rank.resume()
+            return
+        assert process.wait() == 1
+        assert f"{name}/rank-1 is frozen" in process.output
+        assert has_ended(rank)
+        self.relaunch(name)
 
     def await_all_ready(self):
         for name in DECODES:
@@ -82,8 +104,9 @@ class Mesh(Cluster):
         if kind in ("kill", "restart"):
             process.send(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
             assert process.wait() == (-signal.SIGKILL if kind == "kill" else 0)
-            self.launch(name)
-            self.processes[name].expect("ready on")
+            self.relaunch(name)
+        elif kind == "frozen rank":
+            self.freeze_rank(name, lasts_s)
         elif kind == "freeze":
             process.send(signal.SIGSTOP)
             time.sleep(lasts_s)

@@ -1,12 +1,12 @@
 """Ranks in child processes. A child is reached through a socket pair that no other process has."""
 
 import asyncio
-import contextlib
 import faulthandler
 import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -14,6 +14,7 @@ from typing import NoReturn
 from pdmesh.errors import ExitError
 from pdmesh.rpc.rank_socket import SocketRank, frame, read_frame, serve_calls
 from pdmesh.rpc.ranks import Arguments, Target_co
+from pdmesh.runtime.signals import die_with_parent, sigint_blocked
 from pdmesh.telemetry.logs import configure_logs
 
 
@@ -29,12 +30,14 @@ class ChildRank(SocketRank[Target_co]):
     ) -> None:
         """Starts the process, which makes its object by calling `factory`. Call `run` next."""
         ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", __name__, self.name, str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
+        flags = self.name, str(theirs.fileno()), str(os.getpid())
+        with theirs, sigint_blocked():  # uvloop's own way to start a process would unblock it.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *flags],
+                stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
+        self.processes = {self._process.pid: self.name}
         self.reader, self.writer = await asyncio.open_connection(sock=ours)
         self.writer.write(frame(self._log_settings))
         self.writer.write(frame((factory, arguments)))
@@ -45,14 +48,15 @@ class ChildRank(SocketRank[Target_co]):
             await super().run()
         finally:
             self.writer.close()
-            if self._process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    self._process.kill()
-            await self._process.wait()
+            self._process.kill()
+            await asyncio.to_thread(self._process.wait)
 
 
-def _serve(name: str, parent: socket.socket) -> NoReturn:
+def _serve(name: str, parent: socket.socket, parent_pid: int) -> NoReturn:
     """The child process's main function."""
+    die_with_parent()
+    if os.getppid() != parent_pid:
+        os._exit(0)  # The parent went before the kernel was asked to watch it.
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.SIG_IGN)  # The parent decides when to stop.
     faulthandler.enable()
@@ -72,4 +76,4 @@ def _serve(name: str, parent: socket.socket) -> NoReturn:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))
+    _serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3]))

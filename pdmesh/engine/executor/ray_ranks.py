@@ -19,7 +19,11 @@ from pdmesh.launch.ray_cluster import (
     node_address,
 )
 from pdmesh.rpc.ranks import Rank, RankCall
+from pdmesh.runtime.watchdog import RANK_CHECK_INTERVAL_S
 from pdmesh.tasks import together
+
+SILENT_AFTER_CHECKS = 8
+"""A node gets longer than a stopped rank does, since a busy one is merely slow to answer."""
 
 
 class _NodeActor:
@@ -44,6 +48,9 @@ class _NodeActor:
     async def run(self) -> None:
         await together(*(rank.run() for rank in self._ranks.values()))
 
+    async def ping(self) -> None:
+        """The actor runs no step, so it answers however busy its ranks are."""
+
     async def call(self, call_id: int, index: int, call: RankCall) -> tuple[Any, Exception | None]:
         """Returns the call's result and its error, which Ray would otherwise wrap in its own.
 
@@ -61,7 +68,8 @@ class _NodeActor:
 
 
 class RemoteNode:
-    def __init__(self, actor: Any, indices: range) -> None:
+    def __init__(self, name: str, actor: Any, indices: range) -> None:
+        self._name = name
         self._actor = actor
         self._call_ids = itertools.count()
         self.ranks = [RemoteRank(self, index) for index in indices]
@@ -81,13 +89,30 @@ class RemoteNode:
         return asyncio.ensure_future(unwrap())
 
     async def run(self) -> NoReturn:
-        """Raises RestartError when the node or any of its ranks is lost."""
+        """Raises RestartError when the node or any of its ranks is lost or frozen."""
         try:
-            await self._actor.run.remote()
+            await together(self._run_ranks(), self._watch_actor())
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or "a node of this worker was lost"
             raise RestartError(str(cause)) from None
         raise AssertionError("a node's ranks run until they fail")
+
+    async def _run_ranks(self) -> None:
+        await self._actor.run.remote()
+
+    async def _watch_actor(self) -> NoReturn:
+        """The actor watches its ranks, but Ray is slow to notice a frozen actor or node.
+
+        Checks are counted and not seconds, so that a worker that was suspended blames no node.
+        """
+        while True:
+            answer = self._actor.ping.remote().future()
+            for _ in range(SILENT_AFTER_CHECKS):
+                await asyncio.sleep(RANK_CHECK_INTERVAL_S)
+                if answer.done():
+                    break
+            else:
+                raise RestartError(f"{self._name} doesn't answer, so the whole worker stops")
 
 
 class RemoteRank(Rank[RankWorker]):
@@ -111,5 +136,6 @@ async def start_nodes(settings: WorkerSettings) -> list[RemoteNode]:
         actor = actor_in(group, node, _NodeActor)
         indices = range(node * settings.ranks_on_a_node, (node + 1) * settings.ranks_on_a_node)
         await actor.start.remote(settings, indices, environ)
-        nodes.append(RemoteNode(actor, indices))
+        name = f"the node of {settings.worker_id}/rank-{indices[0]}"
+        nodes.append(RemoteNode(name, actor, indices))
     return nodes

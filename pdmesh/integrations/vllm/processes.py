@@ -1,5 +1,7 @@
 """The worker's links to the scheduler and the ranks of one of vLLM's data-parallel engines."""
 
+import asyncio
+import socket
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +28,8 @@ class ReplicaProcesses:
     def __init__(self, index: int, engine_id: str, num_ranks: int, fallbacks: Counter[str]) -> None:
         self.index = index
         self._engine_id = engine_id
-        self.ranks = [SocketRank[VllmRank](f"vLLM's rank {rank}") for rank in range(num_ranks)]
+        numbers = range(index * num_ranks, (index + 1) * num_ranks)
+        self.ranks = [SocketRank[VllmRank](f"vLLM's rank {number}") for number in numbers]
         self._collectors = {rank: FallbackCollector(rank, fallbacks) for rank in self.ranks}
 
     async def connect(self) -> None:
@@ -36,6 +39,9 @@ class ReplicaProcesses:
             rank.reader, rank.writer = await sockets.connect(
                 self._engine_id, sockets.rank_name(index)
             )
+            rank.processes = {_peer_pid(rank.writer): rank.name}
+        # A lone rank runs inside the engine core's process.
+        self.ranks[0].processes[_peer_pid(self._writer)] = SCHEDULER_NAME
 
     async def open(
         self, settings: WorkerSettings, config: TransportConfig, folder: Path, vocab_size: int
@@ -60,3 +66,10 @@ class ReplicaProcesses:
     async def next_report(self) -> Report:
         report: Report = await next_frame(self._reader, SCHEDULER_NAME)
         return report
+
+
+def _peer_pid(writer: asyncio.StreamWriter) -> int:
+    layout = sockets.PEER_CREDENTIALS
+    peer = writer.get_extra_info("socket")
+    pid, _, _ = layout.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
+    return int(pid)
