@@ -1,6 +1,7 @@
 """`pdmesh up` starts a whole mesh and serves."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -20,7 +21,8 @@ from pdmesh.recipes import rules
 from pdmesh.recipes.findings import Findings, report
 from pdmesh.recipes.load import RecipeOptions, load_single
 from pdmesh.runtime.process import until_signal
-from pdmesh.telemetry.logs import configure_logs
+from pdmesh.telemetry.log_writer import LogWriter
+from pdmesh.telemetry.logs import STDOUT_FD, configure_logs
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,9 @@ def up(
             await _print_sample(mesh.gateway, sample)
 
     drain = asyncio.Event()
-    asyncio.run(until_signal(Supervisor(chosen, on_ready).run(drain), drain))
+    # If printing blocked, `up` would neither restart its processes nor stop them.
+    with contextlib.redirect_stdout(LogWriter(STDOUT_FD)):
+        asyncio.run(until_signal(Supervisor(chosen, on_ready).run(drain), drain))
 
 
 def _print_addresses(mesh: RunningMesh, model_name: str, elapsed_s: float) -> None:

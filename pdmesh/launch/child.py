@@ -15,6 +15,7 @@ from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.config.sources import secret_variables, to_flags
 from pdmesh.launch import interpreter
 from pdmesh.runtime.process import SUPERVISOR_FD
+from pdmesh.runtime.signals import sigint_blocked
 
 MODULES = {
     "bootstrap": "pdmesh.services.bootstrap",
@@ -73,9 +74,12 @@ class Child:
         python = interpreter.find(self.settings, environ)
         ours, theirs = socket.socketpair()
         environ |= {SUPERVISOR_FD: str(theirs.fileno()), **secret_variables(self.settings)}
-        with theirs, self.open_log() as log_file:
+        profiler = self._profiler_command()
+        # A service unblocks SIGINT on its first line, and a profiler never would.
+        signals = contextlib.nullcontext() if profiler else sigint_blocked()
+        with theirs, self.open_log() as log_file, signals:
             self._process = await asyncio.create_subprocess_exec(
-                *self._profiler_command(),
+                *profiler,
                 *command(python, self.role, to_flags(self.settings)),
                 env=environ,
                 stdin=asyncio.subprocess.DEVNULL,

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import sys
 import tempfile
 import uuid
 from collections import Counter
@@ -18,11 +17,13 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pdmesh.config.settings import WorkerSettings
-from pdmesh.errors import StartupError
+from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import interpreter
 from pdmesh.launch.child import Child
 from pdmesh.launch.plan import LaunchPlan, on_device, with_defaults, with_values
 from pdmesh.recipes.sections import Resources
+from pdmesh.runtime.disk import explaining_full_disk
+from pdmesh.telemetry.logs import standard_error
 
 log = logging.getLogger(__name__)
 
@@ -126,18 +127,23 @@ class _WorkerActor:
 
     async def start(
         self, role: str, settings: WorkerSettings, environment: Mapping[str, str]
-    ) -> None:
+    ) -> str | None:
+        """Returns why the worker couldn't start, if this node's disk is full."""
         settings = with_defaults(settings, host=node_address())
         environment = {
             **environment,
             OWN_VARIABLES: " ".join(environment),
             "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         }
-        with tempfile.NamedTemporaryFile(prefix="pdmesh-") as file:
-            self._log = open(file.name, "rb")  # noqa: SIM115 - it lasts as long as the actor
-            self._child = _ChildOfActor(role, settings, environment, Path(file.name))
-            await self._child.start()
+        try:
+            with explaining_full_disk(), tempfile.NamedTemporaryFile(prefix="pdmesh-") as file:
+                self._log = open(file.name, "rb")  # noqa: SIM115 - it lasts as long as the actor
+                self._child = _ChildOfActor(role, settings, environment, Path(file.name))
+                await self._child.start()
+        except ExitError as error:
+            return f"on {node_address()}, {error}"
         self._exit = asyncio.create_task(self._child.wait())
+        return None
 
     async def poll(self) -> tuple[bytes, int | None]:
         """Returns the worker's log since the last call, and its exit code if it has ended."""
@@ -177,9 +183,10 @@ class RayChild(Child):
             if reason := await actor.why_not_startable.remote(self.settings, self.environment):
                 self._write_log(f"{self.name} can't start: {reason}\n".encode())
                 return StartupError.exit_code
-            await actor.start.remote(
-                self.role, self.settings, {**inherited, **self.environment, GROUP_VARIABLE: name}
-            )
+            environment = {**inherited, **self.environment, GROUP_VARIABLE: name}
+            if reason := await actor.start.remote(self.role, self.settings, environment):
+                self._write_log(f"{self.name} can't start: {reason}\n".encode())
+                return ExitError.exit_code
             while True:
                 logged, code = await actor.poll.remote()
                 self._write_log(logged)
@@ -193,10 +200,12 @@ class RayChild(Child):
             ray.util.remove_placement_group(group)
 
     def _write_log(self, logged: bytes) -> None:
-        with self.open_log() as file:
-            output = file or sys.stderr.buffer
-            output.write(logged)
-            output.flush()
+        """A log that is blocked, or whose disk is full, must not stop the worker."""
+        with contextlib.suppress(OSError), self.open_log() as file:
+            if file:
+                file.write(logged)
+            elif logged:
+                standard_error().write(logged.decode(errors="replace"))
 
     async def wait(self) -> int:
         return await asyncio.shield(self._task) if self._task else 0

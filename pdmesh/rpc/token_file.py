@@ -32,10 +32,10 @@ def publish(port: int, token: str) -> Iterator[Path]:
     path = _path(port)
     path.unlink(missing_ok=True)
     with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(token)
-        file.flush()
-        fcntl.flock(file, fcntl.LOCK_EX)
         try:
+            file.write(token)
+            file.flush()
+            fcntl.flock(file, fcntl.LOCK_EX)
             yield path
         finally:
             path.unlink(missing_ok=True)

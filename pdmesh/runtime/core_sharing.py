@@ -42,7 +42,7 @@ def arrange(workers: Sequence[WorkerSettings]) -> dict[str | None, SharingTerms]
     if len(workers) < 2:
         return {}
     with tempfile.TemporaryFile() as file:
-        file.truncate(len(workers))
+        file.write(bytes(len(workers)))  # On a full disk, a mapped hole would raise SIGBUS.
         descriptor = os.dup(file.fileno())  # It stays open for workers that are restarted.
     terms = {}
     for index, worker in enumerate(workers):

@@ -1,6 +1,7 @@
 """Starts and ends every service process: its settings, logs, signals and exit code."""
 
 import asyncio
+import contextlib
 import faulthandler
 import gc
 import json
@@ -21,7 +22,10 @@ from pdmesh.recipes.findings import Findings, report
 from pdmesh.recipes.recipe import Group, Recipe
 from pdmesh.recipes.rules import check_lone_worker
 from pdmesh.runtime.cores import pin
-from pdmesh.telemetry.logs import configure_logs
+from pdmesh.runtime.descriptors import raise_descriptor_limit
+from pdmesh.runtime.disk import explaining_full_disk
+from pdmesh.telemetry.log_writer import make_pipe_nonblocking
+from pdmesh.telemetry.logs import STDERR_FD, STDOUT_FD, configure_logs, flush_logs
 from pdmesh.telemetry.tracing import FLUSH_TIMEOUT_S, configure_tracing
 
 log = logging.getLogger(__name__)
@@ -45,6 +49,8 @@ def run_service(
     flush_spans = None
     try:
         settings = from_flags(settings_type, role, sys.argv[1:], os.environ)
+        make_pipe_nonblocking(STDOUT_FD)  # Until now, `--help` may have been printing there.
+        make_pipe_nonblocking(STDERR_FD)
         name = role
         if isinstance(settings, WorkerSettings):
             name = settings.worker_id or f"{role}-{os.urandom(3).hex()}"
@@ -56,7 +62,8 @@ def run_service(
         flush_spans = configure_tracing(role, name)
         loop = uvloop.new_event_loop()
         drain = asyncio.Event()
-        loop.run_until_complete(until_signal(serve(settings, drain), drain))
+        with explaining_full_disk():
+            loop.run_until_complete(until_signal(serve(settings, drain), drain))
     except ExitError as error:
         log.error("%s", error)
         exit_code = error.exit_code
@@ -69,15 +76,18 @@ def run_service(
         flusher = threading.Thread(target=flush_spans, daemon=True)
         flusher.start()
         flusher.join(FLUSH_TIMEOUT_S)
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    flush_logs()
     # There is no clean-up: registered memory must stay mapped, and a read may never return.
     os._exit(exit_code)
 
 
 def _prepare_process(role: str, is_worker: bool) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    raise_descriptor_limit()
     faulthandler.enable()  # A crash in native code then logs every thread's stack.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # gRPC's core prints an error for every malformed header, which a client could repeat for ever.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE" if role == "gateway" else "ERROR")
     gc.set_threshold(*GC_THRESHOLDS)
     configure_logs(role, "info")
     if SUPERVISOR_FD in os.environ:

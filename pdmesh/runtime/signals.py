@@ -16,8 +16,24 @@ def die_on_sigint() -> None:
 
     A KeyboardInterrupt in the middle of an import may be printed, lost or become another error.
     """
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+def raise_on_sigint() -> None:
+    """Undoes `die_on_sigint`. Neither has any effect where the signal is ignored."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def dying_on_sigint() -> Iterator[None]:
+    die_on_sigint()
+    try:
+        yield
+    finally:
+        raise_on_sigint()
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Formats log lines, which say which process wrote them and for which trace."""
 
+import atexit
+import functools
 import json
 import logging
 import time
@@ -7,6 +9,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from pdmesh.telemetry.log_limits import RepeatLimit
+from pdmesh.telemetry.log_writer import LogWriter
+
+STDOUT_FD = 1
+STDERR_FD = 2
 PROGRESS_INTERVAL_S = 1.0
 TRACE_ID = ContextVar("trace_id", default="")
 """The trace id of the request that the current task, or the task that started it, serves."""
@@ -35,17 +42,43 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
+@functools.cache
+def standard_error() -> LogWriter:
+    return LogWriter(STDERR_FD)
+
+
+@functools.cache
+def _repeat_limit() -> RepeatLimit:
+    limit = RepeatLimit()
+    atexit.register(limit.report_all)
+    return limit
+
+
 def configure_logs(process_name: str, level: str, log_format: str = "text") -> None:
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(standard_error())
+    handler.addFilter(_repeat_limit())
     if log_format == "json":
         handler.setFormatter(_JsonFormatter(process_name))
     else:
         escaped_name = process_name.replace("%", "%%")
         template = f"%(asctime)s %(levelname)-7s {escaped_name}: %(message)s"
         handler.setFormatter(_TextFormatter(template, "%H:%M:%S"))
+
+    def describe_loss(num_lines: int) -> str:
+        message = f"dropped {num_lines} lines, because the log was blocked or its disk was full"
+        record = logging.LogRecord(__name__, logging.WARNING, __file__, 0, message, None, None)
+        return handler.format(record) + handler.terminator
+
+    standard_error().describe_loss = describe_loss
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("pdmesh").setLevel(level.upper())
+
+
+def flush_logs() -> None:
+    """Comes before `os._exit`, which skips the flush that Python's own exit does."""
+    _repeat_limit().report_all()
+    standard_error().drain()
 
 
 def with_progress(steps: range, log: logging.Logger, activity: str) -> Iterator[int]:

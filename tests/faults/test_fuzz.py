@@ -101,7 +101,11 @@ BODIES = {
 @pytest.fixture(scope="module")
 def running(model):
     with Cluster(model) as mesh:
-        mesh.processes = [mesh.bootstrap(), mesh.gateway(reasoning_parser="qwen3")]
+        mesh.processes = [
+            mesh.bootstrap(),
+            # If gRPC's core aborts the gateway, it says why only with this setting.
+            mesh.gateway(reasoning_parser="qwen3", env={"GRPC_VERBOSITY": "ERROR"}),
+        ]
         for name in ("prefill-0", "decode-0"):
             settings = (
                 {"speculative_algorithm": "ngram"} if "decode" in name else {"hold_timeout_s": 1}

@@ -14,8 +14,9 @@ from typing import NoReturn
 from pdmesh.errors import ExitError
 from pdmesh.rpc.rank_socket import SocketRank, frame, read_frame, serve_calls
 from pdmesh.rpc.ranks import Arguments, Target_co
+from pdmesh.runtime.disk import explaining_full_disk
 from pdmesh.runtime.signals import die_with_parent, sigint_blocked
-from pdmesh.telemetry.logs import configure_logs
+from pdmesh.telemetry.logs import configure_logs, flush_logs
 
 
 class ChildRank(SocketRank[Target_co]):
@@ -64,15 +65,18 @@ def _serve(name: str, parent: socket.socket, parent_pid: int) -> NoReturn:
     try:
         configure_logs(name, *read_frame(incoming))
         factory, arguments = read_frame(incoming)
-        serve_calls(factory(*arguments), parent, incoming)
+        with explaining_full_disk():
+            serve_calls(factory(*arguments), parent, incoming)
     except ConnectionError:
-        os._exit(0)  # The parent has gone.
+        exit_code = 0  # The parent has gone.
     except ExitError as error:
         logging.getLogger("pdmesh").error("%s", error)
-        os._exit(error.exit_code)
+        exit_code = error.exit_code
     except Exception:
         logging.getLogger("pdmesh").exception("stopped by an error")
-        os._exit(1)
+        exit_code = 1
+    flush_logs()
+    os._exit(exit_code)
 
 
 if __name__ == "__main__":
