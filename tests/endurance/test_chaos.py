@@ -26,6 +26,7 @@ PREFILLS = ["prefill-0", "prefill-1"]
 DECODES = ["decode-0", "decode-1"]
 NAMES = PREFILLS + DECODES
 WITH_TWO_RANKS = ["prefill-0", "decode-0"]
+"""Their ranks are replicas, since answers are exact only among equal tensor-parallel sizes."""
 KINDS = ["kill", "freeze", "frozen rank", "restart", "partition", "one cable"]
 CLIENTS = 6
 LONGEST_PAUSE_S = 2.0
@@ -43,8 +44,9 @@ class Fault(NamedTuple):
 def random_fault(rng, role):
     other_role = "decode" if role == "prefill" else "prefill"
     kind = rng.choice(KINDS)
+    names = WITH_TWO_RANKS if kind == "frozen rank" else NAMES
     return Fault(
-        worker=f"{role}-{0 if kind == 'frozen rank' else rng.randrange(2)}",
+        worker=rng.choice([name for name in names if name.startswith(role)]),
         kind=kind,
         lasts_s=rng.choice([0.5, 2.5, 2.5, LEASE_S + 1]),
         peer=f"{other_role}-{rng.randrange(2)}",
@@ -72,7 +74,7 @@ class Mesh(Cluster):
             max_total_tokens=4096,
             chunked_prefill_size=64,
             kv_layout="hnd" if name == "decode-1" else "nhd",
-            tensor_parallel_size=2 if name in WITH_TWO_RANKS else 1,
+            data_parallel_size=2 if name in WITH_TWO_RANKS else 1,
         )
 
     def relaunch(self, name):
