@@ -1,4 +1,4 @@
-"""Limits how many answers a gateway takes on, and moves or ends them when something drains."""
+"""Limits what a gateway takes on, and moves or ends answers when something drains."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from pdmesh.errors import Code, RequestError
 
+from .quotas import Quotas, Reservation
 from .routing.router import Router
 from .streaming.failover import FailoverStream
 
@@ -25,34 +26,39 @@ class Admission:
 
     def __init__(self, router: Router, max_queued: int) -> None:
         self._router = router
-        self._max_queued = max_queued
+        self._quotas = Quotas(lambda: router.capacity() + max_queued)
         self._streams: dict[FailoverStream, None] = {}
         """The running answers, as an ordered set with the oldest first."""
         self._is_draining = False
-        self.num_answers = 0
+
+    @property
+    def num_answers(self) -> int:
+        return self._quotas.num_answers
 
     def why_not_ready(self) -> str | None:
         return SHUTTING_DOWN if self._is_draining else self._router.why_not_ready()
 
-    def check(self, num_answers: int = 1) -> None:
-        """Raises if there is no room. It is cheap, so it can come before a request is even read."""
-        if self._is_draining:
-            raise RequestError(Code.UNAVAILABLE, SHUTTING_DOWN)
-        if not self.num_answers:
-            return  # An idle gateway takes one request of any size.
-        num_beyond_queue = self.num_answers + num_answers - self._max_queued
-        if num_beyond_queue > 0 and num_beyond_queue > self._router.capacity():
-            message = f"{self.num_answers} answers are running or waiting (max_queued_requests)"
-            raise RequestError(Code.OVERLOADED, message)
+    @contextmanager
+    def reserving(self, tenant: str) -> Iterator[Reservation]:
+        """Raises at once if the tenant has no place left, so that its request need not be read."""
+        self._check_not_draining()
+        self._quotas.check_places(tenant, 1)
+        reservation = Reservation(self._quotas, tenant)
+        try:
+            yield reservation
+        finally:
+            reservation.release()
 
     @contextmanager
-    def admitted(self, num_answers: int = 1) -> Iterator[None]:
-        self.check(num_answers)
-        self.num_answers += num_answers
-        try:
+    def admitted(self, reservation: Reservation) -> Iterator[None]:
+        """Within the block, the request has a place, and a drain waits for it."""
+        self._check_not_draining()
+        with reservation.answering():
             yield
-        finally:
-            self.num_answers -= num_answers
+
+    def _check_not_draining(self) -> None:
+        if self._is_draining:
+            raise RequestError(Code.UNAVAILABLE, SHUTTING_DOWN)
 
     @contextmanager
     def tracking(self, stream: FailoverStream) -> Iterator[None]:

@@ -15,7 +15,7 @@ from pdmesh.rpc.options import Heartbeat, listen
 from pdmesh.rpc.server import RpcServer
 from pdmesh.runtime.process import announce
 from pdmesh.tasks import together, until
-from pdmesh.v1 import inference_pb2, inference_pb2_grpc
+from pdmesh.v1 import inference_pb2
 
 from .admission import Admission
 from .auth import GatewayAuth
@@ -23,6 +23,7 @@ from .http.admin import AdminRoutes
 from .http.endpoints import Endpoints
 from .http.routes import http_app
 from .http.server import FLUSH_TIMEOUT_S, HttpServer
+from .intake import Intake
 from .limits import MAX_BODY_BYTES
 from .openai.routes import OpenAiApi
 from .pipeline import ServingPipeline
@@ -64,6 +65,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     )
     router = model.router
     admission = Admission(router, settings.max_queued_requests)
+    intake = Intake(model, admission)
     metrics = Metrics()
     timelines = Timelines(metrics)
     generate = ServingPipeline(settings, model, admission, timelines).generate
@@ -72,11 +74,11 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         settings.bootstrap, credentials, heartbeat, router.on_worker, follows_loads=True
     )
 
-    service = InferenceService(model, auth, generate, admission, metrics, settings.client_timeout_s)
-    inference_pb2_grpc.add_InferenceServicer_to_server(service, rpc.server)
+    service = InferenceService(model, auth, generate, intake, metrics, settings.client_timeout_s)
+    service.add_to(rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
 
-    endpoints = Endpoints(auth, admission, generate, metrics)
+    endpoints = Endpoints(auth, intake, generate, metrics)
     apis = [api(model, endpoints) for api in CLIENT_APIS]
     admin = AdminRoutes(settings, grpc_address, auth, router, admission, metrics, timelines)
     http = HttpServer(http_app(apis, admin.routes(), metrics), settings)

@@ -9,12 +9,28 @@ from pdmesh.errors import Code, RequestError, invalid
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20
+SMALL_BODY_BYTES = 64 << 10
+"""A body up to this size never waits for a larger one, and is never refused because of one."""
 MAX_BUFFERED_BYTES = 32 * MAX_BODY_BYTES
-"""This bounds all the bodies that are still arriving, together."""
+"""This bounds all the bodies that are arriving or waiting to be parsed, together."""
+MAX_ANSWER_BYTES = 512 << 20
+ANSWER_BYTES_PER_PLACE = 512 << 10
+"""Admitted requests together may hold `MAX_ANSWER_BYTES` or, if it is more, this for each place."""
 MAX_DEPTH = 64
 MAX_CONTAINERS = 1 << 16
 MAX_KEYS = 1 << 16
 MAX_VALUES = 1 << 21
+MAX_TEXT_CHARACTERS = 1 << 20
+MAX_CHARACTERS_PER_TOKEN = 16
+"""One text may have `MAX_TEXT_CHARACTERS` or, if it is more, this for each token of the context."""
+MAX_BATCH_CHARACTERS = 2 << 20
+MAX_TEXT_TOKENS = 1 << 18
+"""A text to tokenize, or to detokenize, may have this many tokens, or two contexts."""
+MAX_BATCH_TOKENS = 1 << 19
+MAX_TEMPLATE_STEPS = 1 << 18
+MAX_CHOICE_TOKENS = 1 << 24
+"""This bounds a request's prompt tokens times `n`."""
+MAX_REPLY_LOGPROBS = 1 << 21
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024
@@ -27,7 +43,11 @@ MAX_QUOTED_CHARACTERS = 100
 """An error quotes at most this much of what the client sent."""
 
 
-def load_object(text: bytes | str, field: str | None = None) -> dict[str, Any]:
+Data = bytes | bytearray
+"""A request's body, or its serialized message."""
+
+
+def load_object(text: Data | str, field: str | None = None) -> dict[str, Any]:
     """Parses the JSON object in a body or, if `field` is given, in that field of a body."""
     try:
         value = orjson.loads(text)

@@ -1,7 +1,7 @@
-"""Takes a request from its prompts to its outputs, whichever API it came by.
+"""Takes a request from its tokenized prompts to its outputs, whichever API it came by.
 
-Each prompt is tokenized. Each choice then gets a failover stream, which brings its tokens from
-decode workers, and an output processor, which turns those tokens into outputs.
+Each choice gets a failover stream, which brings its tokens from decode workers, and an output
+processor, which turns those tokens into outputs.
 """
 
 import asyncio
@@ -19,6 +19,8 @@ from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
 from .admission import Admission
+from .preprocessor import PreparedRequest
+from .quotas import Reservation
 from .request import NUM_SEEDS, Request
 from .routing.capabilities import UnsupportedError
 from .routing.workers import Features
@@ -34,6 +36,11 @@ from .unsupported import as_invalid_parameter
 MAX_UINT32 = 2**32 - 1
 THINK_LOOKBACK_TOKENS = 2 * len(THINK)
 """This many tokens hold THINK and the white space after it, even at one character each."""
+# These are what a running choice takes of the gateway's memory, in all the copies that it has.
+BYTES_PER_PROMPT_TOKEN = 16
+BYTES_PER_GRAMMAR_CHARACTER = 4
+BYTES_PER_OUTPUT_TOKEN = 128
+BYTES_PER_LOGPROB = 64
 
 Outputs = AsyncGenerator[GenerateResponse]
 
@@ -46,7 +53,7 @@ class Backlog:
     """Whether the next output, or an error, will come without waiting."""
 
 
-Generate = Callable[[Request, Span, Backlog | None], Outputs]
+Generate = Callable[[PreparedRequest, Reservation, Span, Backlog | None], Outputs]
 """`ServingPipeline.generate`, which is all that a server needs of the pipeline."""
 
 
@@ -63,30 +70,34 @@ class ServingPipeline:
         self._admission = admission
         self._timelines = timelines
 
-    async def generate(self, request: Request, span: Span, backlog: Backlog | None) -> Outputs:
+    async def generate(
+        self,
+        prepared: PreparedRequest,
+        reservation: Reservation,
+        span: Span,
+        backlog: Backlog | None,
+    ) -> Outputs:
         """Yields the choices' outputs as they come. Closing it cancels the request everywhere."""
         model = self._model
+        request = prepared.request
+        prompts = prepared.prompts
         span_attributes.describe_request(span, request, model.name)
-        model.check_name(request.model)
-        model.check_token_ids(request.stop_token_ids, "stop_token_ids")
-        model.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
         if backlog is None or request.num_choices > 1:
             backlog = Backlog()  # One choice can't tell when the next of several will come.
-        with (
-            self._admission.admitted(request.num_choices),
-            self._timelines.recording(request, span) as timelines,
-        ):
-            prompts = await self._tokenize(request)
+        interval = request.stream_interval or self._settings.stream_interval
+        with self._timelines.recording(request, span, reservation.admitted_at) as timelines:
+            self._check_context(request, prompts)
+            reservation.hold_answers(request.num_choices, self._num_bytes(prepared, interval))
             thinking = self._thinking(request, prompts[0])
             grammar = ""
             if is_constrained(request):
                 grammar = await asyncio.to_thread(grammar_of, request, thinking, model.grammars)
-            interval = request.stream_interval or self._settings.stream_interval
             choices = []
             for index, timeline in enumerate(timelines):
                 prompt = prompts[index // request.n]
+                echo = prepared.echoes[index // request.n] if request.echo else b""
                 processor = OutputProcessor(
-                    request, index, prompt, model.tokenizer, thinking, interval
+                    request, index, prompt, model.tokenizer, thinking, interval, echo
                 )
                 choices.append(self._choice(request, processor, grammar, timeline, span, backlog))
             try:
@@ -96,17 +107,28 @@ class ServingPipeline:
             finally:
                 span_attributes.describe_outcome(span, prompts, timelines)
 
-    async def _tokenize(self, request: Request) -> list[Sequence[int]]:
+    def _check_context(self, request: Request, prompts: Sequence[Sequence[int]]) -> None:
         context = self._model.context_length()
-        prompts = []
-        for prompt in request.prompts:
-            token_ids = await self._model.tokenize(prompt, request.prompt_field)
-            if not token_ids:
-                raise invalid(request.prompt_field, "is empty")
-            if context and len(token_ids) + (request.max_tokens or 1) > context:
-                raise self._too_long(request, len(token_ids))
-            prompts.append(token_ids)
-        return prompts
+        num_tokens = max(map(len, prompts))
+        if context and num_tokens + (request.max_tokens or 1) > context:
+            raise self._too_long(request, num_tokens)
+
+    def _num_bytes(self, prepared: PreparedRequest, stream_interval: int) -> int:
+        """Returns about the most memory that the request holds while its answers run."""
+        request = prepared.request
+        num_prompt_tokens = request.n * sum(map(len, prepared.prompts))
+        tokens_per_output = min(stream_interval, request.max_tokens or self._model.context_length())
+        num_output_tokens = request.num_choices * tokens_per_output
+        if request.echo:
+            num_output_tokens += num_prompt_tokens
+        output_token_bytes = BYTES_PER_OUTPUT_TOKEN + request.logprobs_per_token * BYTES_PER_LOGPROB
+        grammar_bytes = prepared.num_grammar_characters * BYTES_PER_GRAMMAR_CHARACTER
+        return (
+            prepared.num_schema_bytes
+            + request.num_choices * grammar_bytes
+            + num_prompt_tokens * BYTES_PER_PROMPT_TOKEN
+            + num_output_tokens * output_token_bytes
+        )
 
     def _thinking(self, request: Request, prompt: Sequence[int]) -> Thinking:
         if self._settings.reasoning_parser == "none" or not request.chat:
@@ -214,8 +236,11 @@ async def merged(choices: Sequence[Outputs]) -> Outputs:
         else:
             await queue.put(None)
 
-    tasks = [asyncio.create_task(forward(choice)) for choice in choices]
+    tasks = []
     try:
+        for choice in choices:
+            tasks.append(asyncio.create_task(forward(choice)))
+            await asyncio.sleep(0)  # Starting hundreds in one turn of the loop would stall it.
         for _ in tasks:
             while (item := await queue.get()) is not None:
                 if isinstance(item, Exception):

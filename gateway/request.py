@@ -8,6 +8,7 @@ from typing import Any
 
 from pdmesh.errors import invalid
 from pdmesh.sampling.params import SamplingParams
+from pdmesh.v1.sampling_pb2 import FinishReason
 
 from . import limits
 
@@ -125,6 +126,11 @@ class Request:
         return len(self.prompts) * self.n
 
     @property
+    def logprobs_per_token(self) -> int:
+        logprobs = self.sampling.logprobs
+        return 0 if logprobs is None else 1 + logprobs
+
+    @property
     def chat(self) -> Chat | None:
         first = self.prompts[0]
         return first if isinstance(first, Chat) else None
@@ -132,6 +138,10 @@ class Request:
     @property
     def tools(self) -> Tools:
         return self.chat.tools if self.chat else Tools()
+
+
+def reason_name(reason: FinishReason.ValueType) -> str:
+    return FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
 
 
 def seed_or_random(seed: int | None) -> int:

@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.errors import invalid
 
-from ..limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES, MAX_QUOTED_CHARACTERS
+from ..limits import MAX_BODY_BYTES, MAX_QUOTED_CHARACTERS
 from ..request import Json
 
 Handler = Callable[[HttpRequest], Awaitable[Response]]
@@ -43,27 +43,16 @@ def validate(schema: type[Schema], body: Json) -> Schema:
     raise invalid(field, reason[0].lower() + reason[1:])
 
 
-class BodyReader:
-    """Reads request bodies, within one limit on each and another on all that are arriving."""
-
-    def __init__(self) -> None:
-        self._buffered_bytes = 0
-
-    async def read(self, http: HttpRequest) -> bytes:
-        _check_size(int(http.headers.get("content-length", 0)))
-        data = bytearray()
-        try:
-            async for part in http.stream():
-                # A body that comes in one part is never refused for the sake of larger ones.
-                is_later_part = bool(data and part)
-                data += part
-                self._buffered_bytes += len(part)
-                _check_size(len(data))
-                if is_later_part and self._buffered_bytes > MAX_BUFFERED_BYTES:
-                    raise RequestError(Code.OVERLOADED, "too many large requests are arriving")
-            return bytes(data)
-        finally:
-            self._buffered_bytes -= len(data)
+async def read_body(http: HttpRequest, hold: Callable[[int, int], None]) -> bytearray:
+    """`hold` is told the bytes so far and the bytes expected, and raises if there is no room."""
+    expected_bytes = int(http.headers.get("content-length", 0))
+    _check_size(expected_bytes)
+    data = bytearray()
+    async for part in http.stream():
+        _check_size(len(data) + len(part))
+        hold(len(data) + len(part), expected_bytes)
+        data += part
+    return data
 
 
 def _check_size(num_bytes: int) -> None:

@@ -1,11 +1,11 @@
 """What a client API, such as OpenAI's, must supply to be served over HTTP.
 
 An API only translates: from its bodies to a `Request`, and from outputs and errors to its own
-shapes. `Endpoints` does the rest, so auth, admission, tracing and failover come with every API.
+shapes, for which it also has a `ReplyWriter`. `Endpoints` does the rest, so auth, admission,
+tracing and failover come with every API.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,9 +15,8 @@ from starlette.routing import Route
 
 from pdmesh.errors import Code, RequestError
 from pdmesh.rpc.status import RETRY_AFTER_S
-from pdmesh.v1.inference_pb2 import GenerateResponse
 
-from ..request import Json, Request
+from ..request import Json
 from .bodies import json_response
 
 STATUSES = {
@@ -46,25 +45,6 @@ class HttpFailure:
     @classmethod
     def of(cls, error: RequestError) -> Self:
         return cls(STATUSES[error.code], str(error), error.field, error.code)
-
-
-class ReplyWriter(ABC):
-    """Writes the reply to one request, either whole or as server-sent events."""
-
-    request: Request
-    is_streamed: bool
-
-    @abstractmethod
-    def whole(self, outputs: Sequence[GenerateResponse]) -> Json:
-        """Returns the body of a reply that isn't streamed."""
-
-    @abstractmethod
-    def events(self, output: GenerateResponse) -> bytes:
-        """Returns the events for the next output of a stream."""
-
-    @abstractmethod
-    def closing_events(self) -> bytes:
-        """Returns the events that end a stream that has succeeded."""
 
 
 class ClientApi(ABC):

@@ -1,9 +1,10 @@
 """Makes a client API's endpoints, with the auth, admission, tracing and streaming of them all."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from opentelemetry.trace import Span
@@ -12,39 +13,40 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pdmesh.errors import RequestError
+from pdmesh.errors import RequestError, invalid
 from pdmesh.telemetry import tracing
+from pdmesh.v1.inference_pb2 import GenerateResponse
 
-from ..admission import Admission
 from ..auth import GatewayAuth
-from ..pipeline import Backlog, Generate
-from ..request import Json
+from ..intake import Intake
+from ..limits import MAX_REPLY_LOGPROBS
+from ..pipeline import Backlog, Generate, Outputs
+from ..quotas import Reservation
+from ..request import Json, Request
 from ..telemetry.metrics import Metrics
-from .bodies import BodyReader, Handler, json_response
-from .client_api import ClientApi, HttpFailure, ReplyWriter
-
-ParseBody = Callable[[bytes], ReplyWriter]
+from . import reply_writer
+from .bodies import Handler, json_response, read_body
+from .client_api import ClientApi, HttpFailure
+from .reply_writer import ParseBody, ReplyWriter, Respond
+from .sender import ResponseSender, send_json
 
 MAX_HELD_BYTES = 8192
 """A stream that is behind gathers about this much of its events into one write."""
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+# These give the size of a job that writes outputs as JSON.
+SIZE_PER_LOGPROB = 4
+OUTPUT_BYTES_PER_SIZE = 8
 
 
 class Endpoints:
     """Every endpoint that this makes needs a client's API key, if the gateway has any."""
 
     def __init__(
-        self, auth: GatewayAuth, admission: Admission, generate: Generate, metrics: Metrics
+        self, auth: GatewayAuth, intake: Intake, generate: Generate, metrics: Metrics
     ) -> None:
         self._auth = auth
-        self._admission = admission
+        self._intake = intake
         self._generate = generate
         self._metrics = metrics
-        self._bodies = BodyReader()
 
     def without_body(self, api: ClientApi, respond: Callable[[HttpRequest], Json]) -> Handler:
         async def endpoint(http: HttpRequest) -> Response:
@@ -53,16 +55,25 @@ class Endpoints:
 
         return endpoint
 
-    def with_body(self, api: ClientApi, respond: Callable[[bytes], Awaitable[Json]]) -> Handler:
+    def with_body(self, api: ClientApi, respond: Respond) -> ASGIApp:
         """Makes an endpoint whose work, such as tokenizing, is admitted like one answer."""
+        admission = self._intake.admission
+        read = partial(reply_writer.write_response, respond)
 
-        async def endpoint(http: HttpRequest) -> Response:
-            self._auth.check_client(api.authorization(http))
-            data = await self._bodies.read(http)
-            with self._admission.admitted():
-                return json_response(await respond(data))
+        async def reply(data: bytearray, reservation: Reservation, send: Send) -> None:
+            with admission.admitted(reservation):
+                body = await self._intake.read(read, data, reservation)
+                reservation.hold_reply(len(body))
+            await send_json(send, body)
 
-        return endpoint
+        async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
+            http = HttpRequest(scope, receive)
+            tenant = self._auth.check_client(api.authorization(http))
+            with admission.reserving(tenant) as reservation:
+                data = await read_body(http, reservation.hold_body)
+                await _while_connected(reply(data, reservation, send), receive)
+
+        return _RawEndpoint(endpoint)
 
     def generating(self, api: ClientApi, parse: ParseBody) -> ASGIApp:
         """Makes an endpoint that generates, for only as long as its client stays connected."""
@@ -70,7 +81,6 @@ class Endpoints:
         async def endpoint(scope: Scope, receive: Receive, send: Send) -> None:
             http = HttpRequest(scope, receive)
             tenant = self._auth.check_client(api.authorization(http))
-            self._admission.check()
             path = scope["path"]
             attributes = {
                 "http.request.method": "POST",
@@ -78,13 +88,16 @@ class Endpoints:
                 "url.path": path,
                 "url.scheme": scope["scheme"],
             }
-            with tracing.server_span(f"POST {path}", http.headers.items(), attributes) as span:
+            with (
+                self._intake.admission.reserving(tenant) as reservation,
+                tracing.server_span(f"POST {path}", http.headers.items(), attributes) as span,
+            ):
                 try:
-                    data = await self._bodies.read(http)
+                    data = await read_body(http, reservation.hold_body)
                 except ClientDisconnect:
                     return
-                sender = _ResponseSender(http, send, span)
-                reply = self._reply(api, parse, data, tenant, sender, span)
+                sender = ResponseSender(http, send, span)
+                reply = self._reply(api, parse, data, reservation, sender, span)
                 await _while_connected(reply, receive)
 
         return _RawEndpoint(endpoint)
@@ -93,40 +106,93 @@ class Endpoints:
         self,
         api: ClientApi,
         parse: ParseBody,
-        data: bytes,
-        tenant: str,
-        sender: "_ResponseSender",
+        data: bytearray,
+        reservation: Reservation,
+        sender: ResponseSender,
         span: Span,
     ) -> None:
+        intake = self._intake
+        prepare = partial(reply_writer.prepare, parse, reservation.tenant)
         try:
-            writer = parse(data)
-            writer.request = replace(writer.request, tenant=tenant)
-            sender.add_header(b"x-request-id", writer.request.id)
-            if writer.is_streamed:
-                await self._stream(writer, sender, span)
-                return
-            async with aclosing(self._generate(writer.request, span, None)) as outputs:
-                response = json_response(writer.whole([output async for output in outputs]))
+            with intake.admission.admitted(reservation):
+                writer, prepared = await intake.read(prepare, data, reservation)
+                sender.add_header(b"x-request-id", writer.request.id)
+                backlog = Backlog()
+                async with aclosing(
+                    self._generate(prepared, reservation, span, backlog)
+                ) as outputs:
+                    if writer.is_streamed:
+                        ending = await self._stream(writer, outputs, backlog, reservation, sender)
+                    else:
+                        ending = await self._whole(writer, outputs, reservation)
         except RequestError as error:
             tracing.mark_failed(span, error)
             self._metrics.count_error(error)
             failure = HttpFailure.of(error)
             if sender.is_streaming:
                 await sender.send_events(api.error_event(failure), is_last=True)
-                return
-            response = api.error_response(failure)
-        await sender.send_response(response)
+            else:
+                await sender.send_response(api.error_response(failure))
+            return
+        if writer.is_streamed:
+            await sender.send_events(ending, is_last=True)
+        else:
+            await sender.send_json(ending)
 
-    async def _stream(self, writer: ReplyWriter, sender: "_ResponseSender", span: Span) -> None:
-        backlog = Backlog()
-        async with aclosing(self._generate(writer.request, span, backlog)) as outputs:
-            async for output in outputs:
+    async def _whole(
+        self, writer: ReplyWriter, outputs: Outputs, reservation: Reservation
+    ) -> bytes:
+        """Returns the body. Until then the outputs are kept serialized, at a tenth of the size."""
+        kept = []
+        num_logprobs = 0
+        async for output in outputs:
+            num_logprobs += _num_logprobs(output, writer.request)
+            if num_logprobs > MAX_REPLY_LOGPROBS:
+                reason = f"a reply that isn't streamed may have at most {MAX_REPLY_LOGPROBS}"
+                raise invalid("logprobs", reason)
+            kept.append(output.SerializeToString())
+            reservation.hold_reply(len(kept[-1]))
+        size = _job_size(sum(map(len, kept)), num_logprobs)
+        job = partial(reply_writer.write_whole, writer, kept)
+        body = await self._intake.jobs.run(job, reservation.tenant, size)
+        reservation.hold_reply(len(body))
+        return body
+
+    async def _stream(
+        self,
+        writer: ReplyWriter,
+        outputs: Outputs,
+        backlog: Backlog,
+        reservation: Reservation,
+        sender: ResponseSender,
+    ) -> bytes:
+        """Sends every output, and returns the events that close the stream."""
+        request = writer.request
+        has_small_outputs = not request.echo and (request.stream_interval or 1) == 1
+        async for output in outputs:
+            if has_small_outputs:
                 events = writer.events(output)
-                if sender.is_streaming and backlog.has_next and len(sender.held) < MAX_HELD_BYTES:
-                    sender.held += events
-                else:
-                    await sender.send_events(events)
-        await sender.send_events(writer.closing_events(), is_last=True)
+            else:
+                serialized = output.SerializeToString()
+                size = _job_size(len(serialized), _num_logprobs(output, request))
+                job = partial(reply_writer.write_events, writer, serialized)
+                writer, events = await self._intake.jobs.run(job, reservation.tenant, size)
+            if sender.is_streaming and backlog.has_next and len(sender.held) < MAX_HELD_BYTES:
+                sender.held += events
+            else:
+                await sender.send_events(events)
+        return writer.closing_events()
+
+
+def _num_logprobs(output: GenerateResponse, request: Request) -> int:
+    num_tokens = len(output.prompt) + len(output.earlier_tokens)
+    if output.HasField("token"):
+        num_tokens += 1
+    return num_tokens * request.logprobs_per_token
+
+
+def _job_size(num_output_bytes: int, num_logprobs: int) -> int:
+    return num_output_bytes // OUTPUT_BYTES_PER_SIZE + num_logprobs * SIZE_PER_LOGPROB
 
 
 @dataclass(frozen=True)
@@ -139,37 +205,6 @@ class _RawEndpoint:
         await self.app(scope, receive, send)
 
 
-class _ResponseSender:
-    """Sends one response. A stream's headers wait for its first event, so errors have a status."""
-
-    def __init__(self, http: HttpRequest, send: Send, span: Span) -> None:
-        self._http = http
-        self._send = send
-        self._span = span
-        self._headers = [(b"x-trace-id", tracing.trace_id(span).encode())]
-        self.is_streaming = False
-        self.held = b""
-        """These events go out in one write with the next that are sent."""
-
-    def add_header(self, name: bytes, value: str) -> None:
-        self._headers.append((name, value.encode()))
-
-    async def send_response(self, response: Response) -> None:
-        response.raw_headers += self._headers
-        self._span.set_attribute("http.response.status_code", response.status_code)
-        await response(self._http.scope, self._http.receive, self._send)
-
-    async def send_events(self, events: bytes, is_last: bool = False) -> None:
-        body = self.held + events
-        self.held = b""
-        if not self.is_streaming:
-            self.is_streaming = True
-            self._span.set_attribute("http.response.status_code", 200)
-            headers = STREAM_HEADERS + self._headers
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
-
-
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     """Cancels the work if the client disconnects, which is all that can follow its body."""
     working = asyncio.ensure_future(work)
@@ -180,5 +215,8 @@ async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) ->
         disconnect.cancel()
         working.cancel()
         await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()
+    try:
+        if not working.cancelled():
+            working.result()
+    finally:
+        del working  # An error's traceback has this frame, and the cycle would keep the body.

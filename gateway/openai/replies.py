@@ -9,14 +9,45 @@ from pdmesh.v1.inference_pb2 import GenerateResponse, ToolCall, Usage
 from pdmesh.v1.sampling_pb2 import Token, TokenLogprob
 
 from ..http.bodies import data_event
-from ..http.client_api import ReplyWriter
-from ..request import Json
-from ..telemetry.timelines import reason_name
+from ..http.reply_writer import ReplyWriter
+from ..request import Json, reason_name
 from ..text.tokenizer import Tokenizer
 from .requests import GenerateBody
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 DONE_EVENT = b"data: [DONE]\n\n"
+
+
+class _UsageTotal:
+    """A prompt counts once, as its first choice reports it, however many choices it has."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._total = Usage()
+        self._completion_tokens: dict[int, int] = {}
+        self._by_prompt: dict[int, tuple[int, int]] = {}
+        """For each prompt, the first of its choices that has reported, and its cached tokens."""
+
+    def update(self, index: int, usage: Usage) -> None:
+        total = self._total
+        total.completion_tokens += usage.completion_tokens - self._completion_tokens.get(index, 0)
+        self._completion_tokens[index] = usage.completion_tokens
+        prompt = index // self._n
+        if prompt not in self._by_prompt:
+            total.prompt_tokens += usage.prompt_tokens
+        first_index, cached_tokens = self._by_prompt.get(prompt, (index, 0))
+        if index <= first_index:
+            total.cached_tokens += usage.cached_tokens - cached_tokens
+            self._by_prompt[prompt] = index, usage.cached_tokens
+
+    def to_json(self) -> Json:
+        total = self._total
+        return {
+            "prompt_tokens": total.prompt_tokens,
+            "completion_tokens": total.completion_tokens,
+            "total_tokens": total.prompt_tokens + total.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
+        }
 
 
 class OpenAiWriter(ReplyWriter):
@@ -28,11 +59,12 @@ class OpenAiWriter(ReplyWriter):
     def __init__(self, body: GenerateBody, model_name: str, tokenizer: Tokenizer) -> None:
         self.request = body.to_request()
         self.is_streamed = body.stream
-        self._body = body
+        self._stream_options = body.stream_options
+        self._wants_token_ids = body.return_token_ids
         self._wants_logprobs = self.request.sampling.logprobs is not None
         self._tokenizer = tokenizer
         self._header = {"id": self.request.id, "created": int(time.time()), "model": model_name}
-        self._usages: dict[int, Usage] = {}
+        self._usage = _UsageTotal(body.n)
         self._text_offsets: dict[int, int] = {}
         """For each choice that has begun, the characters in its tokens that have had logprobs."""
 
@@ -50,7 +82,7 @@ class OpenAiWriter(ReplyWriter):
             **self._header,
             "object": self.whole_object,
             "choices": [self._choice(by_choice[index]) for index in sorted(by_choice)],
-            "usage": self._usage(),
+            "usage": self._usage.to_json(),
             **_fake_marks(outputs[-1]),
         }
 
@@ -58,49 +90,39 @@ class OpenAiWriter(ReplyWriter):
         return data_event(self._chunk(output))
 
     def closing_events(self) -> bytes:
-        if not self._body.stream_options.include_usage:
+        if not self._stream_options.include_usage:
             return DONE_EVENT
-        chunk = {**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+        chunk = {
+            **self._header,
+            "object": self.chunk_object,
+            "choices": [],
+            "usage": self._usage.to_json(),
+        }
         return data_event(chunk) + DONE_EVENT
 
     def _chunk(self, output: GenerateResponse) -> Json:
         chunk = {**self._header, "object": self.chunk_object, **_fake_marks(output)}
         chunk["choices"] = [self._choice([output])]
-        if self._body.stream_options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
+        if self._stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage.to_json()
         return chunk
 
     def _choice(self, outputs: Sequence[GenerateResponse]) -> Json:
-        """Joins consecutive outputs of one choice, and notes its usage for `_usage`."""
+        """Joins consecutive outputs of one choice, and notes its usage."""
         last = outputs[-1]
         choice = {"index": last.index, **self._content(outputs), "logprobs": None}
         choice["finish_reason"] = reason_name(last.finish_reason) if last.finish_reason else None
         self._text_offsets.setdefault(last.index, 0)
         if self._wants_logprobs:
             choice["logprobs"] = self._logprobs(last.index, [*outputs[0].prompt, *_tokens(outputs)])
-        if self._body.return_token_ids:
+        if self._wants_token_ids:
             choice["token_ids"] = [token.id for token in _tokens(outputs)]
         if last.HasField("usage"):
-            self._usages[last.index] = last.usage
+            self._usage.update(last.index, last.usage)
         return choice
 
-    def _usage(self) -> Json:
-        """A prompt counts once, as its first choice reports it, however many choices it has."""
-        by_prompt: dict[int, Usage] = {}
-        for index in sorted(self._usages):
-            by_prompt.setdefault(index // self._body.n, self._usages[index])
-        prompt_tokens = sum(usage.prompt_tokens for usage in by_prompt.values())
-        cached_tokens = sum(usage.cached_tokens for usage in by_prompt.values())
-        completion_tokens = sum(usage.completion_tokens for usage in self._usages.values())
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
-        }
-
     def _token_text(self, token: Token | TokenLogprob) -> str:
-        return self._tokenizer.token_bytes(token.id).decode(errors="replace")
+        return self._tokenizer.token_text(token.id)
 
 
 class CompletionWriter(OpenAiWriter):

@@ -9,7 +9,7 @@ from pdmesh.errors import invalid
 from pdmesh.sampling.params import MAX_LOGPROBS, SamplingParams
 
 from ..http.bodies import UNSUPPORTED, validate
-from ..limits import load_object
+from ..limits import Data, load_object
 from ..request import Chat, Json, Prompt, Request, Tools, seed_or_random
 from .messages import NamedToolChoice, RequestMessage, StrictModel, ToolSpec
 
@@ -38,7 +38,7 @@ class Body(BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: Data) -> Self:
         # In OpenAI's API, null means the default.
         body = {
             name: value

@@ -12,8 +12,7 @@ from ..http.client_api import ClientApi, HttpFailure
 from ..http.endpoints import Endpoints
 from ..request import Json
 from ..served_model import ServedModel
-from .replies import ChatWriter, CompletionWriter
-from .requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from . import jobs
 
 ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
 """OpenAI has its own names for these. Any other code goes by its name in lower case."""
@@ -29,12 +28,12 @@ class OpenAiApi(ClientApi):
         endpoints = self._endpoints
         post = ["POST"]
         return [
-            Route("/v1/completions", endpoints.generating(self, self._completion), methods=post),
-            Route("/v1/chat/completions", endpoints.generating(self, self._chat), methods=post),
+            Route("/v1/completions", endpoints.generating(self, jobs.completion), methods=post),
+            Route("/v1/chat/completions", endpoints.generating(self, jobs.chat), methods=post),
             Route("/v1/models", endpoints.without_body(self, self._list_models)),
             Route("/v1/models/{name:path}", endpoints.without_body(self, self._get_model)),
-            Route("/tokenize", endpoints.with_body(self, self._tokenize), methods=post),
-            Route("/detokenize", endpoints.with_body(self, self._detokenize), methods=post),
+            Route("/tokenize", endpoints.with_body(self, jobs.tokenize), methods=post),
+            Route("/detokenize", endpoints.with_body(self, jobs.detokenize), methods=post),
         ]
 
     def error_body(self, failure: HttpFailure) -> Json:
@@ -53,39 +52,18 @@ class OpenAiApi(ClientApi):
     def error_event(self, failure: HttpFailure) -> bytes:
         return data_event(self.error_body(failure))
 
-    def _completion(self, data: bytes) -> CompletionWriter:
-        return CompletionWriter(CompletionBody.parse(data), self._model.name, self._model.tokenizer)
-
-    def _chat(self, data: bytes) -> ChatWriter:
-        return ChatWriter(ChatBody.parse(data), self._model.name, self._model.tokenizer)
-
-    def _max_model_len(self) -> int | None:
-        return self._model.context_length() or None
-
     def _model_card(self) -> Json:
         return {
             "id": self._model.name,
             "object": "model",
             "created": self._started,
             "owned_by": "pdmesh",
-            "max_model_len": self._max_model_len(),
+            "max_model_len": self._model.context_length() or None,
         }
 
     def _list_models(self, _: HttpRequest) -> Json:
         return {"object": "list", "data": [self._model_card()]}
 
     def _get_model(self, http: HttpRequest) -> Json:
-        self._model.check_name(http.path_params["name"])
+        self._model.preprocessor().check_name(http.path_params["name"])
         return self._model_card()
-
-    async def _tokenize(self, data: bytes) -> Json:
-        body = TokenizeBody.parse(data)
-        self._model.check_name(body.model)
-        prompt, field = body.to_prompt()
-        tokens = await self._model.tokenize(prompt, field, body.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._max_model_len()}
-
-    async def _detokenize(self, data: bytes) -> Json:
-        body = DetokenizeBody.parse(data)
-        self._model.check_name(body.model)
-        return {"prompt": await self._model.detokenize(body.tokens, "tokens")}

@@ -6,7 +6,7 @@ from pdmesh.errors import invalid
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1 import inference_pb2 as pb
 
-from ..limits import MAX_CONTAINERS, load_object
+from ..limits import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, load_object
 from ..request import (
     TOOL_MODES,
     Chat,
@@ -24,6 +24,7 @@ PromptMessage = pb.GenerateRequest | pb.TokenizeRequest
 
 
 def read_request(message: pb.GenerateRequest, tenant: str) -> Request:
+    _check_counts(message)
     prompts, field = read_prompts(message)
     if message.echo and field == "messages":
         raise invalid("echo", "it can't be used with messages")
@@ -58,6 +59,20 @@ def read_request(message: pb.GenerateRequest, tenant: str) -> Request:
         priority=message.priority,
         tenant=tenant,
     )
+
+
+def _check_counts(message: pb.GenerateRequest) -> None:
+    """Holds a message to a JSON body's limits, before its lists are turned into Python's."""
+    _check_count("prompts", len(message.prompts), MAX_CONTAINERS)
+    _check_count("prompts", sum(len(each.token_ids) for each in message.prompts), MAX_VALUES)
+    _check_count("logit_bias", len(message.logit_bias), MAX_KEYS)
+    for field in ("token_ids", "stop", "stop_token_ids"):
+        _check_count(field, len(getattr(message, field)), MAX_VALUES)
+
+
+def _check_count(field: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise invalid(field, f"it has {count} entries, and a message may have at most {limit}")
 
 
 def read_prompts(message: PromptMessage) -> tuple[list[Prompt], str]:
@@ -107,8 +122,10 @@ def _optional_object(text: str, field: str) -> Json | None:
 
 
 def _chat(message: PromptMessage) -> Chat:
-    if len(message.messages) > MAX_CONTAINERS:
-        raise invalid("messages", f"at most {MAX_CONTAINERS} are allowed")
+    _check_count("messages", len(message.messages), MAX_CONTAINERS)
+    num_calls = sum(len(each.tool_calls) for each in message.messages)
+    _check_count("messages", len(message.messages) + num_calls, MAX_CONTAINERS)
+    _check_count("tools", len(message.tools), MAX_CONTAINERS)
     tools = _tools(message)
     options = _optional_object(message.chat_template_kwargs, "chat_template_kwargs") or {}
     return Chat([_template_message(each) for each in message.messages], tools, options)

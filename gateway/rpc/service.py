@@ -2,50 +2,83 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+
+import grpc
 
 from pdmesh.errors import Code, RequestError
 from pdmesh.rpc.auth import authorization_in
 from pdmesh.rpc.status import Context, abort
 from pdmesh.telemetry import tracing
 from pdmesh.v1 import inference_pb2 as pb
-from pdmesh.v1 import inference_pb2_grpc
 
 from .. import pipeline
-from ..admission import Admission
 from ..auth import GatewayAuth
+from ..intake import Intake
+from ..limits import MAX_BODY_BYTES, Data
+from ..preprocessor import Preprocessor
+from ..quotas import Reservation
 from ..served_model import ServedModel
 from ..telemetry.metrics import Metrics
-from .requests import read_prompts, read_request
+from . import jobs
 
 log = logging.getLogger(__name__)
 
+SERVICE = "pdmesh.v1.Inference"
+PROMPT_UPLOAD_S = 1.0
+"""gRPC doesn't say how much of a message has come. One that takes longer counts as the largest."""
 
-class InferenceService(inference_pb2_grpc.InferenceServicer):
+Method = Callable[[Context, Reservation], Awaitable[None]]
+
+
+class InferenceService:
     def __init__(
         self,
         model: ServedModel,
         auth: GatewayAuth,
         generate: pipeline.Generate,
-        admission: Admission,
+        intake: Intake,
         metrics: Metrics,
         client_timeout_s: float,
     ) -> None:
         self._model = model
         self._auth = auth
         self._generate = generate
-        self._admission = admission
+        self._intake = intake
         self._metrics = metrics
         self._client_timeout_s = client_timeout_s
 
-    @asynccontextmanager
-    async def _typed_errors(self, context: Context) -> AsyncIterator[None]:
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Each method reads its one message itself, as bytes, from what it takes for a stream.
+
+        With the generated stubs, gRPC would wait for a message for ever, before admission, and
+        then parse it on the event loop. Clients see no difference.
+        """
+        methods: dict[str, Method] = {
+            "Generate": self._generate_answers,
+            "Tokenize": partial(self._respond, jobs.tokenize),
+            "Detokenize": partial(self._respond, jobs.detokenize),
+        }
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            name: grpc.stream_stream_rpc_method_handler(partial(self._serve, method))
+            for name, method in methods.items()
+        }
+        handlers["ListModels"] = grpc.stream_unary_rpc_method_handler(self._list_models)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+
+    async def _serve(self, method: Method, _: object, context: Context) -> None:
         """Ends a failed call with a typed error. gRPC would send an exception's own text."""
         try:
-            yield
+            tenant = self._auth.check_client(authorization_in(context.invocation_metadata()))
+            with self._intake.admission.reserving(tenant) as reservation:
+                await method(context, reservation)
         except RequestError as error:
             self._metrics.count_error(error)
+            # gRPC keeps the error in a reference cycle, and its frames may have the message.
+            traceback.clear_frames(error.__traceback__)
             await abort(context, error)
         except Exception:
             if not context.done():
@@ -53,50 +86,59 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             reason = "the gateway failed; its log has the cause"
             await abort(context, RequestError(Code.INTERNAL, reason))
 
-    async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        metadata = context.invocation_metadata()
-        async with self._typed_errors(context):
-            tenant = self._auth.check_client(authorization_in(metadata))
-            self._admission.check()
-            with tracing.rpc_server_span("pdmesh.v1.Inference/Generate", metadata) as span:
-                request = read_request(message, tenant)
+    async def _receive(self, context: Context, reservation: Reservation) -> bytearray:
+        reading = asyncio.ensure_future(context.read())
+        try:
+            if not (await asyncio.wait([reading], timeout=PROMPT_UPLOAD_S))[0]:
+                reservation.hold_body(MAX_BODY_BYTES, MAX_BODY_BYTES)
+                await asyncio.wait([reading], timeout=self._client_timeout_s - PROMPT_UPLOAD_S)
+            if not reading.done():
+                reason = "the client was too slow to send its request (client_timeout_s)"
+                raise RequestError(Code.ABORTED, reason)
+        finally:
+            reading.cancel()
+        message = reading.result()
+        if not isinstance(message, bytes):
+            raise RequestError(Code.INVALID, "the call has no message")
+        reservation.hold_body(len(message), len(message))
+        return bytearray(message)
+
+    async def _generate_answers(self, context: Context, reservation: Reservation) -> None:
+        with tracing.rpc_server_span(f"{SERVICE}/Generate", context.invocation_metadata()) as span:
+            data = await self._receive(context, reservation)
+            with self._intake.admission.admitted(reservation):
+                prepare = partial(jobs.prepare, reservation.tenant)
+                prepared = await self._intake.read(prepare, data, reservation)
                 is_first = True
-                async with aclosing(self._generate(request, span, None)) as outputs:
+                async with aclosing(self._generate(prepared, reservation, span, None)) as outputs:
                     async for output in outputs:
                         if is_first:
                             is_first = False
-                            output.request_id = request.id
+                            output.request_id = prepared.request.id
                             output.trace_id = tracing.trace_id(span)
-                        await self._write(context, output)
+                        await self._write(context, output.SerializeToString())
 
-    async def _write(self, context: Context, output: pb.GenerateResponse) -> None:
+    async def _write(self, context: Context, message: bytes) -> None:
         try:
             async with asyncio.timeout(self._client_timeout_s):
-                await context.write(output)
+                await context.write(message)
         except TimeoutError:
             reason = "the client stopped reading (client_timeout_s)"
             raise RequestError(Code.ABORTED, reason) from None
 
-    async def ListModels(
-        self, request: pb.ListModelsRequest, context: Context
-    ) -> pb.ListModelsResponse:
+    async def _list_models(self, _: object, context: Context) -> bytes:
         model = pb.Model(id=self._model.name, context_length=self._model.context_length())
-        return pb.ListModelsResponse(models=[model])
+        return pb.ListModelsResponse(models=[model]).SerializeToString()
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._typed_errors(context):
-            with self._admission.admitted():
-                self._model.check_name(request.model)
-                (prompt,), field = read_prompts(request)
-                add_special_tokens = not request.no_special_tokens
-                token_ids = await self._model.tokenize(prompt, field, add_special_tokens)
-        return pb.TokenizeResponse(token_ids=token_ids)
-
-    async def Detokenize(
-        self, request: pb.DetokenizeRequest, context: Context
-    ) -> pb.DetokenizeResponse:
-        async with self._typed_errors(context):
-            with self._admission.admitted():
-                self._model.check_name(request.model)
-                text = await self._model.detokenize(list(request.token_ids), "token_ids")
-        return pb.DetokenizeResponse(text=text)
+    async def _respond(
+        self,
+        respond: Callable[[Data, Preprocessor], bytes],
+        context: Context,
+        reservation: Reservation,
+    ) -> None:
+        """Work such as tokenizing is admitted like one answer."""
+        data = await self._receive(context, reservation)
+        with self._intake.admission.admitted(reservation):
+            response = await self._intake.read(respond, data, reservation)
+            reservation.hold_reply(len(response))
+        await self._write(context, response)

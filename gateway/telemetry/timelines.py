@@ -13,7 +13,7 @@ from pdmesh.telemetry import tracing
 from pdmesh.v1.decode_pb2 import Stage
 from pdmesh.v1.sampling_pb2 import FinishReason
 
-from ..request import Json, Request
+from ..request import Json, Request, reason_name
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -26,20 +26,18 @@ WORKER_STAGES = ("queue", "prefill_queue", "prefill")
 """With `tokenize` before them and `other` for the rest, these add up to the TTFT."""
 
 
-def reason_name(reason: FinishReason.ValueType) -> str:
-    return FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
-
-
 class Timeline:
     """One answer's timeline. Its times are in seconds since the gateway admitted the request."""
 
-    def __init__(self, metrics: Metrics, request_id: str, index: int, trace_id: str) -> None:
+    def __init__(
+        self, metrics: Metrics, request_id: str, index: int, trace_id: str, age_s: float = 0.0
+    ) -> None:
         self._metrics = metrics
         self._request_id = request_id
         self._index = index
         self._trace_id = trace_id
-        self._created = time.time()
-        self._began = time.monotonic()
+        self._created = time.time() - age_s
+        self._began = time.monotonic() - age_s
         self._stages: list[Stage] = []
         self._decode_stage: Stage | None = None
         """The current attempt's stage, from its first token on."""
@@ -174,11 +172,14 @@ class Timelines:
         self.recent: deque[Timeline] = deque(maxlen=REMEMBERED_ANSWERS)
 
     @contextmanager
-    def recording(self, request: Request, span: Span) -> Iterator[list[Timeline]]:
+    def recording(
+        self, request: Request, span: Span, admitted_at: float
+    ) -> Iterator[list[Timeline]]:
         """Yields a timeline for each choice. Those that haven't finished end as the block does."""
         trace_id = tracing.trace_id(span)
+        age_s = time.monotonic() - admitted_at
         timelines = [
-            Timeline(self._metrics, request.id, index, trace_id)
+            Timeline(self._metrics, request.id, index, trace_id, age_s)
             for index in range(request.num_choices)
         ]
         self.recent.extendleft(timelines)

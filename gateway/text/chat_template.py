@@ -1,27 +1,29 @@
 """Renders a chat with the model's Jinja template, in a sandbox and without transformers."""
 
-import json
+import functools
 import re
-from datetime import datetime
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
 
 import jinja2
 import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pdmesh.checkpoint import vocabulary
-from pdmesh.errors import StartupError, invalid
+from pdmesh.errors import RequestError, StartupError, invalid
 
-from ..limits import MAX_QUOTED_CHARACTERS
+from ..limits import MAX_QUOTED_CHARACTERS, MAX_TEXT_CHARACTERS
 from ..request import Chat
 from . import tool_calls
+from .sandbox import Sandbox, render_within_limits
+
+MAX_ERROR_CHARACTERS = 500
 
 
 class ChatTemplate:
     """A model may have no template. Then every chat is refused, and prompts still work."""
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._special_tokens = vocabulary.special_tokens(folder)
         self._template: jinja2.Template | None = None
         variables: set[str] = set()
@@ -31,7 +33,11 @@ class ChatTemplate:
         """The variables that a request may set through `chat_template_kwargs`."""
         self._knows_tools = "tools" in variables and tool_calls.CALL_START in source
 
-    def render(self, chat: Chat) -> str:
+    def __reduce__(self) -> tuple[Callable[[Path], "ChatTemplate"], tuple[Path]]:
+        """A job carries only the folder, and the process that runs it has its own template."""
+        return load_chat_template, (self._folder,)
+
+    def render(self, chat: Chat, max_characters: int = MAX_TEXT_CHARACTERS) -> str:
         if self._template is None:
             raise invalid("messages", "this model has no chat template; send a prompt instead")
         if unknown := chat.template_options.keys() - self._options:
@@ -50,9 +56,17 @@ class ChatTemplate:
             **self._special_tokens,
         }
         try:
-            return self._template.render(variables)
+            return render_within_limits(self._template, variables, max_characters)
+        except RequestError:
+            raise
         except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
-            raise invalid("messages", f"the chat template refused them: {error}") from None
+            reason = str(error)[:MAX_ERROR_CHARACTERS]
+            raise invalid("messages", f"the chat template refused them: {reason}") from None
+
+
+@functools.cache
+def load_chat_template(folder: Path) -> ChatTemplate:
+    return ChatTemplate(folder)
 
 
 def _read_source(folder: Path) -> str:
@@ -67,13 +81,7 @@ def _read_source(folder: Path) -> str:
 
 def _compile(source: str, folder: Path) -> tuple[jinja2.Template, set[str]]:
     """Returns the template, and the names of the variables that it reads."""
-    # These are the settings and helpers that published templates are written against.
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = _strftime_now
-    environment.filters["tojson"] = _to_json
+    environment = Sandbox()
     # A `generation` block only marks text for training, so it becomes a plain `with` block.
     source = re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", source)
     try:
@@ -81,16 +89,3 @@ def _compile(source: str, folder: Path) -> tuple[jinja2.Template, set[str]]:
         return environment.from_string(source), variables
     except jinja2.TemplateError as error:
         raise StartupError(f"can't read the chat template in {folder}: {error}") from None
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(form: str) -> str:
-    return datetime.now().strftime(form)
-
-
-def _to_json(value: object, **options: Any) -> str:
-    options.setdefault("ensure_ascii", False)
-    return json.dumps(value, **options)

@@ -37,6 +37,10 @@ class OutputParser:
         self._part = starts.get(thinking, self._after_reasoning)
         self._held = ""
         """Text whose part is not certain yet."""
+        self._unread: list[str] = []
+        """Text after `_held` that settles nothing, and is set aside so that it is read once."""
+        self._latest = ""
+        """The answer's last few characters, in which a CALL_END may have begun."""
         self._follows_marker = thinking is Thinking.BEGUN
         self._before_call = ""
         """The marker and the space before it, which become content if no valid call follows."""
@@ -49,13 +53,25 @@ class OutputParser:
 
     def push(self, text: str, is_last: bool, output: GenerateResponse) -> None:
         """Adds to `output` whatever is now certain."""
-        self._held += text
+        self._unread.append(text)
+        recent = self._latest + text
+        self._latest = recent[1 - len(CALL_END) :]
+        if not (is_last or self._may_settle(text, recent)):
+            return
+        self._held += "".join(self._unread)
+        self._unread.clear()
         while not self.is_complete:
             if self._follows_marker:
                 self._held = self._held.lstrip()
                 self._follows_marker = not self._held
             if not self._advance(is_last, output):
                 return
+
+    def _may_settle(self, text: str, recent: str) -> bool:
+        """A call and a run of white space are the two things that are held at any length."""
+        if self._part is _Part.CALL:
+            return not self._tools.is_forced and CALL_END in recent
+        return bool(text.strip()) or not self._held[-1:].isspace()
 
     def _advance(self, is_last: bool, output: GenerateResponse) -> bool:
         """Reads the held text as the current part. Returns whether another part has begun."""

@@ -27,7 +27,9 @@ class OutputProcessor:
         tokenizer: Tokenizer,
         thinking: Thinking,
         stream_interval: int,
+        echo: bytes = b"",
     ) -> None:
+        """`echo` is a serialized output, which the first one starts from."""
         self.index = index
         self.prompt = prompt
         self.stream_interval = stream_interval
@@ -39,26 +41,21 @@ class OutputProcessor:
         is_plain_text = thinking is Thinking.OFF and not tools.callable
         self._parser = None if is_plain_text else OutputParser(thinking, tools)
         self._num_tokens = 0
+        self._echo = echo
         self._output = GenerateResponse(index=index)
         """The next output, which gathers tokens until it is due."""
-        if request.echo:
-            self._echo_prompt(tokenizer)
-
-    def _echo_prompt(self, tokenizer: Tokenizer) -> None:
-        """The prompt's other tokens follow in `push`, since a worker supplies their logprobs."""
-        original = self._request.prompts[self.index // self._request.n]
-        if isinstance(original, str):
-            self._output.text = original
-        else:
-            self._output.text = tokenizer.decode(self.prompt, skip_special=False)
-        self._output.prompt.add(id=self.prompt[0])
+        # A message keeps every value that a field has had, so its texts are set only once.
+        self._texts: list[str] = []
+        self._reasonings: list[str] = []
 
     def push(self, reply: DecodeGenerateResponse) -> GenerateResponse | None:
         """Returns an output for the first token, the last, and every `stream_interval` between."""
         output = self._output
         token = reply.token
-        if self._request.echo and not self._num_tokens:
-            output.prompt.extend(token.prompt or [Token(id=id_) for id_ in self.prompt[1:]])
+        if self._echo and not self._num_tokens:
+            output.MergeFromString(self._echo)
+            self._texts.append(output.text)
+            output.prompt.extend(token.prompt)
             token.ClearField("prompt")
         if self._request.max_tokens == 0:
             reason = FINISH_REASON_LENGTH  # The token was sampled only to have the prompt scored.
@@ -66,6 +63,11 @@ class OutputProcessor:
             reason = self._add_token(token, reply.finish_reason)
         if not reason and (self._num_tokens - 1) % self.stream_interval:
             return None
+        output.text = "".join(self._texts)
+        self._texts.clear()
+        if self._reasonings:
+            output.reasoning = "".join(self._reasonings)
+            self._reasonings.clear()
         output.fake = reply.fake
         output.finish_reason = reason
         if reason or self._request.wants_running_usage:
@@ -89,9 +91,13 @@ class OutputProcessor:
             reason = FINISH_REASON_STOP
         parser = self._parser
         if parser is None:
-            output.text += text
+            self._texts.append(text)
             return reason
-        parser.push(text, bool(reason), output)
+        parts = GenerateResponse()
+        parser.push(text, bool(reason), parts)
+        self._texts.append(parts.text)
+        self._reasonings.append(parts.reasoning)
+        output.tool_calls.extend(parts.tool_calls)
         if parser.is_complete or (parser.num_calls and reason == FINISH_REASON_STOP):
             return FINISH_REASON_TOOL_CALLS
         return reason

@@ -1,8 +1,10 @@
 """The model's tokenizer, without transformers, which would load torch."""
 
+import functools
 import os
+import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -12,6 +14,14 @@ from pdmesh.checkpoint.fingerprint import tokenizer_digest
 from pdmesh.errors import StartupError
 
 SENTENCEPIECE_SPACE = "\u2581"
+MAX_CACHED_TOKENS = 1 << 14
+PIECE_CHARACTERS = 1 << 14
+MAX_TOKENS_PER_CUT = 32
+"""Cutting a text in two adds a few tokens, where a word is split. It never adds this many."""
+MAX_SAMPLES = 128
+SAMPLE_CHARACTERS = 64
+MIN_SAMPLE_SPACING = 1024
+ESTIMATE_MARGIN = 1.25
 
 
 def _bytes_by_character() -> dict[str, int]:
@@ -27,6 +37,7 @@ _BYTE_OF = _bytes_by_character()
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers need the cores.
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -44,11 +55,41 @@ class Tokenizer:
         self._added_tokens = self._tokenizer.get_added_tokens_decoder()
         self._is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self._single_token_texts: dict[int, str] = {}
+        self.token_bytes = functools.lru_cache(MAX_CACHED_TOKENS)(self._token_bytes)
+        self.token_text = functools.lru_cache(MAX_CACHED_TOKENS)(self._token_text)
+
+    def __reduce__(self) -> tuple[Callable[[Path], "Tokenizer"], tuple[Path]]:
+        """A job carries only the folder, and the process that runs it has its own tokenizer."""
+        return load_tokenizer, (self._folder,)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike the library's `encode`, its batch form releases the GIL.
         batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Counts a text's tokens piece by piece, and stops once it has clearly more than these.
+
+        A text that seems to fit is not counted, since it is about to be tokenized whole.
+        """
+        if len(text) <= PIECE_CHARACTERS or len(text.encode()) <= max_tokens:
+            return False
+        if self._estimate_tokens(text) <= ESTIMATE_MARGIN * max_tokens:
+            return False
+        num_tokens = 0
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            piece = text[start : start + PIECE_CHARACTERS]
+            num_tokens += len(self.encode(piece, add_special_tokens=False)) - MAX_TOKENS_PER_CUT
+            if num_tokens > max_tokens:
+                return True
+        return False
+
+    def _estimate_tokens(self, text: str) -> float:
+        """The samples are at random places, so that no text can be made to hide its tokens."""
+        spacing = max(MIN_SAMPLE_SPACING, len(text) // MAX_SAMPLES)
+        starts = [at + random.randrange(spacing) for at in range(0, len(text), spacing)]
+        sample = "".join(text[start : start + SAMPLE_CHARACTERS] for start in starts)
+        return len(self.encode(sample, add_special_tokens=False)) * len(text) / len(sample)
 
     def decode(self, token_ids: Sequence[int], skip_special: bool = True) -> str:
         """Streams decode one token at a time, so the text of a single token is remembered."""
@@ -62,7 +103,10 @@ class Tokenizer:
                 self._single_token_texts[token_id] = text
         return text
 
-    def token_bytes(self, token_id: int) -> bytes:
+    def _token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _token_bytes(self, token_id: int) -> bytes:
         """Returns the bytes that one token stands for, which may be part of a character."""
         spelling: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._added_tokens:
@@ -72,3 +116,8 @@ class Tokenizer:
         if byte_fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(byte_fallback[1])
         return spelling.replace(SENTENCEPIECE_SPACE, " ").encode()
+
+
+@functools.cache
+def load_tokenizer(folder: Path) -> Tokenizer:
+    return Tokenizer(folder)

@@ -21,6 +21,7 @@ INSTRUCTIONS = (
 )  # fmt: skip
 JSON_OF_PYTHON_LITERAL = {"True": "true", "False": "false", "None": "null"}
 CALL_ID_DIGITS = 24
+TEXT_SCHEMA = {"type": "string"}
 
 
 def for_template(tools: Sequence[Tool]) -> list[Json]:
@@ -80,11 +81,25 @@ def read_call(text: str, tools: Sequence[Tool]) -> ToolCall | None:
     return ToolCall(id=call_id, name=name, arguments=_dump(arguments))
 
 
+def for_reading_calls(tool: Tool) -> Tool:
+    """Returns the tool with only as much of its schema as `read_call` looks at."""
+    properties = (tool.parameters or {}).get("properties")
+    if not isinstance(properties, dict):
+        return Tool(tool.name)
+    text_keys = [key for key, schema in properties.items() if _may_be_text(schema)]
+    return Tool(tool.name, None, {"properties": dict.fromkeys(text_keys, TEXT_SCHEMA)})
+
+
 def _tagged_arguments(text: str, tool: Tool) -> Json:
     """A value is written bare, so only the schema says whether 12 is a number or a string."""
     properties = (tool.parameters or {}).get("properties")
     arguments = {}
-    for key, value in re.findall(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", text, re.DOTALL):
+    # A regular expression would search to the end again from each tag that is never closed.
+    for element in text.split("</parameter>")[:-1]:
+        key, is_tagged, value = element.partition("<parameter=")[2].partition(">")
+        if not is_tagged:
+            continue
+        value = value.removeprefix("\n").removesuffix("\n")
         schema = properties.get(key) if isinstance(properties, dict) else None
         if _may_be_text(schema):
             arguments[key] = value

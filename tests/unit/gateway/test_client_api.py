@@ -4,9 +4,11 @@ import httpx2
 import pytest
 from pdmesh.gateway.admission import Admission
 from pdmesh.gateway.auth import GatewayAuth
-from pdmesh.gateway.http.client_api import ClientApi, ReplyWriter
+from pdmesh.gateway.http.client_api import ClientApi
 from pdmesh.gateway.http.endpoints import Endpoints
+from pdmesh.gateway.http.reply_writer import ReplyWriter
 from pdmesh.gateway.http.routes import http_app
+from pdmesh.gateway.intake import Intake
 from pdmesh.gateway.openai.routes import OpenAiApi
 from pdmesh.gateway.request import Request
 from pdmesh.gateway.served_model import ServedModel
@@ -24,8 +26,8 @@ KEY = {"x-key": "k"}
 class PlainWriter(ReplyWriter):
     is_streamed = True
 
-    def __init__(self, data):
-        self.request = Request("plain-1", None, [data.decode()], SamplingParams())
+    def __init__(self, data, preprocessor):
+        self.request = Request("plain-1", None, ["a"], SamplingParams(), cache_salt=data.decode())
 
     def whole(self, outputs):
         raise NotImplementedError
@@ -56,8 +58,10 @@ class PlainApi(ClientApi):
         return f"trouble {failure.status}".encode()
 
 
-async def echo_words(request, span, backlog):
-    for word in request.prompts[0].split():
+async def echo_words(prepared, reservation, span, backlog):
+    """Answers with the words of the salt, and says the tenant in place of `who`."""
+    request = prepared.request
+    for word in request.cache_salt.replace("who", request.tenant).split():
         if word == "fail":
             raise RequestError(Code.UNAVAILABLE, "no worker is left")
         yield GenerateResponse(text=word)
@@ -68,14 +72,17 @@ async def client(model):
     settings = GatewaySettings(model=str(model), api_key="k")
     served = ServedModel(settings, model)
     metrics = Metrics()
-    endpoints = Endpoints(GatewayAuth(settings), Admission(served.router, 1), echo_words, metrics)
+    intake = Intake(served, Admission(served.router, 1))
+    endpoints = Endpoints(GatewayAuth(settings), intake, echo_words, metrics)
     apis = [api(served, endpoints) for api in (OpenAiApi, PlainApi)]
     transport = httpx2.ASGITransport(http_app(apis, [], metrics))
     async with httpx2.AsyncClient(transport=transport, base_url="http://gateway") as client:
         yield client
 
 
-@pytest.mark.parametrize(("prompt", "events"), [("a b", "<a><b>end"), ("a fail", "<a>trouble 503")])
+@pytest.mark.parametrize(
+    ("prompt", "events"), [("a who", "<a><0>end"), ("a fail", "<a>trouble 503")]
+)
 async def test_a_second_api_streams_in_its_own_events(client, prompt, events):
     response = await client.post("/plain", content=prompt, headers=KEY)
     assert (response.status_code, response.text) == (200, events)

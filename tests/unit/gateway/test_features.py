@@ -67,6 +67,7 @@ class Mesh:
     def __init__(self, folder):
         settings = GatewaySettings(model="m")
         model = ServedModel(settings, folder)
+        self.model = model
         self.router = model.router
         self.admission = Admission(self.router, 9)
         self.pipeline = ServingPipeline(settings, model, self.admission, Timelines(Metrics()))
@@ -91,8 +92,12 @@ class Mesh:
         self.router.on_worker(info["id"], remote)
         return remote
 
-    def outputs(self, request):
-        return self.pipeline.generate(request, INVALID_SPAN, None)
+    async def outputs(self, request):
+        admission = self.admission
+        with admission.reserving(request.tenant) as reservation, admission.admitted(reservation):
+            prepared = self.model.preprocessor().prepare(request)
+            async for output in self.pipeline.generate(prepared, reservation, INVALID_SPAN, None):
+                yield output
 
     async def answer(self, request):
         return [output.token.id async for output in self.outputs(request)]

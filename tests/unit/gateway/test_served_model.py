@@ -12,16 +12,17 @@ from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError
 
 
-async def test_a_model_that_has_no_family_here_is_tokenized_within_its_vocabulary(model, tmp_path):
+def test_a_model_that_has_no_family_here_is_tokenized_within_its_vocabulary(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     config = {"architectures": ["GPT2LMHeadModel"], "vocab_size": 320, "n_positions": 1024}
     (folder / "config.json").write_text(json.dumps(config))
     served = ServedModel(GatewaySettings(model=str(folder)), folder)
-    token_ids = await served.tokenize("the fox", "prompt")
-    assert await served.detokenize(token_ids, "tokens") == "the fox"
+    preprocessor = served.preprocessor()
+    token_ids = preprocessor.tokenize("the fox", "prompt", add_special_tokens=True)
+    assert preprocessor.detokenize(token_ids, "tokens") == "the fox"
     assert served.max_context_length == 1024
     with pytest.raises(RequestError, match="token 320 is outside the vocabulary of 320"):
-        await served.tokenize([320], "prompt")
+        preprocessor.detokenize([320], "tokens")
 
 
 def test_the_gateway_imports_no_model_family():

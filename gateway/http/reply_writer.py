@@ -1,0 +1,66 @@
+"""How a client API writes its replies, and the jobs that read its bodies and call its writer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import orjson
+
+from pdmesh.v1.inference_pb2 import GenerateResponse
+
+from ..limits import Data
+from ..preprocessor import PreparedRequest, Preprocessor
+from ..request import Json, Request
+
+WHOLE_REPLY_INTERVAL = 64
+"""A reply that isn't streamed takes its tokens this many at a time, which costs far less."""
+
+
+class ReplyWriter(ABC):
+    """Writes the reply to one request, either whole or as server-sent events.
+
+    Jobs carry it between processes, so it must be picklable, and keep nothing large but `request`.
+    """
+
+    request: Request
+    is_streamed: bool
+
+    @abstractmethod
+    def whole(self, outputs: Sequence[GenerateResponse]) -> Json:
+        """Returns the body of a reply that isn't streamed."""
+
+    @abstractmethod
+    def events(self, output: GenerateResponse) -> bytes:
+        """Returns the events for the next output of a stream."""
+
+    @abstractmethod
+    def closing_events(self) -> bytes:
+        """Returns the events that end a stream that has succeeded."""
+
+
+ParseBody = Callable[[Data, Preprocessor], ReplyWriter]
+Respond = Callable[[Data, Preprocessor], Json]
+
+
+def prepare(
+    parse: ParseBody, tenant: str, data: Data, preprocessor: Preprocessor
+) -> tuple[ReplyWriter, PreparedRequest]:
+    writer = parse(data, preprocessor)
+    interval = writer.request.stream_interval if writer.is_streamed else WHOLE_REPLY_INTERVAL
+    request = replace(writer.request, tenant=tenant, stream_interval=interval)
+    prepared = preprocessor.prepare(request)
+    writer.request = prepared.request
+    return writer, prepared
+
+
+def write_response(respond: Respond, data: Data, preprocessor: Preprocessor) -> bytes:
+    return orjson.dumps(respond(data, preprocessor))
+
+
+def write_whole(writer: ReplyWriter, outputs: Sequence[bytes]) -> bytes:
+    return orjson.dumps(writer.whole(list(map(GenerateResponse.FromString, outputs))))
+
+
+def write_events(writer: ReplyWriter, output: bytes) -> tuple[ReplyWriter, bytes]:
+    """Returns the writer too, since the job may have changed a copy of it."""
+    return writer, writer.events(GenerateResponse.FromString(output))

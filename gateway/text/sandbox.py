@@ -1,0 +1,96 @@
+"""The Jinja environment of chat templates, which bounds their steps and the text they write.
+
+Some templates look through all the messages for each message, and indented JSON can be a hundred
+times as long as the client's, so a chat's size says too little of its cost.
+"""
+
+import json
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pdmesh.errors import invalid
+
+from ..jobs import report_size
+from ..limits import MAX_TEMPLATE_STEPS
+
+SIZE_PER_STEP = 4
+"""A step costs a job about as much as this many bytes of a body do."""
+JSON_CHARACTERS_PER_STEP = 16
+
+_num_steps: ContextVar[int] = ContextVar("num_steps", default=0)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Each lookup and each call is a step."""
+
+    def __init__(self) -> None:
+        # These are the settings and helpers that published templates are written against.
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = _strftime_now
+        self.filters["tojson"] = _to_json
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_steps(1)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_steps(1)
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _count_steps(1)
+        return super().call(context, function, *args, **kwargs)
+
+
+def render_within_limits(
+    template: jinja2.Template, variables: Mapping[str, object], max_characters: int
+) -> str:
+    _num_steps.set(0)
+    parts = []
+    num_characters = 0
+    for part in template.generate(variables):
+        num_characters += len(part)
+        if num_characters > max_characters:
+            reason = f"their text is over {max_characters} characters, the limit for this context"
+            raise invalid("messages", reason)
+        report_size(num_characters)
+        parts.append(part)
+    return "".join(parts)
+
+
+def _count_steps(count: int) -> None:
+    num_steps = _num_steps.get() + count
+    _num_steps.set(num_steps)
+    if num_steps > MAX_TEMPLATE_STEPS:
+        reason = f"the chat template takes over {MAX_TEMPLATE_STEPS} steps to render them"
+        raise invalid("messages", reason)
+    report_size(num_steps * SIZE_PER_STEP)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    options.setdefault("ensure_ascii", False)
+    encoder = json.JSONEncoder(**options)
+    # Indented JSON is counted as it is written. Any other is about as long as the client's.
+    is_indented = encoder.indent is not None
+    parts = []
+    for part in encoder.iterencode(value) if is_indented else [encoder.encode(value)]:
+        _count_steps(1 + len(part) // JSON_CHARACTERS_PER_STEP)
+        parts.append(part)
+    return "".join(parts)
