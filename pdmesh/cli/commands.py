@@ -15,7 +15,7 @@ from pdmesh.launch import interpreter
 from pdmesh.launch.child import command
 from pdmesh.runtime.signals import raise_on_sigint, sigint_blocked
 
-INTERRUPTIBLE = ("bench", "eval", "chat", "status")
+INTERRUPTIBLE = ("bench", "eval", "chat", "status", "doctor")
 """These commands act on a KeyboardInterrupt. Ctrl-C ends any other, unless it runs a mesh."""
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
