@@ -85,9 +85,9 @@ class ServingPipeline:
         if backlog is None or request.num_choices > 1:
             backlog = Backlog()  # One choice can't tell when the next of several will come.
         interval = request.stream_interval or self._settings.stream_interval
+        reservation.hold_answers(request.num_choices, self._num_bytes(prepared, interval))
         with self._timelines.recording(request, span, reservation.admitted_at) as timelines:
             self._check_context(request, prompts)
-            reservation.hold_answers(request.num_choices, self._num_bytes(prepared, interval))
             thinking = self._thinking(request, prompts[0])
             grammar = ""
             if is_constrained(request):
@@ -117,7 +117,8 @@ class ServingPipeline:
         """Returns about the most memory that the request holds while its answers run."""
         request = prepared.request
         num_prompt_tokens = request.n * sum(map(len, prepared.prompts))
-        tokens_per_output = min(stream_interval, request.max_tokens or self._model.context_length())
+        context = self._model.context_length()
+        tokens_per_output = min(stream_interval, request.max_tokens or context, context)
         num_output_tokens = request.num_choices * tokens_per_output
         if request.echo:
             num_output_tokens += num_prompt_tokens

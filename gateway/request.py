@@ -61,11 +61,14 @@ class Tools:
         return self.mode == "required" or self.named is not None
 
 
+NO_TOOLS = Tools()
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Json]
     """These have the form that chat templates expect, which `template_message` gives."""
-    tools: Tools = Tools()
+    tools: Tools = NO_TOOLS
     template_options: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -137,7 +140,7 @@ class Request:
 
     @property
     def tools(self) -> Tools:
-        return self.chat.tools if self.chat else Tools()
+        return self.chat.tools if self.chat else NO_TOOLS
 
 
 def reason_name(reason: FinishReason.ValueType) -> str:

@@ -76,7 +76,7 @@ class ResponseFormat(StrictModel):
 
 
 class GenerateBody(Body):
-    """The fields that completions and chat share."""
+    """The fields that completions and chat share. Factories cost less than copied defaults."""
 
     id_prefix: ClassVar[str]
 
@@ -89,14 +89,14 @@ class GenerateBody(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[str, float] = {}
+    logit_bias: dict[str, float] = Field(default_factory=dict)
     seed: int | None = None
-    stop: Annotated[list[str], Field(fail_fast=True)] = []
-    response_format: ResponseFormat = ResponseFormat()
+    stop: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     stream_interval: int | None = None
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
     return_token_ids: bool = False
     cache_salt: str = ""
@@ -137,7 +137,7 @@ class GenerateBody(Body):
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             priority=self.priority,
-            json_schema=self.response_format.to_schema(),
+            json_schema=self.response_format.to_schema() if self.response_format else None,
             stream_interval=self.stream_interval,
             wants_running_usage=bool(self.stream and self.stream_options.continuous_usage_stats),
             **route_fields,
@@ -184,10 +184,10 @@ class ChatBody(GenerateBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Logprobs = 0
-    tools: ToolSpecs = []
+    tools: ToolSpecs = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = Field(default_factory=dict)
 
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
