@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from pdmesh.errors import RequestError
-
 from .background import BackgroundProcess
 from .fair_semaphore import FairSemaphore
 from .jobs import Job, Outgrown, Refusal, Result, attempt
@@ -54,7 +52,7 @@ class JobRunner:
         if isinstance(outcome, Outgrown):
             return await self.run(job, tenant, outcome.size)
         if isinstance(outcome, Refusal):
-            raise RequestError(outcome.code, outcome.message, outcome.field)
+            raise outcome.to_error()
         return outcome
 
     def _in_background(self, job: Job[Result]) -> Result | Refusal:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pdmesh.errors import Code, RequestError
 
@@ -25,6 +25,13 @@ class Refusal:
     code: Code
     message: str
     field: str | None
+
+    @classmethod
+    def of(cls, error: RequestError) -> Self:
+        return cls(error.code, str(error), error.field)
+
+    def to_error(self) -> RequestError:
+        return RequestError(self.code, self.message, self.field)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ def attempt(job: Job[Result], max_size: float = math.inf) -> Result | Refusal | 
     try:
         return job()
     except RequestError as error:
-        return Refusal(error.code, str(error), error.field)
+        return Refusal.of(error)
     except _OutgrownError as error:
         return Outgrown(*error.args)
     finally:

@@ -19,6 +19,7 @@ from pdmesh.v1.inference_pb2 import GenerateResponse
 
 from ..auth import GatewayAuth
 from ..intake import Intake
+from ..jobs import Refusal
 from ..limits import MAX_REPLY_LOGPROBS
 from ..pipeline import Backlog, Generate, Outputs
 from ..quotas import Reservation
@@ -115,8 +116,11 @@ class Endpoints:
         prepare = partial(reply_writer.prepare, parse, reservation.tenant)
         try:
             with intake.admission.admitted(reservation):
-                writer, prepared = await intake.read(prepare, data, reservation)
-                sender.add_header(b"x-request-id", writer.request.id)
+                request_id, outcome = await intake.read(prepare, data, reservation)
+                sender.add_header(b"x-request-id", request_id)
+                if isinstance(outcome, Refusal):
+                    raise outcome.to_error()
+                writer, prepared = outcome
                 backlog = Backlog()
                 async with aclosing(
                     self._generate(prepared, reservation, span, backlog)

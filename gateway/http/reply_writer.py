@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import orjson
 
+from pdmesh.errors import RequestError
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
+from ..jobs import Refusal
 from ..limits import Data
 from ..preprocessor import PreparedRequest, Preprocessor
 from ..request import Json, Request
@@ -44,13 +46,17 @@ Respond = Callable[[Data, Preprocessor], Json]
 
 def prepare(
     parse: ParseBody, tenant: str, data: Data, preprocessor: Preprocessor
-) -> tuple[ReplyWriter, PreparedRequest]:
+) -> tuple[str, tuple[ReplyWriter, PreparedRequest] | Refusal]:
+    """Returns the request's id first, since a body that could be parsed has one even if refused."""
     writer = parse(data, preprocessor)
     interval = writer.request.stream_interval if writer.is_streamed else WHOLE_REPLY_INTERVAL
     request = replace(writer.request, tenant=tenant, stream_interval=interval)
-    prepared = preprocessor.prepare(request)
+    try:
+        prepared = preprocessor.prepare(request)
+    except RequestError as error:
+        return request.id, Refusal.of(error)
     writer.request = prepared.request
-    return writer, prepared
+    return request.id, (writer, prepared)
 
 
 def write_response(respond: Respond, data: Data, preprocessor: Preprocessor) -> bytes:
