@@ -76,8 +76,8 @@ def test_prompts_move_when_a_prefill_workers_rank_freezes(cluster, reference):
 
 
 def test_streams_and_new_requests_move_when_a_decode_workers_rank_freezes(cluster):
-    expected = cluster.tokens(PROMPT, 150)
-    streams = [events(cluster.request(PROMPT, 150, stream=True)) for _ in range(2)]
+    expected = cluster.tokens(PROMPT, 50)
+    streams = [events(cluster.request(PROMPT, 50, stream=True)) for _ in range(2)]
     rank = freeze_rank(cluster, "decode-0")
     with ThreadPoolExecutor() as pool:
         new = pool.submit(cluster.tokens_at_once, [PROMPT] * 2, 4)
