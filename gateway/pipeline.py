@@ -28,7 +28,7 @@ from .served_model import ServedModel
 from .streaming.failover import ContextTooShortError, FailoverStream
 from .telemetry import span_attributes
 from .telemetry.timelines import Timeline, Timelines
-from .text.grammar import grammar_of, is_constrained
+from .text.grammar import as_client_error, is_constrained
 from .text.output_parser import THINK, Thinking
 from .text.output_processor import OutputProcessor
 from .unsupported import as_invalid_parameter
@@ -91,7 +91,7 @@ class ServingPipeline:
             thinking = self._thinking(request, prompts[0])
             grammar = ""
             if is_constrained(request):
-                grammar = await asyncio.to_thread(grammar_of, request, thinking, model.grammars)
+                grammar = await model.grammars.grammar_of(request, thinking)
             choices = []
             for index, timeline in enumerate(timelines):
                 prompt = prompts[index // request.n]
@@ -171,6 +171,8 @@ class ServingPipeline:
             raise self._too_long(request, len(processor.prompt), features) from None
         except UnsupportedError as error:
             raise as_invalid_parameter(error, request) from None
+        except RequestError as error:
+            raise as_client_error(error, request) from None
         assert output is not None
         backlog.has_next = False
         timeline.on_finish(output.finish_reason)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pdmesh.checkpoint.limits import read_limits
 from pdmesh.config.settings import GatewaySettings
-from pdmesh.sampling.grammars import Grammars
 
 from .preprocessor import Preprocessor
 from .routing.router import Router
 from .text.chat_template import load_chat_template
+from .text.grammar import GrammarChecker
 from .text.tokenizer import load_tokenizer
 
 
@@ -24,7 +24,7 @@ class ServedModel:
         """The checkpoint's own limit. Requests are held to `context_length`."""
         self.tokenizer = load_tokenizer(folder)
         self.chat_template = load_chat_template(folder)
-        self.grammars = Grammars(folder, limits.vocab_size)
+        self.grammars = GrammarChecker(folder, limits.vocab_size, self.tokenizer)
         self.router = Router(settings, self.tokenizer.digest)
 
     def context_length(self) -> int:

@@ -50,3 +50,17 @@ class RequestError(Exception):
 
 def invalid(field: str, message: str) -> RequestError:
     return RequestError(Code.INVALID, f"{field}: {message}", field)
+
+
+GRAMMAR_FIELD = "grammar"
+"""Marks a worker's error in sampling, which no other worker would mend. Clients never see it."""
+
+
+def non_finite_logits() -> RequestError:
+    """The error that a worker sends when the model's output for one request is not a number.
+
+    Every release of the gateway takes INTERNAL for a lost worker, and every release of the decode
+    worker takes a prefill worker's error for a failed handoff unless it has GRAMMAR_FIELD.
+    """
+    message = "the model computed NaN or infinite logits for this request"
+    return RequestError(Code.ABORTED, message, GRAMMAR_FIELD)

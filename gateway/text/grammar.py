@@ -1,18 +1,23 @@
-"""Writes the one grammar that a request's schema and tools amount to."""
+"""Writes the one grammar that a request's schema and tools amount to, and checks it."""
 
+import hashlib
 import json
+from collections import OrderedDict
+from pathlib import Path
 
-from pdmesh.errors import invalid
-from pdmesh.sampling.grammars import GrammarError, Grammars
+from pdmesh.errors import GRAMMAR_FIELD, Code, RequestError, invalid
+from pdmesh.sampling.grammars import GATEWAY_POLICY, Grammars
 from pdmesh.sampling.params import MAX_GRAMMAR_CHARACTERS
 
 from ..request import Json, Request, Tool, Tools
 from .output_parser import END_THINK, THINK, Thinking
+from .tokenizer import Tokenizer
 from .tool_calls import CALL_END, CALL_START
 
 # With free white space, a weak model can fill its answer with nothing else.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+MAX_REMEMBERED_GRAMMARS = 4096
 
 
 def is_constrained(request: Request) -> bool:
@@ -27,26 +32,51 @@ def grammar_field(request: Request) -> str:
     return "tools" if is_from_tools else request.schema_field
 
 
-def grammar_of(request: Request, thinking: Thinking, grammars: Grammars) -> str:
-    """Returns a grammar in Lark syntax. It blocks while compiling, which checks the grammar."""
-    tools = request.tools
+def as_client_error(error: RequestError, request: Request) -> RequestError:
+    """Rewords an error that has GRAMMAR_FIELD, which is no field of any client's API."""
+    if error.field != GRAMMAR_FIELD:
+        return error
+    if error.code is not Code.INVALID:  # It is `non_finite_logits`.
+        return RequestError(Code.INTERNAL, str(error))
+    reason = str(error).removeprefix(f"{GRAMMAR_FIELD}: ")
+    return invalid(grammar_field(request), f"the schema can't be enforced: {reason}")
+
+
+class GrammarChecker:
+    def __init__(self, folder: Path, vocab_size: int, tokenizer: Tokenizer) -> None:
+        self._grammars = Grammars(folder, vocab_size, GATEWAY_POLICY)
+        self._tokenizer = tokenizer
+        self._accepted: OrderedDict[bytes, None] = OrderedDict()
+        """The digests of the grammars that have compiled, oldest first."""
+
+    async def grammar_of(self, request: Request, thinking: Thinking) -> str:
+        """Returns a grammar in Lark syntax that is known to compile within the limits."""
+        grammar = write_grammar(request, thinking, self._tokenizer)
+        digest = hashlib.sha256(grammar.encode()).digest()
+        if digest not in self._accepted:
+            try:
+                await self._grammars.prepare(grammar)
+            except RequestError as error:
+                raise as_client_error(error, request) from None
+            self._accepted[digest] = None
+            if len(self._accepted) > MAX_REMEMBERED_GRAMMARS:
+                self._accepted.popitem(last=False)
+        return grammar
+
+
+def write_grammar(request: Request, thinking: Thinking, tokenizer: Tokenizer) -> str:
     field = grammar_field(request)
     if request.ignore_eos:
         raise invalid("ignore_eos", f"it can't be used with {field}, which decides where text ends")
-    try:
-        grammar = _GrammarWriter(grammars).write(request.json_schema, tools, thinking)
-    except GrammarError as error:
-        raise invalid(field, str(error)) from None
+    grammar = _GrammarWriter(tokenizer).write(request.json_schema, request.tools, thinking)
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
         raise invalid(field, f"its schemas may have at most {MAX_GRAMMAR_CHARACTERS} characters")
-    if reason := grammars.prepare(grammar):
-        raise invalid(field, f"the schema can't be enforced: {reason}")
     return grammar
 
 
 class _GrammarWriter:
-    def __init__(self, grammars: Grammars) -> None:
-        self._grammars = grammars
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._rules = [r"TEXT: /(.|\n)*/", r"GAP: /\n{1,2}/"]
 
     def write(self, schema: Json | None, tools: Tools, thinking: Thinking) -> str:
@@ -75,13 +105,18 @@ class _GrammarWriter:
             return f"({self._marker(THINK)} {reasoning})?"
         return reasoning
 
+    def _special_token(self, marker: str) -> int | None:
+        """To llguidance, a marker that has a token of its own is special, whatever its flags."""
+        token_ids = self._tokenizer.encode(marker, add_special_tokens=False)
+        return token_ids[0] if len(token_ids) == 1 else None
+
     def _marker(self, text: str) -> str:
         """A grammar must name a special token by its id, and can spell any other marker."""
-        token = self._grammars.special_token(text)
+        token = self._special_token(text)
         return json.dumps(text) if token is None else f"<[{token}]>"
 
     def _text_until(self, marker: str) -> str:
-        if self._grammars.special_token(marker) is not None:
+        if self._special_token(marker) is not None:
             return f"TEXT {self._marker(marker)}"
         name = f"until_{len(self._rules)}"
         self._rules.append(f"{name}[lazy]: TEXT {self._marker(marker)}")

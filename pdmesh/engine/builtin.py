@@ -22,6 +22,7 @@ from pdmesh.kv.geometry import Geometry
 from pdmesh.models.families import fetch
 from pdmesh.models.spec import ModelSpec
 from pdmesh.runtime.core_sharing import CoreSharing
+from pdmesh.sampling.grammars import Grammars
 from pdmesh.tasks import together
 
 log = logging.getLogger(__name__)
@@ -58,12 +59,13 @@ class BuiltinEngine:
         sizes = await self._load_weights(folder, spec, geometries, context_length)
         config = self._context.transport_config
         transports = await self._ranks.open_kv_caches(sizes.limits.pool_pages, config)
-        replicas = [
-            BuiltinReplica(
-                index, settings, Scheduler(geometries[0], sizes.limits), executor, self._context
+        grammars = Grammars(folder, spec.config.vocab_size)
+        replicas = []
+        for index, executor in enumerate(self._ranks.executors()):
+            scheduler = Scheduler(geometries[0], sizes.limits)
+            replicas.append(
+                BuiltinReplica(index, settings, scheduler, executor, grammars, self._context)
             )
-            for index, executor in enumerate(self._ranks.executors())
-        ]
         self._share_cores(replicas[0].core)
         model = LoadedModel(
             fingerprint=model_fingerprint,

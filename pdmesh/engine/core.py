@@ -5,6 +5,7 @@ threads, so requests are admitted, received and streamed while a step runs.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -12,15 +13,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pdmesh.engine.interface import EngineCounters, Progress, RetractedError
+from pdmesh.engine.masks import PendingMasks
 from pdmesh.engine.request import RequestKind
 from pdmesh.engine.scheduler.costs import StepCosts
 from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.engine.scheduler.sequence import Sequence, SequenceState
 from pdmesh.engine.scheduler.speculation import Speculator
 from pdmesh.engine.scheduler.steps import ScheduledSequence, SchedulerOutput, SequenceOutput
-from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.errors import Code, RequestError, non_finite_logits
 from pdmesh.kv.spans import PageTable
+from pdmesh.sampling.grammars import Constraint
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
+
+log = logging.getLogger(__name__)
 
 
 class RequestHandle:
@@ -53,6 +58,7 @@ class RequestHandle:
 
     def add_first_token(self, token_id: int) -> FinishReason.ValueType:
         self.sequence.tokens.append(token_id)
+        self._core.ask_for_masks(self.sequence)
         return self.sequence.finish_reason
 
     def resume(self) -> None:
@@ -84,6 +90,8 @@ class EngineCore:
     has_work: asyncio.Event = field(default_factory=asyncio.Event)
     counters: EngineCounters = field(default_factory=EngineCounters)
     current_step: SchedulerOutput | None = None
+    masks: PendingMasks = field(default_factory=PendingMasks)
+    _break_even: float = 0.0
     _costs: StepCosts = field(default_factory=StepCosts)
     _step_ended: asyncio.Event = field(default_factory=asyncio.Event)
     _handles: dict[Sequence, RequestHandle] = field(default_factory=dict)
@@ -105,11 +113,19 @@ class EngineCore:
     # Requests.
 
     @asynccontextmanager
-    async def admit(self, sequence: Sequence) -> AsyncIterator[RequestHandle]:
+    async def admit(
+        self, sequence: Sequence, constraint: Constraint | None = None
+    ) -> AsyncIterator[RequestHandle]:
         """Waits for pages. Leaving the block, in any way, releases the sequence."""
+        first_masks = []
+        if constraint and sequence.kind is not RequestKind.RECEIVED:
+            # A prompt that waited for its mask in the queue would hold up those behind it.
+            first_masks = await constraint.masks(sequence.tokens[sequence.sampling.answer_start :])
         self.scheduler.submit(sequence)
         handle = RequestHandle(self, sequence)
         self._handles[sequence] = handle
+        if constraint:
+            self.masks.add(sequence, constraint, first_masks)
         try:
             self._admit_waiting()
             try:
@@ -121,6 +137,7 @@ class EngineCore:
             yield handle
         finally:
             del self._handles[sequence]
+            self.masks.remove(sequence)
             self.scheduler.release(sequence)
             self._admit_waiting()
 
@@ -130,7 +147,7 @@ class EngineCore:
 
     async def wait_until_running(self, sequence: Sequence) -> None:
         while self.current_step and sequence.state is not SequenceState.RELEASED:
-            if self.scheduler.is_in_step(sequence):
+            if self.scheduler.is_in_step(sequence) or sequence.awaits_mask:
                 return
             await self._step_ended.wait()
 
@@ -146,6 +163,14 @@ class EngineCore:
         self.scheduler.quarantine(sequence, pool, pages)
         read.add_done_callback(lift)
 
+    def ask_for_masks(self, sequence: Sequence) -> None:
+        """A sequence with a grammar sits out steps until it has the masks for its next one."""
+        if sequence not in self.masks or sequence.finish_reason:
+            return
+        if self.speculator:
+            self.speculator.prepare(sequence, self._break_even)
+        self.masks.ask(sequence, self.has_work.set, self._handles[sequence].updates.put_nowait)
+
     def _admit_waiting(self) -> None:
         for sequence in self.scheduler.admit():
             self.counters.prompt_tokens_cached += sequence.num_cached
@@ -158,10 +183,12 @@ class EngineCore:
     def begin_step(self) -> SchedulerOutput:
         decoding = self.decoding
         if self.speculator:
-            break_even = self._costs.break_even(len(decoding))
+            self._break_even = self._costs.break_even(len(decoding))
             for sequence in decoding:
-                self.speculator.prepare(sequence, break_even)
+                if sequence not in self.masks:  # Otherwise its draft tokens go with its masks.
+                    self.speculator.prepare(sequence, self._break_even)
         step = self.scheduler.schedule(self._paced_token_budget(decoding))
+        self.masks.attach(step)
         for sequence in self.scheduler.retracted:
             self._handles[sequence].updates.put_nowait(RetractedError())
             self.counters.requests_retracted += 1
@@ -176,7 +203,8 @@ class EngineCore:
         """
         for sequence in decoding:
             is_received = sequence.kind is RequestKind.RECEIVED
-            if is_received and sequence.num_computed == sequence.num_prompt_tokens:
+            is_second_token = is_received and sequence.num_computed == sequence.num_prompt_tokens
+            if is_second_token and not sequence.awaits_mask:
                 return 0
         if decoding or any(s.kind is RequestKind.RECEIVED for s in self.scheduler.admitted):
             decode_rows = sum(1 + len(sequence.draft_tokens) for sequence in decoding)
@@ -192,6 +220,7 @@ class EngineCore:
     ) -> None:
         ended_ns = time.time_ns()
         self.current_step = None
+        self.masks.last_step_s = duration_s
         self._step_ended.set()
         self._step_ended.clear()
         decode_rows = 0
@@ -200,15 +229,17 @@ class EngineCore:
         for scheduled, output in zip(step.scheduled_sequences, outputs, strict=True):
             sequence = scheduled.sequence
             span = scheduled.span
+            if output.is_non_finite:
+                self._discard(sequence)
             tokens = self._record_output(scheduled, output)
+            if tokens:
+                self.ask_for_masks(sequence)
             if span.is_prompt:
                 prompt_tokens += span.rows
             else:
                 decode_rows += span.rows
             has_released |= sequence.state is SequenceState.RELEASED
             if handle := self._handles.get(sequence):
-                if output.error:
-                    handle.updates.put_nowait(invalid("grammar", output.error))
                 progress = Progress(
                     span.start,
                     scheduled.end,
@@ -225,6 +256,14 @@ class EngineCore:
             self._costs.record(decode_rows, prompt_tokens, duration_s * self.speedup())
         if prompt_tokens or has_released:  # Nothing else makes room for a waiting request.
             self._admit_waiting()
+
+    def _discard(self, sequence: Sequence) -> None:
+        """Fails a sequence whose logits weren't finite. Its KV is likely to be no better."""
+        if sequence.state is not SequenceState.RELEASED:
+            error = non_finite_logits()
+            log.error("%s failed: %s", sequence.request_id, error)
+            self._handles[sequence].updates.put_nowait(error)
+        self.scheduler.discard(sequence)
 
     def _record_output(self, scheduled: ScheduledSequence, output: SequenceOutput) -> list[Token]:
         """Adds a step's output to its sequence, and returns the tokens up to any stop."""

@@ -21,6 +21,8 @@ async def run_step_loop(cores: list[EngineCore], run_steps: RunSteps) -> NoRetur
     for core in cores:
         core.has_work = has_work
     while True:
+        for core in cores:
+            await core.masks.wait_for_quick()
         steps = [core.begin_step() for core in cores]
         if any(step.scheduled_sequences for step in steps):
             await _run_overlapping(cores, steps, run_steps)

@@ -1,7 +1,7 @@
 """The built-in engine's `Replica`: an engine core and an executor behind the engine interface."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
@@ -13,12 +13,12 @@ from pdmesh.engine.request import EngineRequest
 from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.engine.scheduler.sequence import Sequence
 from pdmesh.engine.scheduler.speculation import Speculator
-from pdmesh.errors import invalid
 from pdmesh.kv.spans import NO_PAGE
 from pdmesh.kv_transfer.pacing import CpuReadPacer, ReadPacer
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.staging import StagingAllocator
 from pdmesh.runtime.watchdog import watch_steps
+from pdmesh.sampling.grammars import Grammars
 from pdmesh.tasks import together
 from pdmesh.v1.worker_pb2 import PoolUse, RequestStatus
 
@@ -32,11 +32,13 @@ class BuiltinReplica:
         settings: WorkerSettings,
         scheduler: Scheduler,
         executor: Executor,
+        grammars: Grammars,
         context: EngineContext,
     ) -> None:
         self.core = _make_core(settings, scheduler, executor.is_on_cpu, context.on_load_change)
         self.executor = executor
         self._scheduler = scheduler
+        self._grammars = grammars
         ranks = executor.transfer_ranks
         pacer = ReadPacer()
         if executor.is_on_cpu:
@@ -44,12 +46,15 @@ class BuiltinReplica:
         staging = StagingAllocator(context.transport_config.staging_bytes)
         self.transfer = TransferReplica(index, ranks, staging, pacer)
 
-    def admit(self, request: EngineRequest) -> AbstractAsyncContextManager[RequestHandle]:
-        return self.core.admit(_to_sequence(request))
+    @asynccontextmanager
+    async def admit(self, request: EngineRequest) -> AsyncIterator[RequestHandle]:
+        grammar = request.sampling.grammar
+        with self._grammars.constrain(grammar) if grammar else nullcontext() as constraint:
+            async with self.core.admit(_to_sequence(request), constraint) as handle:
+                yield handle
 
     async def prepare_grammar(self, grammar: str) -> None:
-        if error := await self.executor.prepare_grammar(grammar):
-            raise invalid("grammar", error)
+        await self._grammars.prepare(grammar)
 
     @property
     def num_requests(self) -> int:

@@ -56,10 +56,13 @@ class SamplingParams:
             raise invalid("grammar", f"may have at most {MAX_GRAMMAR_CHARACTERS} characters")
 
     @property
+    def has_penalty(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
     def needs_history(self) -> bool:
         """Whether a draw depends on the tokens before it, other than through the logits."""
-        has_penalty = self.presence_penalty or self.frequency_penalty
-        return bool(has_penalty or self.repetition_penalty != 1 or self.grammar)
+        return self.has_penalty or bool(self.grammar)
 
     def to_proto(self) -> sampling_pb2.Sampling:
         return sampling_pb2.Sampling(**vars(self))

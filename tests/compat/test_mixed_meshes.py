@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.compat.versions import CURRENT, RELEASED, Probe, Version
-from tests.support import tiny
+from tests.support import pairs, tiny
 from tests.support.needs import need_transport
+from tests.support.non_finite import NAN_TOKEN, NOT_FINITE, with_nan_embedding
 from tests.support.processes import Cluster, streamed_ids
 
 NUM_TOKENS = 24
@@ -147,3 +148,14 @@ def test_the_middle_of_an_answer_travels_on_the_shared_stream(mesh, reference):
     # The first two tokens and the last stay on the request's own call.
     assert mesh.probe.shared_stream_tokens(pid)[num_earlier:] == expected[2:-1]
     assert mesh.metric("pdmesh_failovers_total") == 0
+
+
+def test_released_peers_do_not_retry_a_prompt_whose_logits_are_nan(model, reference, tmp_path):
+    spoiled = with_nan_embedding(model, tmp_path / "model")
+    topology = Topology(control=RELEASED, prefill=CURRENT, decode=RELEASED)
+    with MixedMesh(spoiled, topology, Probe(tmp_path)) as mesh:
+        pairs.start_workers(mesh, {0: {}}, {0: {}})
+        assert mesh.request([5, NAN_TOKEN], 2).json()["error"]["message"] == NOT_FINITE
+        assert mesh.metric("pdmesh_failovers_total") == 0
+        assert mesh.workers()["decode-0"]["handoffs_failed"] == 0
+        assert mesh.tokens([5, 6], 2) == reference.greedy([5, 6], 2)

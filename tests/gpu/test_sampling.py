@@ -5,14 +5,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from llguidance import LLMatcher
 
 from pdmesh.engine.runner.batch_sampler import Draw, sample_batch
 from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.runner.sampler import sample
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.kv.spans import TokenSpan
-from pdmesh.sampling.grammars import Grammars
 from pdmesh.sampling.params import SamplingParams
 from tests.support import tiny
 from tests.support.loaded import Loaded
@@ -65,18 +63,18 @@ def test_batched_sampling_matches_row_sampling_for_drafts_grammars_and_scored_pr
 ):
     prompt = tiny.prompt_of(9)
     answer = reference.greedy(prompt, 3)
-    letters = SamplingParams(grammar=LLMatcher.grammar_from_regex("[a-c]+"), answer_start=9)
+    letters = [reference.tokenizer.encode(letter)[0] for letter in "abc"]
+    masks = [np.packbits(np.arange(tiny.VOCAB_SIZE) == id_, bitorder="little") for id_ in letters]
     samplings_and_drafts = [
         (SamplingParams(logprobs=2), answer),
         (SamplingParams(), [answer[0], 5, answer[2]]),
-        (letters, [reference.tokenizer.encode(x)[0] for x in "a!b"]),
-        (SamplingParams(grammar=letters.grammar, answer_start=0), []),  # The prompt breaks it.
+        (SamplingParams(grammar='start: "abc"'), letters[:2]),
     ]
     sequences = []
     for index, (sampling, drafts) in enumerate(samplings_and_drafts):
         span = TokenSpan(0, 9 + len(drafts), [[index]], num_draft_tokens=len(drafts))
         sequences.append(
-            SequenceInput(span, prompt + drafts, sampling, 0, 0, history=prompt, key=index)
+            SequenceInput(span, prompt + drafts, sampling, 0, 0, key=index, masks=masks)
         )
     sequences.append(
         SequenceInput(TokenSpan(0, 9, [[9]]), prompt, SamplingParams(), 0, 0, num_scores=2)
@@ -84,14 +82,13 @@ def test_batched_sampling_matches_row_sampling_for_drafts_grammars_and_scored_pr
 
     def run(device_name, batched):
         loaded = Loaded(model, device=device_name, dtype="float32", attention_backend="torch")
-        grammars = Grammars(model, tiny.VOCAB_SIZE)
-        runner = ModelRunner(loaded.model, loaded.kv_memory, grammars, batched_sampling=batched)
+        runner = ModelRunner(loaded.model, loaded.kv_memory, batched_sampling=batched)
         return runner.run(ModelInput(sequences))
 
     by_row = run("cpu", batched=False)
     batched = run(str(device), batched=True)
     assert [len(output.tokens) for output in batched[:2]] == [4, 2]
-    assert [bool(output.error) for output in batched] == [False, False, False, True, False]
-    assert len(batched[4].scores) == 8
+    assert [token.id for token in batched[2].tokens] == letters
+    assert len(batched[3].scores) == 8
     for expected, found in zip(by_row, batched, strict=True):
         assert_same_tokens(found.tokens + found.scores, expected.tokens + expected.scores)

@@ -12,12 +12,12 @@ from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.models.families import fetch
-from pdmesh.sampling.grammars import Grammars
 from pdmesh.sampling.params import SamplingParams
 from tests.support import tiny
 from tests.support.families import FAMILIES
 from tests.support.loaded import Loaded
 from tests.support.needs import quick
+from tests.support.non_finite import check_steps_beside_and_after_nan, with_nan_embedding
 
 WAITS = {"tolist", "item", "numpy", "cpu", "nonzero", "unique", "bincount"}
 WAITS |= {"__bool__", "__int__", "__float__", "__index__"}
@@ -36,6 +36,13 @@ def test_each_family_matches_transformers(checkpoint, device, name):
     expected = tiny.Reference(checkpoint(name)).logits(tokens)[16:]
     found = on_triton(checkpoint(name), device).logits([tokens], ends)
     torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter uses numpy.
+def test_nan_reaches_neither_its_batch_nor_the_next_user_of_its_pages(tmp_path, device):
+    folder = tiny.save_model(tmp_path / "clean", num_hidden_layers=1)
+    loaded = on_triton(with_nan_embedding(folder, tmp_path / "spoiled"), device)
+    check_steps_beside_and_after_nan(loaded, batched_sampling=True)
 
 
 def shares_memory(result, source):
@@ -103,7 +110,7 @@ def test_graphs_of_padded_batches_give_what_plain_steps_do(device, tmp_path):
     assert not any(region.any() for region in loaded.kv_memory.regions)
     graphs.sizes.remove(2)
 
-    runner = ModelRunner(loaded.model, loaded.kv_memory, Grammars(folder, tiny.VOCAB_SIZE), graphs)
+    runner = ModelRunner(loaded.model, loaded.kv_memory, graphs)
     reference = tiny.Reference(folder)
     sampling = SamplingParams(logprobs=0)
     sequences = [tiny.prompt_of(length) for length in (15, 2, 7)]
@@ -142,8 +149,7 @@ def test_a_step_waits_for_the_device_once_however_many_requests_it_has(model, de
     loaded = on_triton(model, device)
     loaded.kernels.launch = lambda *_, **__: None  # The interpreter's reads would count as waits.
     loaded.model.logits = lambda hidden: torch.randn(len(hidden), tiny.VOCAB_SIZE, device=device)
-    grammars = Grammars(model, tiny.VOCAB_SIZE)
-    runner = ModelRunner(loaded.model, loaded.kv_memory, grammars, batched_sampling=True)
+    runner = ModelRunner(loaded.model, loaded.kv_memory, batched_sampling=True)
     samplings = [
         SamplingParams(),
         SamplingParams(temperature=1, min_p=0.1, logprobs=3),

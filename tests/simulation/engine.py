@@ -2,12 +2,14 @@
 
 import asyncio
 from dataclasses import replace
+from pathlib import Path
 
 from pdmesh.engine.interface import LoadedModel
 from pdmesh.engine.replica import BuiltinReplica, run_replicas
 from pdmesh.engine.scheduler.limits import SchedulerLimits
 from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
+from pdmesh.sampling.grammars import Grammars
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 from tests.simulation.rank import VOCAB_SIZE, SimulatedRank
 
@@ -45,7 +47,8 @@ class SimulatedEngine:
         )
         scheduler = Scheduler(geometry, limits)
         rank = SimulatedRank(self._world, scheduler)
-        replicas = [BuiltinReplica(0, settings, scheduler, rank, self._context)]
+        grammars = Grammars(Path(), VOCAB_SIZE)  # No simulated request has a grammar.
+        replicas = [BuiltinReplica(0, settings, scheduler, rank, grammars, self._context)]
         model = LoadedModel(
             fingerprint=ModelFingerprint(weights="the same"),
             vocab_size=VOCAB_SIZE,

@@ -1,6 +1,15 @@
 """What the tests with real vLLM workers share."""
 
-from tests.support import pairs
+import contextlib
+from itertools import islice
+
+import grpc
+import psutil
+
+from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
+from pdmesh.v1.decode_pb2_grpc import DecodeStub
+from tests.support import pairs, tiny
+from tests.support.costly_grammars import GRAMMAR_HELPER
 from tests.support.shared import ROOT
 
 PYTHON = ROOT / ".tools/vllm/bin/python"
@@ -48,3 +57,30 @@ def counters(cluster, worker, *names):
 
 def await_ready(process):
     process.expect(": ready on ", START_TIMEOUT_S)
+
+
+def check_answers_pass_a_stalled_mask(mesh, reference):
+    """Freezes the grammar helpers of the worker decode-vllm in the middle of an answer."""
+    sampling = {"temperature": 2, "grammar": "start: /[xy]{999}/"}
+    (expected,) = pairs.ids_through(mesh, "own", "own", [[5, 6]], 12, **sampling)
+    workers = mesh.workers()
+    prefills = [{"incarnation": workers["prefill-vllm"]["incarnation"]}]
+    request = DecodeGenerateRequest(
+        token_ids=[5, 6], max_tokens=190, sampling=sampling, prefills=prefills
+    )
+    worker = psutil.Process(mesh.processes["decode-vllm"].popen.pid)
+    with grpc.insecure_channel(workers["decode-vllm"]["address"]) as channel:
+        token_ids = (reply.token.id for reply in DecodeStub(channel).Generate(request))
+        found = list(islice(token_ids, 3))
+        (server,) = (each for each in worker.children() if GRAMMAR_HELPER in each.cmdline())
+        helpers = server.children()
+        for helper in helpers:
+            helper.suspend()
+        try:
+            pairs.check_pair(mesh, reference, "vllm", "vllm", [tiny.prompt_of(31)], 6)
+            assert counters(mesh, "decode-vllm", "requests_active") != [0]
+        finally:
+            for helper in helpers:
+                with contextlib.suppress(psutil.NoSuchProcess):  # It was unused, and has expired.
+                    helper.resume()
+        assert found + list(islice(token_ids, 9)) == expected

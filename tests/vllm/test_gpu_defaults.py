@@ -4,7 +4,14 @@ import pytest
 
 from tests.support import pairs, tiny
 from tests.support.processes import Cluster
-from tests.vllm.support import ENVIRONMENT, ROOT, counters, start_workers, vllm
+from tests.vllm.support import (
+    ENVIRONMENT,
+    ROOT,
+    check_answers_pass_a_stalled_mask,
+    counters,
+    start_workers,
+    vllm,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +48,10 @@ def test_draws_penalties_and_grammars_equal_the_built_in_engines(mesh):
     for sampling in (sampled, {"temperature": 2, "seed": 3}):
         expected = pairs.through(mesh, "own", "own", PROMPTS, 8, **sampling)
         assert pairs.through(mesh, "vllm", "vllm", PROMPTS, 8, **sampling) == expected
+
+
+def test_other_answers_go_on_while_one_waits_for_its_mask(mesh, reference):
+    check_answers_pass_a_stalled_mask(mesh, reference)
 
 
 def test_preempted_requests_keep_their_tokens(mesh, reference):

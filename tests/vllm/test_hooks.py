@@ -72,6 +72,12 @@ def test_the_sampler_takes_what_the_second_model_runner_passes(source):
     assert signature(ours["__init__"])[1][:-1] == signature(theirs["__init__"])[1]
 
 
+def test_the_scheduler_can_hold_a_running_request_back_and_counts_its_nans(source):
+    scheduler = methods_of(source / "vllm/v1/core/sched/scheduler.py", "Scheduler")
+    assert "< request.next_decode_eligible_step" in ast.unparse(scheduler["schedule"])
+    assert "request.num_nans_in_logits =" in ast.unparse(scheduler["update_from_output"])
+
+
 def test_the_plugin_is_an_endpoint_plugin(source):
     ours = methods_of(OURS / "plugin.py", "JoinPlugin")
     theirs = methods_of(source / PLUGIN_INTERFACE, "EndpointPlugin")

@@ -1,6 +1,7 @@
 """A mesh with both engines in both roles: every pair gives the same answers."""
 
 import itertools
+import json
 import time
 
 import grpc
@@ -9,9 +10,15 @@ import pytest
 
 from tests.support import pairs, tiny
 from tests.support.collector import Collector
+from tests.support.costly_grammars import ref_chain_schema
 from tests.support.fault_mesh import FaultyMesh
 from tests.support.processes import events, eventually, has_ended, run_cli, streamed_ids
-from tests.vllm.support import counters, faulty_vllm, start_workers
+from tests.vllm.support import (
+    check_answers_pass_a_stalled_mask,
+    counters,
+    faulty_vllm,
+    start_workers,
+)
 
 WITH_VLLM = [("vllm", "vllm"), ("vllm", "own"), ("own", "vllm")]
 PROMPT = tiny.prompt_of(150)
@@ -102,6 +109,17 @@ def test_a_grammar_that_fails_in_a_step_ends_only_its_own_request(mesh, referenc
     with pytest.raises(grpc.RpcError, match="grammar: parser stopped"):
         pairs.through(mesh, "vllm", "vllm", [PROMPT], 12, grammar="start: /[a-f]{3}/")
     pairs.check_pair(mesh, reference, "vllm", "vllm", [PROMPT], 4)
+
+
+def test_a_grammar_that_crashes_llguidance_is_refused_and_vllm_goes_on(mesh, reference):
+    grammar = f"start: %json {json.dumps(ref_chain_schema(6000))}"
+    with pytest.raises(grpc.RpcError, match="grammar: it nests too deeply"):
+        pairs.through(mesh, "vllm", "vllm", [PROMPT], 4, grammar=grammar)
+    pairs.check_pair(mesh, reference, "vllm", "vllm", [PROMPT], 4)
+
+
+def test_other_answers_go_on_while_one_waits_for_its_mask(mesh, reference):
+    check_answers_pass_a_stalled_mask(mesh, reference)
 
 
 def test_logprobs_of_the_prompt_and_the_answer_are_those_before_sampling(mesh, reference):

@@ -20,9 +20,6 @@ class Executor(Protocol):
     def execute(self, model_input: ModelInput) -> Sequence[asyncio.Future[list[SequenceOutput]]]:
         """Queues the step on each rank, and returns their futures. Only rank 0's output counts."""
 
-    async def prepare_grammar(self, grammar: str) -> str:
-        """Compiles the grammar where tokens are sampled. Returns why it can't be, if it can't."""
-
 
 async def run_steps(
     executors: Sequence[Executor], steps: list[SchedulerOutput]

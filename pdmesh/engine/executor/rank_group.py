@@ -34,9 +34,6 @@ class RankExecutor:
     def execute(self, model_input: ModelInput) -> list[asyncio.Future[list[SequenceOutput]]]:
         return [rank.call_in_order(RankWorker.step, model_input) for rank in self.ranks]
 
-    async def prepare_grammar(self, grammar: str) -> str:
-        return await self.ranks[0].call(RankWorker.prepare_grammar, grammar)
-
 
 class RankGroup:
     """Rank 0 is in this process. The others are its children, or are on other nodes through Ray.

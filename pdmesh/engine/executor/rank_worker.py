@@ -27,7 +27,6 @@ from pdmesh.kv_transfer.transport.base import Network, TransportConfig
 from pdmesh.models.loader import load_model
 from pdmesh.models.spec import ModelSpec
 from pdmesh.rpc.addresses import interface_of
-from pdmesh.sampling.grammars import Grammars
 from pdmesh.telemetry.logs import with_progress
 
 log = logging.getLogger(__name__)
@@ -94,7 +93,6 @@ class RankWorker:
             progress=_log_progress if self._index == 0 else iter,
         )
         self._request = request
-        self._grammars = Grammars(folder, request.spec.config.vocab_size)
         return_freed_memory()
         return self.kernels.weight_bytes
 
@@ -104,15 +102,12 @@ class RankWorker:
         rank = self._model.parallel.rank
         geometry = self._request.geometries[rank]
         memory = KvMemory(geometry, pool_pages, self.kernels.device, self._model.kv_scales)
-        self._runner = ModelRunner(self._model, memory, self._grammars, self._make_graphs(memory))
+        self._runner = ModelRunner(self._model, memory, self._make_graphs(memory))
         config = replace(config, network=self._own_network(config.network))
         pages = OwnPages(memory, self.kernels.copy_tokens)
         self.agent = TransferAgent(rank, pages, config, self.fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.agent.transports.names
-
-    def prepare_grammar(self, grammar: str) -> str:
-        return self._grammars.prepare(grammar)
 
     def step(self, model_input: ModelInput) -> list[SequenceOutput]:
         self._select_device()

@@ -14,6 +14,9 @@ from pdmesh.kv.device import to_device
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.sampling_pb2 import Token, TokenLogprob
 
+NOT_FINITE = -1
+"""Takes the place of a token's id, on its way from the GPU."""
+
 
 class Draw(NamedTuple):
     """One token to sample. These are the arguments of `sample`, with a row for its logits."""
@@ -31,7 +34,7 @@ def _upload(
     return to_device(torch.tensor(values, dtype=dtype), device)
 
 
-def sample_batch(logits: Tensor, draws: Sequence[Draw]) -> list[Token]:
+def sample_batch(logits: Tensor, draws: Sequence[Draw]) -> list[Token | None]:
     if not draws:
         return []
     drawn_rows = [draw.row for draw in draws]
@@ -55,14 +58,15 @@ def sample_batch(logits: Tensor, draws: Sequence[Draw]) -> list[Token]:
     return score_batch(logits, ids, [draw.sampling.logprobs for draw in draws])
 
 
-def score_batch(logits: Tensor, ids: Tensor, nums_top: Sequence[int | None]) -> list[Token]:
+def score_batch(logits: Tensor, ids: Tensor, nums_top: Sequence[int | None]) -> list[Token | None]:
     """Returns each row's token, with its logprob and those of that many of the likeliest tokens.
 
-    A row whose number is None gets no logprobs.
+    A row whose number is None gets no logprobs, and one whose logits aren't finite gets no token.
     """
+    checked_ids = ids.where(logits.amax(1).isfinite(), NOT_FINITE)
     rows = [row for row, num_top in enumerate(nums_top) if num_top is not None]
     if not rows:
-        return [Token(id=id_) for id_ in ids.tolist()]
+        return [None if id_ == NOT_FINITE else Token(id=id_) for id_ in checked_ids.tolist()]
     indices = _upload(rows, logits.device)
     max_top = min(max(num_top or 0 for num_top in nums_top), logits.shape[1])
     logprobs = logits[indices].float().log_softmax(1)
@@ -71,12 +75,12 @@ def score_batch(logits: Tensor, ids: Tensor, nums_top: Sequence[int | None]) -> 
 
     # One table brings it all to the host. A row is: id, logprob, top logprobs, top ids.
     table = ids.new_zeros((len(ids), 2 + 2 * max_top), dtype=torch.float64)
-    table[:, 0] = ids
+    table[:, 0] = checked_ids
     table[indices, 1:] = torch.cat([x.double() for x in (own_logprobs, top_logprobs, top_ids)], 1)
-    tokens = []
+    tokens: list[Token | None] = []
     for (id_, logprob, *top), num_top in zip(table.tolist(), nums_top, strict=True):
-        token = Token(id=int(id_))
-        if num_top is not None:
+        token = None if id_ == NOT_FINITE else Token(id=int(id_))
+        if token and num_top is not None:
             pairs = list(zip(top[max_top:], top[:max_top], strict=True))[:num_top]
             token.logprob = logprob
             token.top.extend(TokenLogprob(id=int(other), logprob=value) for other, value in pairs)

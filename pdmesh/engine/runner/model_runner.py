@@ -5,14 +5,13 @@ import torch
 from pdmesh.engine.runner.drafter import run_mtp_head
 from pdmesh.engine.runner.graphs import GraphRunner
 from pdmesh.engine.runner.prompt_scorer import score_prompt
-from pdmesh.engine.runner.sequence_sampler import SequenceSampler
+from pdmesh.engine.runner.sequence_sampler import sample_sequences
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput, SequenceOutput
 from pdmesh.kv.device import synchronize_stream
 from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.memory import KvMemory
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.models.interface import Model
-from pdmesh.sampling.grammars import Grammars
 from pdmesh.v1.sampling_pb2 import Token
 
 PAGES_PER_BROADCAST = 64
@@ -25,7 +24,6 @@ class ModelRunner:
         self,
         model: Model,
         kv_memory: KvMemory,
-        grammars: Grammars,
         graphs: GraphRunner | None = None,
         *,
         batched_sampling: bool | None = None,
@@ -35,10 +33,8 @@ class ModelRunner:
             batched_sampling = kv_memory.device.type != "cpu"
         self._model = model
         self._kv_memory = kv_memory
-        self._grammars = grammars
         self._graphs = graphs
         self._batched_sampling = batched_sampling
-        self._sampler = SequenceSampler(grammars, batched_sampling)
         self._last_tokens: dict[int, list[Token]] = {}
         """What the last step sampled, by each sequence's key."""
 
@@ -54,7 +50,7 @@ class ModelRunner:
         self._broadcast_latents(model_input.arrived_pages)
         batch = model.prepare_batch(self._kv_memory, [sequence.span for sequence in sequences])
         token_ids = self._input_token_ids(batch, sequences)
-        sampled = [index for index, sequence in enumerate(sequences) if sequence.sampling]
+        sampled = range(len(sequences))
         scored = [i for i, sequence in enumerate(sequences) if sequence.num_scores is not None]
 
         hidden = self._graphs.run(batch.spans, token_ids) if self._graphs else None
@@ -67,10 +63,10 @@ class ModelRunner:
         for index in scored:
             rows = hidden[batch.first_rows[index] :]
             scores = score_prompt(model, sequences[index], rows, self._batched_sampling)
-            outputs[index].scores = scores
-        self._grammars.keep_only({sequence.key for sequence in sequences})
+            outputs[index].scores = [score for score in scores if score]
+            outputs[index].is_non_finite = not all(scores)
         if logits is not None:
-            self._sampler.sample(logits, [(sequences[i], outputs[i]) for i in sampled])
+            sample_sequences(logits, sequences, outputs, self._batched_sampling)
 
         if model.mtp_head or any(sequence.span.num_draft_tokens for sequence in sequences):
             next_ids = self._next_token_ids(batch, sequences, outputs)

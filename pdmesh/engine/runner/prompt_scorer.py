@@ -16,10 +16,11 @@ ROWS_AT_ONCE = 64
 
 def score_prompt(
     model: Model, sequence: SequenceInput, hidden: Tensor, batched: bool
-) -> list[Token]:
+) -> list[Token | None]:
     """Scores the prompt tokens that the sequence's rows predict. `hidden` starts with those rows.
 
     Every rank must call this, since they compute the logits together. Only rank 0 gets scores.
+    A row whose logits aren't finite has None for its score.
     """
     target_ids = sequence.token_ids[1:]
     if not sequence.sampling:

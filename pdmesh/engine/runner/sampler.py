@@ -1,6 +1,7 @@
 """Samples a token from one row of logits. It depends on the seed and the tokens before it too."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Sequence
 
@@ -30,8 +31,10 @@ def sample(
     position: int,
     history: Sequence[int] = (),
     allowed: Tensor | None = None,
-) -> Token:
-    """`history` is needed for penalties. `allowed` is a grammar's mask."""
+) -> Token | None:
+    """Returns None if the logits aren't finite. `allowed` is a grammar's mask."""
+    if not _is_finite(logits):
+        return None
     adjusted = _apply_penalties_and_bias(logits, sampling, history)
     if allowed is not None:
         adjusted = adjusted.masked_fill(~allowed.to(logits.device), -torch.inf)
@@ -39,8 +42,13 @@ def sample(
     return Token(id=id_) if sampling.logprobs is None else score(logits, id_, sampling.logprobs)
 
 
-def score(logits: Tensor, token_id: int, num_top: int) -> Token:
-    """Returns the token with its logprob, and with those of the `num_top` likeliest tokens."""
+def score(logits: Tensor, token_id: int, num_top: int) -> Token | None:
+    """Returns the token with its logprob, and with those of the `num_top` likeliest tokens.
+
+    It returns None if the logits aren't finite.
+    """
+    if not _is_finite(logits):
+        return None
     logprobs = logits.float().log_softmax(0)
     top_logprobs, top_ids = logprobs.topk(min(num_top, len(logits)))
     pairs = zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)
@@ -53,6 +61,11 @@ def greedy_ids(logits: Tensor) -> Tensor:
     if logits.is_cpu:  # numpy's argmax is vectorised, and torch's is not.
         return torch.as_tensor(logits.float().numpy().argmax(-1))
     return logits.argmax(-1)
+
+
+def _is_finite(logits: Tensor) -> bool:
+    """One NaN makes the maximum NaN. A model may rule out some tokens with minus infinity."""
+    return math.isfinite(logits.amax())
 
 
 def _greedy_id(logits: Tensor) -> int:

@@ -20,6 +20,8 @@ class ScheduledSequence:
     span: TokenSpan
     draft_tokens: list[int] = field(default_factory=list)
     num_to_draft: int = 0
+    masks: list[bytes] = field(default_factory=list)
+    """The engine core adds these, if the sequence has a grammar."""
 
     @property
     def start(self) -> int:
@@ -55,11 +57,13 @@ class SequenceInput:
     """The prompt token that follows such a chunk. The MTP head and scoring need it."""
     num_to_draft: int
     history: list[int] = field(default_factory=list)
-    """All the tokens before the first that this step draws, if penalties or a grammar need them."""
+    """All the tokens before the first that this step draws, if penalties need them."""
     key: int = 0
     """Identifies the request, in all of its steps."""
     num_scores: int | None = None
     """If the prompt is scored, how many top logprobs to report with each of its tokens."""
+    masks: list[bytes] = field(default_factory=list)
+    """The tokens that a grammar allows: first in the next place, then after each draft token."""
 
     @property
     def draft_tokens(self) -> list[int]:
@@ -79,9 +83,10 @@ class SequenceInput:
             sampling if samples else None,
             next_token=0 if samples else tokens[end],
             num_to_draft=scheduled.num_to_draft,
-            history=tokens[:end] if samples and sampling.needs_history else [],
+            history=tokens[:end] if samples and sampling.has_penalty else [],
             key=sequence.arrival,
             num_scores=(sampling.logprobs or 0) if is_scored else None,
+            masks=scheduled.masks if samples else [],
         )
 
 
@@ -105,5 +110,5 @@ class SequenceOutput:
     """The MTP head's draft tokens for the next step."""
     scores: list[Token] = field(default_factory=list)
     """The logprobs of the prompt tokens that the step's rows predict."""
-    error: str = ""
-    """Why the grammar allows no token, if that is so. `tokens` then holds a stand-in."""
+    is_non_finite: bool = False
+    """Whether the logits were NaN or infinite. Any token in `tokens` is then a stand-in."""

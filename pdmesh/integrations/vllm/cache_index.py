@@ -65,6 +65,13 @@ class CacheIndex:
             if block.ref_cnt == 0 and block.block_hash is not None:
                 self._idle.add(block_id)
 
+    def evict(self, block_ids: set[int]) -> None:
+        """Takes these blocks out of the cache. Any that are held stay with their holders."""
+        self._pool.evict_blocks(block_ids)
+        self._idle -= block_ids
+        for block_id in block_ids & self._entries.keys():
+            self._forget(block_id)
+
     def flush(self) -> None:
         """vLLM's own reset would refuse while any request runs."""
         cached = {block.block_id for block in self._pool.blocks if block.block_hash is not None}

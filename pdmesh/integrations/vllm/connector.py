@@ -27,17 +27,20 @@ from pdmesh.rpc.rank_socket import serve_calls
 
 
 @dataclass
-class Ended(KVConnectorMetadata):
-    """The requests whose loads and holds have ended. vLLM takes that news only from its ranks."""
-
-    loads: set[str]
-    holds: set[str]
+class StepMetadata(KVConnectorMetadata):
+    ended_loads: set[str]
+    ended_holds: set[str]
+    """vLLM takes the news that these have ended only from its ranks."""
+    masks: dict[str, bytes]
+    """The tokens that each constrained request may draw in this step, by its key."""
+    blocks_to_zero: list[int]
 
 
 class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._engine_id = vllm_config.kv_transfer_config.engine_id
+        self.masks: dict[str, bytes] = {}
 
     # In the scheduler.
 
@@ -62,9 +65,15 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.on_allocated(request, blocks.get_block_ids(), num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Ended:
-        self._scheduler.on_scheduled(scheduler_output)
-        return Ended(*self._scheduler.take_ended())
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        scheduler = self._scheduler
+        scheduler.on_scheduled(scheduler_output)
+        blocks_to_zero = scheduler.spoiled.take_for_step()
+        return StepMetadata(*scheduler.take_ended(), scheduler.take_masks(), blocks_to_zero)
+
+    def has_pending_push_work(self) -> bool:
+        """While this is true, vLLM takes steps even if it has no request."""
+        return self._scheduler.spoiled.needs_step
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
@@ -96,10 +105,16 @@ class PdmeshConnector(KVConnectorBase_V1, SupportsHMA):
         back_end = "+".join(sorted(reader.back_ends))
         return RankDescription(cache, back_end, reader.has_opaque_states), pages
 
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self.masks = connector_metadata.masks  # vLLM clears the metadata before it samples.
+        if connector_metadata.blocks_to_zero:
+            self.rank.zero_blocks(connector_metadata.blocks_to_zero)
+
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        ended = self._get_connector_metadata()
+        step = self._get_connector_metadata()
         return KVConnectorTransferResults(
-            finished_sending=set(ended.holds), finished_recving=set(ended.loads)
+            finished_sending=set(step.ended_holds), finished_recving=set(step.ended_loads)
         )
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:

@@ -20,6 +20,7 @@ from pdmesh.integrations.vllm.replica import VllmReplica
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.staging import StagingAllocator
 from pdmesh.kv_transfer.transport.available import offered_by_all
+from pdmesh.sampling.grammars import Grammars
 from pdmesh.tasks import together
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
@@ -76,7 +77,8 @@ class VllmEngine:
         self.kernels = descriptions[0].back_end
         model_fingerprint = await asyncio.to_thread(self._fingerprint, config, folder)
         model_fingerprint.kv_form = support.kv_form(config, descriptions[0].has_opaque_states)
-        replicas = [self._make_replica(client, own) for own in processes]
+        grammars = Grammars(folder, vocab_size)
+        replicas = [self._make_replica(client, own, grammars) for own in processes]
         model = LoadedModel(
             fingerprint=model_fingerprint,
             vocab_size=vocab_size,
@@ -101,7 +103,9 @@ class VllmEngine:
             found.weight_dtype = config.model_config.quantization or ""
         return found
 
-    def _make_replica(self, client: Any, processes: ReplicaProcesses) -> VllmReplica:
+    def _make_replica(
+        self, client: Any, processes: ReplicaProcesses, grammars: Grammars
+    ) -> VllmReplica:
         settings = self._settings
         config = client.vllm_config
         cache = processes.descriptions[0].cache
@@ -122,6 +126,7 @@ class VllmEngine:
             processes,
             ReplicaClient(client, rank, secret, cache, support.has_sampler(config)),
             Admission(limits),
+            grammars,
             settings.queue_timeout_s,
             self._context.on_load_change,
         )

@@ -19,6 +19,7 @@ def make_engine(settings: WorkerSettings, context: EngineContext) -> Engine:
             "to an interpreter that has both vLLM and pdmesh"
         )
     os.environ.update(to_environment(settings, os.environ))  # vLLM reads some as it is imported.
+    os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")  # scheduler.py reads the counts.
     import vllm
 
     support.check_version(vllm.__version__, settings.allow_untested_engine)

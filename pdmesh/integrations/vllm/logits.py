@@ -15,13 +15,11 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from pdmesh.engine.runner.batch_sampler import Draw, sample_batch
-from pdmesh.engine.runner.sampler import sample
-from pdmesh.integrations.vllm.messages import SAMPLING_ARGUMENT, GrammarFailure
-from pdmesh.integrations.vllm.rank import VllmRank
+from pdmesh.engine.runner.sequence_sampler import sample_row
+from pdmesh.integrations.vllm.messages import sampling_of
 from pdmesh.kv.device import to_device
-from pdmesh.sampling.grammars import GrammarError
+from pdmesh.sampling.masks import unpack_mask
 from pdmesh.sampling.params import SamplingParams
-from pdmesh.v1.sampling_pb2 import Sampling
 
 INTERFACES: list[type] = [LogitsProcessor]
 """Each of vLLM's model runners has its own. Later releases have only the second runner."""
@@ -42,13 +40,8 @@ class _Request(NamedTuple):
 
 
 def _to_request(parameters: Any, prompt: Any = (), output: Any = ()) -> _Request | None:
-    """vLLM's own clients speak JSON, and so can't give bytes."""
-    match (parameters.extra_args or {}).get(SAMPLING_ARGUMENT):
-        case [str(key), bytes(sampling)]:
-            return _Request(
-                key, SamplingParams.from_proto(Sampling.FromString(sampling)), prompt, output
-            )
-    return None
+    found = sampling_of(parameters.extra_args)
+    return _Request(*found, prompt, output) if found else None
 
 
 class Sampler(*INTERFACES):  # type: ignore[misc]
@@ -76,13 +69,13 @@ class Sampler(*INTERFACES):  # type: ignore[misc]
         if not self._requests:
             return logits
         rows = self._rows_of_first_runner() if ctx is None else self._rows_of_second_runner(ctx)
-        if draws := _with_grammars(get_kv_transfer_group().rank, list(rows)):
+        if draws := _with_masks(rows, vocab_size=logits.shape[1]):
             _force(logits, draws)
         return logits
 
     def _rows_of_first_runner(self) -> Iterable[tuple[str, Draw]]:
         for row, (key, sampling, prompt, output) in self._requests.items():
-            history = [*prompt, *output] if sampling.needs_history else []
+            history = [*prompt, *output] if sampling.has_penalty else []
             yield key, Draw(row, sampling, len(prompt) + len(output), history)
 
     def _rows_of_second_runner(self, ctx: Any) -> Iterable[tuple[str, Draw]]:
@@ -90,41 +83,30 @@ class Sampler(*INTERFACES):  # type: ignore[misc]
         for row, position in enumerate(ctx.seq_lens_upper_bound_np[: len(slots)].tolist()):
             if request := self._requests.get(slots[row]):
                 history = []
-                if request.sampling.needs_history:
+                if request.sampling.has_penalty:
                     history = self._states.all_token_ids.gpu[slots[row], :position].tolist()
                 yield request.key, Draw(row, request.sampling, position, history)
 
 
-def _with_grammars(rank: VllmRank, rows: list[tuple[str, Draw]]) -> list[Draw]:
-    """An error here would stop vLLM. So a grammar's failure goes to the worker, which aborts."""
-    draws = []
-    for key, draw in rows:
-        sampling = draw.sampling
-        if sampling.grammar:
-            answer = draw.history[sampling.answer_start :]
-            try:
-                allowed = rank.grammars.allowed(hash(key), sampling.grammar, answer)
-            except GrammarError as error:
-                rank.failed_grammars.put(GrammarFailure(key, draw.position, str(error)))
-                continue
-            draw = draw._replace(allowed=allowed)
-        draws.append(draw)
-    rank.grammars.keep_only({hash(key) for key, _ in rows})
-    return draws
+def _with_masks(rows: Iterable[tuple[str, Draw]], vocab_size: int) -> list[Draw]:
+    """A chunk that doesn't end its prompt has no mask, and vLLM drops its token."""
+    masks = get_kv_transfer_group().masks
+    return [
+        draw._replace(allowed=unpack_mask(masks[key], vocab_size)) if key in masks else draw
+        for key, draw in rows
+    ]
 
 
 def _force(logits: Tensor, draws: list[Draw]) -> None:
+    """A row that isn't finite is left with a NaN, which vLLM reports to its scheduler."""
     if logits.is_cpu:
-        token_ids = [_sample_row(logits, draw) for draw in draws]
+        tokens = [sample_row(logits, draw) for draw in draws]
     else:
-        token_ids = [token.id for token in sample_batch(logits, draws)]
+        tokens = sample_batch(logits, draws)
+    token_ids = [token.id if token else 0 for token in tokens]
     rows, columns = to_device(
         torch.tensor([[draw.row for draw in draws], token_ids]), logits.device
     )
+    values = torch.tensor([0 if token else torch.nan for token in tokens], dtype=logits.dtype)
     logits[rows] = -torch.inf
-    logits[rows, columns] = 0
-
-
-def _sample_row(logits: Tensor, draw: Draw) -> int:
-    allowed = None if draw.allowed is None else torch.from_numpy(draw.allowed)
-    return sample(logits[draw.row], draw.sampling, draw.position, draw.history, allowed).id
+    logits[rows, columns] = to_device(values, logits.device)

@@ -12,12 +12,25 @@ from typing import Any, NamedTuple, Self
 
 from pdmesh.engine.interface import EngineCounters
 from pdmesh.engine.request import RequestKind
+from pdmesh.sampling.params import SamplingParams
+from pdmesh.v1.sampling_pb2 import Sampling
 
 BlockIds = Sequence[Sequence[int]]
 """A request's blocks in each of vLLM's KV cache groups, in token order."""
 
 TICKET_ARGUMENT = "pdmesh_ticket"
 SAMPLING_ARGUMENT = "pdmesh_sampling"
+
+
+def sampling_of(extra_args: Mapping[str, Any] | None) -> tuple[str, SamplingParams] | None:
+    """Returns a request's key and parameters, if pdmesh's sampler is to choose its tokens.
+
+    vLLM's own clients speak JSON, and so can't give bytes.
+    """
+    match (extra_args or {}).get(SAMPLING_ARGUMENT):
+        case [str(key), bytes(sampling)]:
+            return key, SamplingParams.from_proto(Sampling.FromString(sampling))
+    return None
 
 
 class Ticket(NamedTuple):
@@ -44,14 +57,6 @@ class Ticket(NamedTuple):
         return cls(key, RequestKind[kind], num_prompt_tokens, window_start)
 
 
-class GrammarFailure(NamedTuple):
-    """A rank tells the worker that the request's grammar allowed no token at this position."""
-
-    key: str
-    position: int
-    reason: str
-
-
 # From the worker to the scheduler.
 
 
@@ -66,6 +71,16 @@ class Resume(NamedTuple):
     first_token_id: int
 
 
+class Mask(NamedTuple):
+    """Answers a `NeedsMask` with the tokens that the request's grammar allows next."""
+
+    key: str
+    position: int
+    bits: bytes
+    is_quick: bool
+    """Whether a step may wait for the next mask."""
+
+
 class Release(NamedTuple):
     """No handoff will reach the request's blocks any more. Saying so twice does no harm."""
 
@@ -76,7 +91,7 @@ class Flush(NamedTuple):
     """Empties the prefix cache."""
 
 
-Command = Wake | Resume | Release | Flush
+Command = Wake | Resume | Mask | Release | Flush
 
 
 # From the scheduler to the worker.
@@ -116,7 +131,22 @@ class Preempted(NamedTuple):
     key: str
 
 
-Event = Admitted | Computed | Running | Preempted
+class NeedsMask(NamedTuple):
+    """A request with a grammar sits out steps until it has a `Mask` for this position."""
+
+    key: str
+    position: int
+    new_tokens: list[int]
+    """The tokens that follow the ticket's prompt."""
+
+
+class NonFinite(NamedTuple):
+    """The request's logits held NaN. Its blocks have left the prefix cache."""
+
+    key: str
+
+
+Event = Admitted | Computed | Running | Preempted | NeedsMask | NonFinite
 
 
 @dataclass

@@ -3,12 +3,13 @@
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import torch
 from torch import Tensor
 
 from pdmesh.integrations.vllm.blocks import NULL_BLOCK, GroupBlocks
+from pdmesh.kv.device import synchronize_stream
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.memory import allocate_bytes
 from pdmesh.kv.views import TORCH_DTYPES, convert
@@ -96,6 +97,14 @@ class VllmPages:
 
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         """vLLM's cache is resident from the start."""
+
+    @torch.inference_mode()
+    def zero_blocks(self, block_ids: list[int]) -> None:
+        """Returns once these blocks hold only zeros, in every layer."""
+        for item in chain(*self._items):
+            for run in item.runs:
+                run.view[block_ids] = 0
+        synchronize_stream(self.device)
 
     def _page_size(self, span: PageSpan) -> int:
         return self._geometry.for_group(self._geometry.groups[span.group]).page_size

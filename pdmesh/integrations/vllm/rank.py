@@ -1,6 +1,5 @@
-"""pdmesh's part of one of vLLM's ranks: its transfer agent, and the grammars of its sampler."""
+"""pdmesh's part of one of vLLM's ranks: its transfer agent."""
 
-import queue
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +9,9 @@ import torch
 
 from pdmesh.errors import StartupError
 from pdmesh.integrations.vllm.cache import CacheDescription
-from pdmesh.integrations.vllm.messages import GrammarFailure
 from pdmesh.integrations.vllm.pages import VllmPages
 from pdmesh.kv_transfer.agent import TransferAgent
 from pdmesh.kv_transfer.transport.base import TransportConfig
-from pdmesh.sampling.grammars import Grammars
 
 
 class RankDescription(NamedTuple):
@@ -31,7 +28,6 @@ class VllmRank:
         self._rank = rank
         self._refusal = None
         self.fallbacks: Counter[str] = Counter()
-        self.failed_grammars: queue.SimpleQueue[GrammarFailure] = queue.SimpleQueue()
         try:
             self._description, self._pages = probe()
         except StartupError as error:
@@ -47,11 +43,7 @@ class VllmRank:
         if self._pages.device.type == "cuda":
             torch.cuda.set_device(self._pages.device)
         self.agent = TransferAgent(self._rank, self._pages, config, self.fallbacks)
-        self.grammars = Grammars(folder, vocab_size)
         return self.agent.transports.names
 
-    def prepare_grammar(self, grammar: str) -> str:
-        return self.grammars.prepare(grammar)
-
-    def next_failed_grammar(self) -> GrammarFailure:
-        return self.failed_grammars.get()
+    def zero_blocks(self, block_ids: list[int]) -> None:
+        self._pages.zero_blocks(block_ids)

@@ -7,18 +7,17 @@ from typing import NoReturn
 
 from pdmesh.engine.interface import ReplicaStats
 from pdmesh.engine.request import EngineRequest
-from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.errors import Code, RequestError
 from pdmesh.integrations.vllm import messages
 from pdmesh.integrations.vllm.admission import Admission
 from pdmesh.integrations.vllm.cache import CacheDescription
 from pdmesh.integrations.vllm.client import ReplicaClient
 from pdmesh.integrations.vllm.processes import ReplicaProcesses
-from pdmesh.integrations.vllm.rank import VllmRank
 from pdmesh.integrations.vllm.request import VllmRequest
 from pdmesh.kv.keys import count_known, extend_keys
 from pdmesh.kv_transfer.replica import TransferReplica
-from pdmesh.rpc.ranks import wait_for_all
 from pdmesh.runtime.watchdog import watch_steps
+from pdmesh.sampling.grammars import Constraint, Grammars, Masks
 from pdmesh.tasks import together
 from pdmesh.v1.worker_pb2 import PoolUse, RequestStatus
 
@@ -32,6 +31,7 @@ class VllmReplica:
         processes: ReplicaProcesses,
         client: ReplicaClient,
         admission: Admission,
+        grammars: Grammars,
         queue_timeout_s: float,
         on_load_change: Callable[[], None],
     ) -> None:
@@ -41,6 +41,9 @@ class VllmReplica:
         self._cache: CacheDescription = processes.descriptions[0].cache
         self._client = client
         self._admission = admission
+        self._grammars = grammars
+        self._constraints: dict[str, Constraint] = {}
+        """The constraint of each request that has a grammar, by its key."""
         self._queue_timeout_s = queue_timeout_s
         self._on_load_change = on_load_change
         self._on_cache_event: Callable[[bytes, bool], None] = lambda key, is_added: None
@@ -52,13 +55,12 @@ class VllmReplica:
         self._peak_running = 0
 
     async def run(self, watchdog_timeout_s: float) -> None:
-        """Follows the scheduler and the ranks. It ends only with an error.
+        """Follows the scheduler. It ends only with an error.
 
         While vLLM has any of the worker's requests, a report follows a step at least every second.
         """
         await together(
             self._follow_reports(),
-            *(self._follow_grammars(index) for index in range(len(self._processes.ranks))),
             watch_steps(lambda: self._report if self._tasks else None, watchdog_timeout_s),
         )
 
@@ -72,6 +74,10 @@ class VllmReplica:
 
         admitted = VllmRequest(request, self._cache, on_resume)
         async with contextlib.AsyncExitStack() as stack:
+            if grammar := request.sampling.grammar:
+                constraint = stack.enter_context(self._grammars.constrain(grammar))
+                self._constraints[admitted.key] = constraint
+                stack.callback(self._constraints.pop, admitted.key)
             queued = self._admission.queued(request, self._num_waiting)
             place = await stack.enter_async_context(queued)
             self._requests[admitted.key] = admitted
@@ -111,16 +117,18 @@ class VllmReplica:
             self._on_load_change()
 
     async def prepare_grammar(self, grammar: str) -> None:
-        """Every one of vLLM's ranks samples."""
-        calls = (rank.call(VllmRank.prepare_grammar, grammar) for rank in self._processes.ranks)
-        if error := max(await wait_for_all(calls)):
-            raise invalid("grammar", error)
+        await self._grammars.prepare(grammar)
 
-    async def _follow_grammars(self, rank: int) -> NoReturn:
-        while True:
-            failure = await self._processes.ranks[rank].call(VllmRank.next_failed_grammar)
-            if admitted := self._requests.get(failure.key):
-                admitted.grammar_failure = admitted.grammar_failure or failure
+    def _compute_mask(self, admitted: VllmRequest, need: messages.NeedsMask) -> None:
+        constraint = self._constraints[need.key]
+
+        def send(masks: Masks) -> None:
+            mask = messages.Mask(need.key, need.position, masks[0], constraint.is_quick)
+            self._processes.send(mask)
+
+        request = admitted.request
+        answer = request.token_ids[request.sampling.answer_start :] + need.new_tokens
+        constraint.ask(answer, (), send, admitted.fail)
 
     async def _follow_reports(self) -> NoReturn:
         while True:
@@ -128,6 +136,8 @@ class VllmReplica:
             for event in self._report.events:
                 if admitted := self._requests.get(event.key):
                     admitted.on_event(event)
+                    if isinstance(event, messages.NeedsMask):
+                        self._compute_mask(admitted, event)
                 elif event.key not in self._quarantined:
                     # The first release may have reached the scheduler before the request did.
                     self._processes.send(messages.Release(event.key))

@@ -1,6 +1,8 @@
 """A request in vLLM, as a role sees it. It joins the scheduler's events with vLLM's outputs."""
 
 import asyncio
+import logging
+import math
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +10,13 @@ from typing import Any
 
 from pdmesh.engine.interface import Progress, RetractedError
 from pdmesh.engine.request import EngineRequest, RequestKind
-from pdmesh.errors import Code, RequestError, invalid
+from pdmesh.errors import Code, RequestError, non_finite_logits
 from pdmesh.integrations.vllm import messages
 from pdmesh.integrations.vllm.cache import CacheDescription
 from pdmesh.v1 import sampling_pb2
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Token, TokenLogprob
+
+log = logging.getLogger(__name__)
 
 FINISH_REASONS = {
     None: FINISH_REASON_UNSPECIFIED,
@@ -39,9 +43,6 @@ class VllmRequest:
         self.num_computed = 0
         self.num_new_tokens = 0
         self.stuck_read: asyncio.Future[Any] | None = None
-        self.grammar_failure: messages.GrammarFailure | None = None
-        """It fails the request only if vLLM returns the token at its position. With asynchronous
-        scheduling, vLLM may sample a token after the answer's end, and then drop it."""
         self._cache = cache
         self._on_resume = on_resume
         self._first_token_id = 0
@@ -148,6 +149,8 @@ class VllmRequest:
             case messages.Running():
                 self.state = "running"
                 self._is_running.set()
+            case messages.NonFinite():
+                self._fail_as_non_finite()
             case messages.Preempted() if kind is RequestKind.RECEIVED:
                 self.fail(RetractedError())
             case messages.Preempted():
@@ -174,9 +177,9 @@ class VllmRequest:
                 tokens[0].prompt.extend(
                     _to_tokens(prompt, output.prompt_logprobs[1:], num_top or 0)
                 )
+                if any(math.isnan(token.logprob) for token in tokens[0].prompt):
+                    self._fail_as_non_finite()
         end = self.num_prompt_tokens + self.num_new_tokens + len(tokens)
-        if self.grammar_failure and self.grammar_failure.position < end:
-            raise invalid("grammar", self.grammar_failure.reason)
         step.tokens = tokens
         step.finish_reason = FINISH_REASONS[completion.finish_reason]
         self.num_new_tokens += len(tokens)
@@ -184,6 +187,12 @@ class VllmRequest:
         if step.finish_reason:
             self.state = "done"
         self._updates.put_nowait(step)
+
+    def _fail_as_non_finite(self) -> None:
+        if not self._failure:
+            error = non_finite_logits()
+            log.error("%s failed: %s", self.request.request_id, error)
+            self.fail(error)
 
     def _set_pages(self, block_ids: messages.BlockIds) -> None:
         for pool, pages in zip(self._cache.pools, self.pages, strict=True):

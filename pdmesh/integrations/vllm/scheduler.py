@@ -18,9 +18,12 @@ from pdmesh.engine.interface import EngineCounters
 from pdmesh.engine.request import RequestKind
 from pdmesh.integrations.vllm import messages
 from pdmesh.integrations.vllm.cache_index import CacheIndex
+from pdmesh.integrations.vllm.constrained import Constrained
 from pdmesh.integrations.vllm.messages import BlockIds, Command, Report, Ticket
+from pdmesh.integrations.vllm.spoiled import SpoiledBlocks
 from pdmesh.integrations.vllm.tracked import Tracked
 from pdmesh.integrations.vllm.worker_link import WorkerLink
+from pdmesh.sampling.masks import mask_wait_s
 
 SECRET_BYTES = 16
 REPORT_INTERVAL_S = 1.0
@@ -47,11 +50,17 @@ class SchedulerSide:
         self._indexed_group = min(sizes, key=self._window_block_sizes.__contains__, default=0)
         block_size = specs[self._indexed_group].block_size
         self._index = CacheIndex(self._pool, math.lcm(block_size, *sizes.values()), block_size)
+        self.spoiled = SpoiledBlocks(self._pool)
 
         self._by_id: dict[str, Tracked] = {}
         self._by_key: dict[str, Tracked] = {}
         self._computing: dict[str, Tracked] = {}
         """The requests whose prompts are under way, by key."""
+        self._constrained: dict[str, Constrained] = {}
+        """The unfinished requests that have grammars, by key."""
+        self._masks: dict[str, bytes] = {}
+        self._scheduled_at = 0.0
+        self._just_finished: list[tuple[Tracked, BlockIds]] = []
         self._drafting: list[tuple[Any, int]] = []
         """The requests that verify draft tokens in this step, each with its number of tokens."""
         self._ended_loads: set[str] = set()
@@ -76,15 +85,21 @@ class SchedulerSide:
         self._by_key[ticket.key] = tracked
         if ticket.kind is RequestKind.RECEIVED:
             tracked.limit_cache_hit(self._pool.hash_block_size)
+        _, sampling = messages.sampling_of(parameters.extra_args) or (None, None)
+        if sampling and sampling.grammar:
+            self._constrained[ticket.key] = Constrained(request, ticket)
+            if ticket.kind is not RequestKind.RECEIVED:
+                self._ask_for_mask(ticket.key)
 
     def num_tokens_to_load(self, request: Any, num_cached: int) -> int | None:
-        """None leaves the request in vLLM's queue, until the worker aborts it."""
+        """None leaves the request in vLLM's queue, until it has its mask or is aborted."""
         tracked = self._by_id.get(request.request_id)
         if tracked and tracked.is_preempted:
             return None
         if tracked and tracked.kind is RequestKind.RECEIVED:
             return tracked.ticket.num_prompt_tokens - num_cached
-        return 0
+        constrained = self._constrained.get(tracked.ticket.key) if tracked else None
+        return None if constrained and constrained.mask is None else 0
 
     def on_allocated(self, request: Any, block_ids: BlockIds, num_to_load: int) -> None:
         self._index.on_taken(chain(*block_ids))
@@ -103,6 +118,7 @@ class SchedulerSide:
         for request_id, num_tokens in step.num_scheduled_tokens.items():
             if tracked := self._by_id.get(request_id):
                 self._on_step_of(tracked, num_tokens)
+                self._add_mask(tracked, num_tokens)
         for request_id, draft_tokens in step.scheduled_spec_decode_tokens.items():
             if tracked := self._by_id.get(request_id):
                 self._counters.draft_tokens_verified += sum(token >= 0 for token in draft_tokens)
@@ -112,6 +128,13 @@ class SchedulerSide:
         self._obey(self.link.take_commands())
         if self._may_sleep:
             self._obey(self.link.sleep_if_idle(not step.total_num_scheduled_tokens))
+        self._scheduled_at = time.monotonic()
+
+    def take_masks(self) -> dict[str, bytes]:
+        """Returns the masks for the step that has just been scheduled, by key."""
+        masks = self._masks
+        self._masks = {}
+        return masks
 
     def take_ended(self) -> tuple[set[str], set[str]]:
         """Returns the ids of the requests whose loads, and of those whose holds, have ended."""
@@ -127,6 +150,11 @@ class SchedulerSide:
         if tracked is None:
             return False
         self._computing.pop(tracked.ticket.key, None)
+        self._constrained.pop(tracked.ticket.key, None)
+        if request.num_nans_in_logits:
+            self._discard(tracked, block_ids)
+        else:  # vLLM sets the count of a request's last step only after this hook.
+            self._just_finished.append((tracked, block_ids))
         if tracked.is_withheld:  # Its load was cut short, so vLLM holds the blocks unasked.
             self._end_if_unused(tracked)
             return False
@@ -141,6 +169,8 @@ class SchedulerSide:
     def on_step_ended(self) -> None:
         for tracked in list(self._computing.values()):
             self._note_computed(tracked, self._manager.get_block_ids(tracked.request.request_id))
+        self._discard_non_finite()
+        self.spoiled.on_step_ended()
         for request, num_tokens_before in self._drafting:
             num_new_tokens = request.num_tokens - num_tokens_before
             self._counters.draft_tokens_accepted += max(0, num_new_tokens - 1)
@@ -148,7 +178,13 @@ class SchedulerSide:
         for request_id in list(self._freeing):
             if not any(self._manager.get_blocks(request_id).blocks):
                 self._index.on_freed(chain(*self._freeing.pop(request_id)))
+        asked = [
+            constrained
+            for key, constrained in self._constrained.items()
+            if self._by_key[key].has_run and self._ask_for_mask(key)
+        ]
         self._report()
+        self._wait_for_masks(asked)
 
     # A request's progress.
 
@@ -200,6 +236,45 @@ class SchedulerSide:
             tracked.is_preempted = True
             self._events.append(messages.Preempted(tracked.ticket.key))
 
+    def _discard_non_finite(self) -> None:
+        """vLLM counts the NaNs in a request's logits if VLLM_COMPUTE_NANS_IN_LOGITS is set."""
+        for request_id, tracked in self._by_id.items():
+            if tracked.request.num_nans_in_logits:
+                self._discard(tracked, self._manager.get_block_ids(request_id))
+        for tracked, block_ids in self._just_finished:
+            if tracked.request.num_nans_in_logits:
+                self._discard(tracked, block_ids)
+        self._just_finished.clear()
+
+    def _discard(self, tracked: Tracked, block_ids: BlockIds) -> None:
+        self._index.evict(set(chain(*block_ids)))
+        self.spoiled.add(set(chain(*block_ids)))
+        # The worker must hear of this before it hands off a chunk that has just been computed.
+        self._events.insert(0, messages.NonFinite(tracked.ticket.key))
+
+    def _add_mask(self, tracked: Tracked, num_tokens: int) -> None:
+        key = tracked.ticket.key
+        request = tracked.request
+        is_drawing = request.num_computed_tokens + num_tokens >= request.num_tokens
+        if not (is_drawing and key in self._constrained):
+            return
+        if mask := self._constrained[key].take_mask():
+            self._masks[key] = mask
+        else:  # vLLM didn't hold the request back, so its next token must reach nobody.
+            self._events.append(messages.Preempted(key))
+
+    def _ask_for_mask(self, key: str) -> bool:
+        if event := self._constrained[key].ask():
+            self._events.append(event)
+        return event is not None
+
+    def _wait_for_masks(self, asked: list[Constrained]) -> None:
+        now = time.monotonic()
+        deadline = now + mask_wait_s(now - self._scheduled_at)
+        for constrained in asked:
+            while constrained.is_worth_a_wait and (left_s := deadline - time.monotonic()) > 0:
+                self._obey(self.link.wait_for_command(left_s))
+
     # The worker's commands.
 
     def _obey(self, commands: list[Command]) -> None:
@@ -207,6 +282,10 @@ class SchedulerSide:
             match command:
                 case messages.Resume(key, token_id) if tracked := self._by_key.get(key):
                     self._resume(tracked, token_id)
+                case messages.Mask(key) if constrained := self._constrained.get(key):
+                    constrained.on_mask(command)
+                    if self._by_key[key].is_withheld:
+                        self._end_load(self._by_key[key])
                 case messages.Release(key) if tracked := self._by_key.get(key):
                     tracked.is_released = True
                     self._end_if_unused(tracked)
@@ -215,6 +294,12 @@ class SchedulerSide:
 
     def _resume(self, tracked: Tracked, first_token_id: int) -> None:
         tracked.set_first_token(first_token_id, self._pool.hash_block_size)
+        if tracked.ticket.key in self._constrained:
+            self._ask_for_mask(tracked.ticket.key)  # Its load ends when the mask arrives.
+        else:
+            self._end_load(tracked)
+
+    def _end_load(self, tracked: Tracked) -> None:
         tracked.is_withheld = False
         self._ended_loads.add(tracked.request.request_id)
         if tracked.request.is_finished():

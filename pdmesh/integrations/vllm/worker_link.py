@@ -50,8 +50,11 @@ class WorkerLink:
             return []
         if time.monotonic() < self._awake_until:
             return []
+        return self.wait_for_command(SLEEP_S)
+
+    def wait_for_command(self, timeout_s: float) -> list[Command]:
         try:
-            return self._noting([self._commands.get(timeout=SLEEP_S)])
+            return self._noting([self._commands.get(timeout=timeout_s)])
         except queue.Empty:
             return []
 

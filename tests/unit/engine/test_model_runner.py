@@ -3,10 +3,10 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
-from llguidance import LLMatcher
 
 from pdmesh.engine.runner.graphs import GraphRunner
 from pdmesh.engine.runner.model_runner import ModelRunner
@@ -18,7 +18,6 @@ from pdmesh.kv.spans import StateCheckpoint, TokenSpan
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.parallel import Parallel
 from pdmesh.layers.specs import CacheSlot
-from pdmesh.sampling.grammars import Grammars
 from pdmesh.sampling.params import SamplingParams
 from tests.support import tiny
 from tests.support.loaded import Loaded
@@ -68,7 +67,7 @@ class MeanEmbeddingModel:
 
 def test_the_runner_serves_a_model_that_is_not_a_decoder():
     model = MeanEmbeddingModel()
-    runner = ModelRunner(model, KvMemory(model.geometry, [8], CPU), Grammars(None, 0))
+    runner = ModelRunner(model, KvMemory(model.geometry, [8], CPU))
     tokens = tiny.prompt_of(10)
     for _ in range(6):
         tokens.append(int(model.logits_without_cache(tokens)[-1].argmax()))
@@ -128,7 +127,7 @@ def test_decode_steps_of_a_model_that_is_not_a_decoder_run_as_padded_graphs():
     kv_memory = KvMemory(model.geometry, [8], CPU)
     graphs = GraphRunner(model, kernels, kv_memory, lambda function: function, 4, 8)
     assert graphs.sizes == [1, 2, 4]
-    runner = ModelRunner(model, kv_memory, Grammars(None, 0), graphs)
+    runner = ModelRunner(model, kv_memory, graphs)
     sequences = [tiny.prompt_of(length) for length in (1, 2, 5)]
 
     def step(is_prompt):
@@ -172,10 +171,7 @@ def test_a_step_leaves_its_input_unchanged(
     # Rank 0 runs a step while the event loop pickles the same input for the other ranks.
     folder = checkpoint(family)
     loaded = Loaded(folder, attention_backend=backend, speculative_algorithm=algorithm, page_size=8)
-    grammars = Grammars(folder, tiny.VOCAB_SIZE)
-    runner = ModelRunner(
-        loaded.model, loaded.kv_memory, grammars, batched_sampling=batched_sampling
-    )
+    runner = ModelRunner(loaded.model, loaded.kv_memory, batched_sampling=batched_sampling)
     num_to_draft = 2 if algorithm == "nextn" else 0
     prompt = tiny.prompt_of(30)
     tables = [loaded.page_table(list(range(first, first + 8))) for first in (0, 8)]
@@ -185,17 +181,20 @@ def test_a_step_leaves_its_input_unchanged(
         logprobs=2,
         repetition_penalty=1.2,
         logit_bias={5: 1.0},
-        grammar=LLMatcher.grammar_from_regex("[a-z]+"),
+        grammar="start: /[a-z]+/",
         answer_start=len(prompt),
     )
 
+    masks = [bytes([0b01010101]) * tiny.VOCAB_SIZE] * 3
+
     def step(*sequences):
+        sequences = [replace(sequence, masks=masks) for sequence in sequences]
         draft_steps = max(sequence.num_to_draft for sequence in sequences)
         model_input = ModelInput(list(sequences), [0, 1], draft_steps)
         before = pickle.dumps(model_input)
         outputs = runner.run(model_input)
         assert pickle.dumps(model_input) == before
-        assert not any(output.error for output in outputs)
+        assert not any(output.is_non_finite for output in outputs)
         return [[token.id for token in output.tokens] for output in outputs]
 
     # A scored chunk that takes a state checkpoint, beside a whole prompt with a grammar.

@@ -11,6 +11,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from pdmesh.engine.runner.batch_sampler import Draw, sample_batch
 from pdmesh.engine.runner.sampler import sample, uniform
 from pdmesh.errors import RequestError
 from pdmesh.sampling.params import SamplingParams
@@ -71,10 +72,16 @@ def test_each_sampling_parameter_is_greedy_at_its_extreme(settings):
     assert set(draws(LOGITS, 20, **settings)) == {1}
 
 
-def test_logits_that_are_not_numbers_still_give_a_token():
-    broken = torch.full((1, 500), torch.nan)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_logit_that_is_not_finite_leaves_its_row_without_a_token(value):
+    logits = torch.zeros(2, 500)
+    logits[0, 77] = value
+    logits[1, 77] = -torch.inf
     for settings in ({}, {"temperature": 1.0}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 2}):
-        assert 0 <= draws(broken, 1, **settings)[0] < 500
+        sampling = SamplingParams(**settings)
+        batched = sample_batch(logits, [Draw(row, sampling, 0) for row in (0, 1)])
+        for tokens in ([sample(row, sampling, 0) for row in logits], batched):
+            assert [token is None for token in tokens] == [True, False]
 
 
 def test_logprobs_are_the_models_own_whatever_the_temperature():

@@ -2,18 +2,21 @@
 
 import json
 import shutil
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pdmesh.gateway.request import Chat, Request, Tool, Tools
-from pdmesh.gateway.text.grammar import grammar_of
+from pdmesh.gateway.text.grammar import write_grammar
 from pdmesh.gateway.text.output_parser import OutputParser, Thinking
+from pdmesh.gateway.text.tokenizer import Tokenizer
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Library
 
-from pdmesh.sampling.grammars import GrammarError, Grammars
+from pdmesh.sampling.grammars import GATEWAY_POLICY, Grammars
+from pdmesh.sampling.masks import unpack_mask
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.inference_pb2 import GenerateResponse
 from tests.support import tiny
@@ -73,7 +76,8 @@ def vocabulary(request, model, tmp_path_factory):
         markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
         tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in markers])
         tokenizer.save(str(folder / "tokenizer.json"))
-    return tokenizer, Grammars(folder, 320)
+    with closing(Grammars(folder, 320, GATEWAY_POLICY)) as grammars:
+        yield Tokenizer(folder), grammars
 
 
 @pytest.mark.parametrize(
@@ -100,19 +104,17 @@ def vocabulary(request, model, tmp_path_factory):
         (OFF, AUTO, {"type": "integer"}, ["12", f"{CALL}\n{CALL}"], ["text"]),
     ],
 )
-def test_a_requests_grammar_allows_only_answers_that_fit_its_schema_and_tools(
+async def test_a_requests_grammar_allows_only_answers_that_fit_its_schema_and_tools(
     vocabulary, thinking, tools, schema, allowed, forbidden
 ):
     tokenizer, grammars = vocabulary
     request = Request("", None, [Chat([], tools)], SamplingParams(), json_schema=schema)
-    grammar = grammar_of(request, thinking, grammars)
+    grammar = write_grammar(request, thinking, tokenizer)
 
-    def allows(text):
-        ids = [*tokenizer.encode(text).ids, tiny.EOS]
-        grammars.keep_only(())
-        try:
-            return all(grammars.allowed(0, grammar, ids[:at])[id_] for at, id_ in enumerate(ids))
-        except GrammarError:
-            return False
+    async def allows(text):
+        ids = tokenizer.encode(text)
+        with grammars.constrain(grammar) as constraint:
+            masks = await constraint.masks([], draft_tokens=ids)
+        return len(masks) > len(ids) and unpack_mask(masks[-1], 320)[tiny.EOS]
 
-    assert list(filter(allows, allowed + forbidden)) == allowed
+    assert [text for text in allowed + forbidden if await allows(text)] == allowed

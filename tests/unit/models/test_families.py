@@ -13,7 +13,6 @@ from pdmesh.errors import StartupError
 from pdmesh.kernels.cpu.kernels import instruction_sets
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.models.families import fetch
-from pdmesh.sampling.grammars import Grammars
 from pdmesh.sampling.params import SamplingParams
 from tests.support import families, quantise, tiny
 from tests.support.families import FAMILIES
@@ -137,7 +136,7 @@ def test_an_mtp_head_drafts_what_its_reference_does_also_after_a_rejection(
     prompt = tiny.prompt_of(50)
     answer = tiny.Reference(folder).greedy(prompt, 5)
     loaded = Loaded(folder, speculative_algorithm="nextn", attention_backend=backend)
-    runner = ModelRunner(loaded.model, loaded.kv_memory, Grammars(None, 0))
+    runner = ModelRunner(loaded.model, loaded.kv_memory)
     pages = loaded.page_table(range(9))
 
     def step(start, ids, draft_tokens=(), next_token=None):

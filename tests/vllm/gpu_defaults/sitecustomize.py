@@ -33,3 +33,9 @@ if re.search(r"pdmesh\.services|multiprocessing\.spawn", " ".join(sys.orig_argv)
         return real_choice(config)
 
     SchedulerConfig.get_scheduler_cls = get_scheduler_cls
+
+    if os.environ.get("TRITON_INTERPRET"):
+        from vllm.v1.worker.gpu.metrics import logits
+
+        # The interpreter has no libdevice, with which the second runner counts NaNs.
+        logits.libdevice = SimpleNamespace(isnan=lambda values: values != values)
