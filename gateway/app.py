@@ -13,6 +13,7 @@ from pdmesh.rpc.addresses import advertised_host
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.rpc.options import Heartbeat, listen
 from pdmesh.rpc.server import RpcServer
+from pdmesh.runtime.descriptors import DescriptorShares
 from pdmesh.runtime.process import announce
 from pdmesh.tasks import together, until
 from pdmesh.v1 import inference_pb2
@@ -46,8 +47,15 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         listener = listen(settings.host, settings.port)
     except OSError as error:
         raise StartupError(f"{error.strerror}; see --host and --port") from None
+    max_connections = DescriptorShares.of_this_process().grpc_connections
     rpc = RpcServer(
-        settings.host, settings.grpc_port, auth.client_keys, auth.tls, "--grpc-port", MAX_BODY_BYTES
+        settings.host,
+        settings.grpc_port,
+        auth.client_keys,
+        auth.tls,
+        "--grpc-port",
+        MAX_BODY_BYTES,
+        options=[("grpc.max_allowed_incoming_connections", max_connections)],
     )
     auth.warn_if_exposed(settings.host)
     host = advertised_host(settings)

@@ -42,5 +42,9 @@ class DescriptorShares:
         return self.limit - self.limit // 4
 
     @property
+    def grpc_connections(self) -> int:
+        return self.limit // 8
+
+    @property
     def refusals(self) -> int:
         return self.limit // 16

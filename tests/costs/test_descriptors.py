@@ -105,6 +105,19 @@ def test_a_full_gateway_reaches_a_new_worker_and_answers_probes(cluster):
         assert first.getresponse().status == 200
 
 
+def test_clients_of_the_grpc_port_leave_room_for_those_of_http(cluster):
+    gateway = start_gateway(cluster, "-n 256")
+    address = "127.0.0.1", int(gateway.expect(r"gRPC on \S+:(\d+)")[1])
+    eventually(cluster.is_ready)
+    with contextlib.ExitStack() as stack:
+        connections = [
+            stack.enter_context(socket.create_connection(address, 20)) for _ in range(300)
+        ]
+        greeted = [connection for connection in connections if connection.recv(1)]
+        assert len(greeted) == 256 // 8
+        assert cluster.request([5, 6], 1).status_code == 200
+
+
 def test_the_excess_gets_429_over_tls_behind_clients_that_never_shake_hands(cluster, tmp_path):
     authority = trustme.CA()
     pem = tmp_path / "gateway.pem"

@@ -1,5 +1,7 @@
 """A vLLM worker exits when one of vLLM's processes is stopped, and leaves none of them behind."""
 
+import signal
+
 import psutil
 import pytest
 
@@ -24,3 +26,23 @@ def test_a_worker_exits_when_a_process_of_vllms_freezes(model, num_ranks, title,
         assert worker.wait() == 1
         assert f"vLLM's {name} is frozen" in worker.output
         eventually(lambda: all(map(has_ended, processes)))
+
+
+def test_vllms_frozen_processes_end_with_a_worker_that_is_killed(model):
+    with Cluster(model) as mesh:
+        mesh.bootstrap()
+        worker = mesh.worker("decode-0", **vllm(tensor_parallel_size=2))
+        await_ready(worker)
+        processes = psutil.Process(worker.popen.pid).children(recursive=True)
+        worker.send(signal.SIGSTOP)
+        frozen = [process for process in processes if process.cmdline()[0].startswith("VLLM")]
+        assert len(frozen) == 3
+        for process in frozen:
+            freeze(process.pid)
+        worker.send(signal.SIGKILL)
+        try:
+            eventually(lambda: all(map(has_ended, processes)), timeout_s=20)
+        finally:
+            for process in frozen:
+                if not has_ended(process):
+                    process.kill()

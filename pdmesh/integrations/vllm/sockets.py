@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable
 
 from pdmesh.errors import StartupError
+from pdmesh.runtime.signals import die_with_parent
 
 SCHEDULER = "scheduler"
 PEER_CREDENTIALS = struct.Struct("3i")
@@ -47,6 +48,7 @@ def serve_worker(engine_id: str, name: str, serve: Callable[[socket.socket], Non
     listener.listen()
 
     def run() -> None:
+        die_with_parent()  # A process that is stopped wouldn't see its socket close.
         try:
             serve(_accept(listener))
         except ConnectionError:
