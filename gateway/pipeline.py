@@ -26,6 +26,7 @@ from .routing.capabilities import UnsupportedError
 from .routing.workers import Features
 from .served_model import ServedModel
 from .streaming.failover import ContextTooShortError, FailoverStream
+from .streaming.shared_prompt import SharedPrompt
 from .telemetry import span_attributes
 from .telemetry.timelines import Timeline, Timelines
 from .text.grammar import as_client_error, is_constrained
@@ -92,20 +93,31 @@ class ServingPipeline:
             grammar = ""
             if is_constrained(request):
                 grammar = await model.grammars.grammar_of(request, thinking)
+            shared = await self._share(prompts, request.cache_salt)
             choices = []
             for index, timeline in enumerate(timelines):
-                prompt = prompts[index // request.n]
+                prompt = shared[index // request.n]
                 echo = prepared.echoes[index // request.n] if request.echo else b""
                 processor = OutputProcessor(
-                    request, index, prompt, model.tokenizer, thinking, interval, echo
+                    request, index, prompt.token_ids, model.tokenizer, thinking, interval, echo
                 )
-                choices.append(self._choice(request, processor, grammar, timeline, span, backlog))
+                choice = self._choice(request, prompt, processor, grammar, timeline, span, backlog)
+                choices.append(choice)
             try:
                 async with aclosing(merged(choices) if len(choices) > 1 else choices[0]) as outputs:
                     async for output in outputs:
                         yield output
             finally:
                 span_attributes.describe_outcome(span, prompts, timelines)
+
+    async def _share(self, prompts: Sequence[Sequence[int]], salt: str) -> list[SharedPrompt]:
+        shared: list[SharedPrompt] = []
+        for token_ids in prompts:
+            if shared:
+                await asyncio.sleep(0)  # A large batch would otherwise stall the event loop.
+            shared.append(SharedPrompt(token_ids, salt))
+            await self._model.router.prefix_index.prepare(shared[-1].tokenized)
+        return shared
 
     def _check_context(self, request: Request, prompts: Sequence[Sequence[int]]) -> None:
         context = self._model.context_length()
@@ -140,6 +152,7 @@ class ServingPipeline:
     async def _choice(
         self,
         request: Request,
+        prompt: SharedPrompt,
         processor: OutputProcessor,
         grammar: str,
         timeline: Timeline,
@@ -150,16 +163,23 @@ class ServingPipeline:
         model = self._model
         sampling = _choice_sampling(request, processor.index, grammar)
         features = needed_features(sampling, request.has_own_seed)
-        message = self._decode_request(request, processor.prompt, sampling)
-        timeline.on_tokenized(len(processor.prompt))
+        message = self._decode_request(request, sampling)
+        timeline.on_tokenized(len(prompt))
         stream = FailoverStream(
-            model.router, self._settings, message, model.vocab_size, span, timeline, features
+            model.router,
+            self._settings,
+            message,
+            prompt,
+            model.vocab_size,
+            span,
+            timeline,
+            features,
         )
         try:
             with self._admission.tracking(stream):
                 async with aclosing(stream.tokens()) as replies:
                     async for reply in replies:
-                        if (output := processor.push(reply)) is None:
+                        if (output := processor.push(reply, prompt.scores)) is None:
                             continue
                         if output.finish_reason:
                             break
@@ -168,7 +188,7 @@ class ServingPipeline:
         except ContextTooShortError:
             if timeline.num_tokens:
                 raise
-            raise self._too_long(request, len(processor.prompt), features) from None
+            raise self._too_long(request, len(prompt), features) from None
         except UnsupportedError as error:
             raise as_invalid_parameter(error, request) from None
         except RequestError as error:
@@ -195,9 +215,7 @@ class ServingPipeline:
         reason = f"its {num_prompt_tokens} tokens exceed the context of every prefill worker"
         return invalid(request.prompt_field, reason + note)
 
-    def _decode_request(
-        self, request: Request, prompt: Sequence[int], sampling: SamplingParams
-    ) -> DecodeGenerateRequest:
+    def _decode_request(self, request: Request, sampling: SamplingParams) -> DecodeGenerateRequest:
         eos_ids = set() if request.ignore_eos else self._model.tokenizer.eos_ids
         max_tokens = 0  # The failover stream takes zero for whatever the context leaves.
         if request.max_tokens is not None:
@@ -205,11 +223,9 @@ class ServingPipeline:
             max_tokens = max(1, min(request.max_tokens, MAX_UINT32))
         return DecodeGenerateRequest(
             request_id=request.id,
-            token_ids=prompt,
             sampling=sampling.to_proto(),
             max_tokens=max_tokens,
             stop_token_ids=eos_ids.union(request.stop_token_ids),
-            cache_salt=request.cache_salt,
             priority=request.priority,
             tenant=request.tenant,
         )

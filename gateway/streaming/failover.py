@@ -96,20 +96,17 @@ class FailoverStream:
         router: Router,
         settings: GatewaySettings,
         request: DecodeGenerateRequest,
+        prompt: SharedPrompt,
         vocab_size: int,
         span: Span,
         timeline: Timeline,
         features: Features = frozenset(),
-        prompt: SharedPrompt | None = None,
     ) -> None:
         """`request` lacks the prompt. A `max_tokens` of zero stands for what the context leaves."""
-        if prompt is None:
-            prompt = SharedPrompt(list(request.token_ids), request.cache_salt)
-            request.ClearField("token_ids")
-        self._prompt = prompt
         self._router = router
         self._settings = settings
         self._request = request
+        self._prompt = prompt
         self._vocab_size = vocab_size
         self._span = span
         self._timeline = timeline
@@ -216,7 +213,7 @@ class FailoverStream:
         max_retries = self._settings.max_retries
         prompt = self._prompt
         message = request_for_attempt(self._request, prompt, decision, self._history, max_retries)
-        self._scores_prompt = self._needs_scores and prompt.scores is None
+        self._scores_prompt = self._needs_scores and prompt.scored_by is None
         message.sampling.score_prompt = self._scores_prompt
         shared_stream = worker.shared_stream()
         with (
@@ -263,6 +260,8 @@ class FailoverStream:
         self._check_reply(reply)
         if reply.continues_on_feed:
             self._join_shared_stream()
+        if self._needs_scores and self._prompt.scored_by is None:
+            await self._prompt.keep_scores(reply.token, decision.decode_worker.fingerprint)
         self._accept_reply(reply, decision)
         return reply
 
@@ -319,8 +318,6 @@ class FailoverStream:
             self._request.max_tokens = self._max_tokens
             self._cached_tokens = min(reply.cached_tokens, len(self._prompt))
             self._prompt.has_answer = True
-            if self._needs_scores:
-                self._prompt.share_scores(reply.token, history.fingerprint)
         history.answer_token_ids.append(reply.token.id)
         history.was_admitted = True
         decision.on_prompt_done()

@@ -10,6 +10,7 @@ import asyncio
 from collections.abc import Sequence
 
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
+from pdmesh.v1.inference_pb2 import GenerateResponse
 from pdmesh.v1.sampling_pb2 import Token
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
@@ -21,12 +22,15 @@ MIN_SHARED_TOKENS = 64
 """Computing a shorter prompt for each choice takes less time than waiting for a leader."""
 MAX_STARTING = 16
 """At most this many choices start at once, since a worker must read the whole prompt for each."""
+SCORES_PER_SLICE = 256
+"""Copying this many tokens with all their logprobs holds the event loop for a millisecond."""
 
 
 class SharedPrompt:
     """A choice calls `wait_for_turn`, is routed, and then calls `on_start` and `on_started`."""
 
     def __init__(self, token_ids: Sequence[int], cache_salt: str = "") -> None:
+        self.token_ids = token_ids
         self.tokenized = TokenizedPrompt(token_ids, cache_salt)
         self.message = DecodeGenerateRequest(token_ids=token_ids, cache_salt=cache_salt)
         """The prompt's part of each request. Merging it is far quicker than converting a list."""
@@ -34,8 +38,8 @@ class SharedPrompt:
         """The replicas whose prefix caches have had the prompt."""
         self.has_answer = False
         """Whether any choice has a token, so that the client can no longer be turned away."""
-        self.scores: Sequence[Token] | None = None
-        """The prompt's logprobs, once a choice has asked for them and got them."""
+        self.scores = b""
+        """The prompt's logprobs as a serialized output, once `scored_by` is set."""
         self.scored_by: ModelFingerprint | None = None
         self._reached: set[Replica] = set()
         self._starting: dict[object, bool] = {}
@@ -43,7 +47,7 @@ class SharedPrompt:
         self._has_changed = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self.tokenized.token_ids)
+        return len(self.token_ids)
 
     async def wait_for_turn(self) -> None:
         while len(self._starting) >= MAX_STARTING or any(self._starting.values()):
@@ -67,13 +71,17 @@ class SharedPrompt:
         if len(self) >= MIN_SHARED_TOKENS and self._caches(replica):
             self.holders.add(replica)
 
-    def share_scores(self, first_token: Token, model: ModelFingerprint) -> None:
-        """Keeps the scores on the leader's first token, and adds them to any other choice's."""
-        if self.scores is None:
-            self.scores = Token(prompt=first_token.prompt).prompt
-            self.scored_by = model
-        else:
-            first_token.prompt.extend(self.scores)
+    async def keep_scores(self, first_token: Token, model: ModelFingerprint) -> None:
+        """Takes the scores off the leader's first token, a few at a time."""
+        tokens = first_token.prompt
+        parts = []
+        for start in range(0, len(tokens), SCORES_PER_SLICE):
+            part = GenerateResponse(prompt=tokens[start : start + SCORES_PER_SLICE])
+            parts.append(part.SerializeToString())
+            await asyncio.sleep(0)
+        first_token.ClearField("prompt")
+        self.scores = b"".join(parts)
+        self.scored_by = model
 
     def _caches(self, replica: Replica) -> bool:
         worker = replica.worker

@@ -31,7 +31,7 @@ class OutputProcessor:
     ) -> None:
         """`echo` is a serialized output, which the first one starts from."""
         self.index = index
-        self.prompt = prompt
+        self._num_prompt_tokens = len(prompt)
         self.stream_interval = stream_interval
         self._request = request
         self._detokenizer = IncrementalDetokenizer(
@@ -48,15 +48,17 @@ class OutputProcessor:
         self._texts: list[str] = []
         self._reasonings: list[str] = []
 
-    def push(self, reply: DecodeGenerateResponse) -> GenerateResponse | None:
-        """Returns an output for the first token, the last, and every `stream_interval` between."""
+    def push(self, reply: DecodeGenerateResponse, scores: bytes = b"") -> GenerateResponse | None:
+        """Returns an output for the first token, the last, and every `stream_interval` between.
+
+        `scores` is a serialized output with the prompt's logprobs, for the first token to carry.
+        """
         output = self._output
         token = reply.token
         if self._echo and not self._num_tokens:
             output.MergeFromString(self._echo)
+            output.MergeFromString(scores)
             self._texts.append(output.text)
-            output.prompt.extend(token.prompt)
-            token.ClearField("prompt")
         if self._request.max_tokens == 0:
             reason = FINISH_REASON_LENGTH  # The token was sampled only to have the prompt scored.
         else:
@@ -72,7 +74,7 @@ class OutputProcessor:
         output.finish_reason = reason
         if reason or self._request.wants_running_usage:
             usage = output.usage
-            usage.prompt_tokens = len(self.prompt)
+            usage.prompt_tokens = self._num_prompt_tokens
             usage.completion_tokens = self._num_tokens
             usage.cached_tokens = reply.cached_tokens
         self._output = GenerateResponse(index=self.index)

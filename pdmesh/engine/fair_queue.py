@@ -88,6 +88,12 @@ class FairQueue(Generic[Item]):
         is_oldest = item is next(iter(tenant.items))
         tenant.num_passes = 0 if is_oldest else tenant.num_passes + 1
 
+    def serve_whole(self, item: Item) -> None:
+        """Takes out a request whose whole prompt is served in one turn."""
+        self.on_turn(item)
+        self.charge(item, item.prompt_tokens_left)
+        self.discard(item)
+
     def ranked(self) -> Iterator[Item]:
         """Yields the requests in the order in which they would be served. They may be discarded."""
         by_tenant = [_with_start_tags(each) for each in self._tenants.values()]

@@ -7,7 +7,7 @@ reserves its pages, and then follows the request's progress:
     decode role    admit ─▶ a handoff fills the pages ─▶ resume ─▶ progress ─▶ release
     local prefill  admit ─▶ progress ─▶ release
 
-Everything here is called on the event loop, and must not block it.
+Everything here is called on the event loop, and must not block it, not even to hash a prompt.
 """
 
 import asyncio
@@ -140,7 +140,7 @@ class Replica(Protocol):
 
     # Its prefix cache.
 
-    def count_cached_tokens(self, request: EngineRequest) -> int:
+    async def count_cached_tokens(self, request: EngineRequest) -> int:
         """Returns the prompt tokens that computing the request here could skip."""
 
     @property

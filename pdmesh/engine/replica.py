@@ -17,6 +17,7 @@ from pdmesh.kv.spans import NO_PAGE
 from pdmesh.kv_transfer.pacing import CpuReadPacer, ReadPacer
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.staging import StagingAllocator
+from pdmesh.runtime.hashing import hash_prompt
 from pdmesh.runtime.watchdog import watch_steps
 from pdmesh.sampling.grammars import Grammars
 from pdmesh.tasks import together
@@ -50,8 +51,16 @@ class BuiltinReplica:
     async def admit(self, request: EngineRequest) -> AsyncIterator[RequestHandle]:
         grammar = request.sampling.grammar
         with self._grammars.constrain(grammar) if grammar else nullcontext() as constraint:
-            async with self.core.admit(_to_sequence(request), constraint) as handle:
+            async with self.core.admit(await self._hashed(request), constraint) as handle:
                 yield handle
+
+    async def _hashed(self, request: EngineRequest) -> Sequence:
+        """Returns the request as a sequence that the scheduler needn't hash."""
+        sequence = _to_sequence(request)
+        if self._scheduler.limits.prefix_cache:
+            page_size = self._scheduler.geometry.page_size
+            sequence.keys = await hash_prompt(sequence.tokens, page_size, sequence.salt)
+        return sequence
 
     async def prepare_grammar(self, grammar: str) -> None:
         await self._grammars.prepare(grammar)
@@ -109,9 +118,8 @@ class BuiltinReplica:
                 pages=sum(len(pages) - pages.count(NO_PAGE) for pages in sequence.pages),
             )
 
-    def count_cached_tokens(self, request: EngineRequest) -> int:
-        prefix = self._scheduler.kv_cache.cached_prefix(_to_sequence(request))
-        return prefix.num_pages * self._scheduler.geometry.page_size
+    async def count_cached_tokens(self, request: EngineRequest) -> int:
+        return self._scheduler.kv_cache.count_cached_tokens(await self._hashed(request))
 
     @property
     def cache_keys(self) -> Collection[bytes]:

@@ -48,6 +48,7 @@ def describe_worker(
         kernels=kernels,
         num_threads=settings.num_threads or 0,
         num_replicas=settings.data_parallel_size,
+        has_no_prefix_cache=not settings.prefix_cache or settings.transport == "fake",
         policy=TransferPolicy(
             refuse_conversion=settings.kv_conversion == "refuse",
             staging=STAGING_POLICIES[settings.kv_staging],

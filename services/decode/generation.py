@@ -108,7 +108,7 @@ class Generation:
         if is_auto and request.prefills:
             local = self._engine_request()
             short_prompt_tokens = self._context.short_prompt_tokens
-            if is_faster_here(self._replica, local, request.prefills[0], short_prompt_tokens):
+            if await is_faster_here(self._replica, local, request.prefills[0], short_prompt_tokens):
                 return await self._prefill_here(local)
         try:
             return await self._try_prefill_workers()

@@ -8,7 +8,7 @@ DELAY_WEIGHT = 0.25
 """How much a prompt's delay to each other request here counts. At 0, prefill would often idle."""
 
 
-def is_faster_here(
+async def is_faster_here(
     replica: Replica, request: EngineRequest, best: PrefillChoice, short_prompt_tokens: int
 ) -> bool:
     """Compares this replica with the best prefill worker.
@@ -16,7 +16,7 @@ def is_faster_here(
     Times are counted in prompt tokens, as if both workers were equally fast. A handoff counts as
     `short_prompt_tokens`.
     """
-    uncached_here = len(request.token_ids) - replica.count_cached_tokens(request)
+    uncached_here = len(request.token_ids) - await replica.count_cached_tokens(request)
     time_here = uncached_here + replica.prompt_tokens_pending
     is_idle = not replica.num_requests
     if time_here <= short_prompt_tokens and (is_idle or uncached_here < best.uncached_tokens):

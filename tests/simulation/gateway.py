@@ -44,13 +44,7 @@ class Gateway:
     async def generate(self, request, prompt, on_token):
         timeline = Timeline(METRICS, request_id="", index=0, trace_id="")
         stream = failover.FailoverStream(
-            self._router,
-            self._settings,
-            request,
-            self._vocab_size,
-            INVALID_SPAN,
-            timeline,
-            prompt=prompt,
+            self._router, self._settings, request, prompt, self._vocab_size, INVALID_SPAN, timeline
         )
         try:
             with self._admission.tracking(stream):

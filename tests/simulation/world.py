@@ -193,8 +193,7 @@ class World:
 
     async def _answer(self, request, prompt, may_fail):
         answer = []
-        token_ids = prompt.tokenized.token_ids
-        expected = undisturbed_answer(token_ids, request.max_tokens, request.sampling.seed)
+        expected = undisturbed_answer(prompt.token_ids, request.max_tokens, request.sampling.seed)
 
         def on_token(token_id):
             answer.append(token_id)

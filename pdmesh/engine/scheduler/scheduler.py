@@ -157,9 +157,7 @@ class Scheduler:
         self._waiting_places.give_back(sequence.tenant)
         if sequence.kind is RequestKind.RECEIVED:
             sequence.state = SequenceState.RECEIVING
-            self._queue.on_turn(sequence)
-            self._queue.charge(sequence, sequence.prompt_tokens_left)
-            self._queue.discard(sequence)
+            self._queue.serve_whole(sequence)
         else:
             sequence.state = SequenceState.RUNNING
 

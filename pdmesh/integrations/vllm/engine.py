@@ -72,7 +72,7 @@ class VllmEngine:
         vocab_size = config.model_config.get_vocab_size()
         offers = []
         for own in processes:
-            offers += await own.open(settings, transport_config, folder, vocab_size)
+            offers += await own.open(settings, transport_config)
         descriptions = processes[0].descriptions
         self.kernels = descriptions[0].back_end
         model_fingerprint = await asyncio.to_thread(self._fingerprint, config, folder)
@@ -117,6 +117,7 @@ class VllmEngine:
             if isinstance(settings, DecodeSettings)
             else 0,
             pool_tokens=processes.hello.num_blocks // blocks_per_page * cache.geometry.page_size,
+            chunk_tokens=config.scheduler_config.max_num_batched_tokens,
         )
         staging = StagingAllocator(self._context.transport_config.staging_bytes)
         rank = processes.index if config.parallel_config.data_parallel_size > 1 else None

@@ -4,7 +4,6 @@ import asyncio
 import socket
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.integrations.vllm import sockets
@@ -43,15 +42,13 @@ class ReplicaProcesses:
         # A lone rank runs inside the engine core's process.
         self.ranks[0].processes[_peer_pid(self._writer)] = SCHEDULER_NAME
 
-    async def open(
-        self, settings: WorkerSettings, config: TransportConfig, folder: Path, vocab_size: int
-    ) -> list[list[str]]:
+    async def open(self, settings: WorkerSettings, config: TransportConfig) -> list[list[str]]:
         """Returns the transports that may work on each rank, or raises a rank's refusal."""
         self.descriptions = await wait_for_all(rank.call(VllmRank.describe) for rank in self.ranks)
         calls = []
         for index, rank in enumerate(self.ranks, self.index * len(self.ranks)):
             own = replace(config, network=config.network.for_rank(settings, index))
-            calls.append(rank.call(VllmRank.open, own, folder, vocab_size))
+            calls.append(rank.call(VllmRank.open, own))
         offers = await wait_for_all(calls)
         await wait_for_all(collector.collect() for collector in self._collectors.values())
         return offers

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -38,7 +37,7 @@ class VllmRank:
             raise self._refusal
         return self._description
 
-    def open(self, config: TransportConfig, folder: Path, vocab_size: int) -> list[str]:
+    def open(self, config: TransportConfig) -> list[str]:
         """Registers the staging buffer, and returns the transports that may work."""
         if self._pages.device.type == "cuda":
             torch.cuda.set_device(self._pages.device)

@@ -14,8 +14,9 @@ from pdmesh.integrations.vllm.cache import CacheDescription
 from pdmesh.integrations.vllm.client import ReplicaClient
 from pdmesh.integrations.vllm.processes import ReplicaProcesses
 from pdmesh.integrations.vllm.request import VllmRequest
-from pdmesh.kv.keys import count_known, extend_keys
+from pdmesh.kv.keys import count_known
 from pdmesh.kv_transfer.replica import TransferReplica
+from pdmesh.runtime.hashing import hash_prompt
 from pdmesh.runtime.watchdog import watch_steps
 from pdmesh.sampling.grammars import Constraint, Grammars, Masks
 from pdmesh.tasks import together
@@ -72,14 +73,14 @@ class VllmReplica:
             self._processes.send(messages.Resume(resumed.key, first_token_id))
             self._admission.on_received(place)
 
+        num_cached = await self.count_cached_tokens(request)
         admitted = VllmRequest(request, self._cache, on_resume)
         async with contextlib.AsyncExitStack() as stack:
             if grammar := request.sampling.grammar:
                 constraint = stack.enter_context(self._grammars.constrain(grammar))
                 self._constraints[admitted.key] = constraint
                 stack.callback(self._constraints.pop, admitted.key)
-            queued = self._admission.queued(request, self._num_waiting)
-            place = await stack.enter_async_context(queued)
+            place = stack.enter_context(self._admission.queued(admitted, num_cached))
             self._requests[admitted.key] = admitted
             stack.callback(self._release, admitted)
             self._on_load_change()
@@ -144,6 +145,7 @@ class VllmReplica:
             for key, is_added in self._report.cache_changes:
                 self._change_cache(key, is_added)
             if self._report.events:
+                self._admission.let_pass()
                 self._peak_running = max(self._peak_running, len(self._in_state("running", "done")))
             self._on_load_change()
 
@@ -151,10 +153,6 @@ class VllmReplica:
 
     def _in_state(self, *states: str) -> Sequence[VllmRequest]:
         return [admitted for admitted in self._requests.values() if admitted.state in states]
-
-    @property
-    def _num_waiting(self) -> int:
-        return len(self._in_state("waiting"))
 
     @property
     def num_requests(self) -> int:
@@ -178,7 +176,7 @@ class VllmReplica:
 
     @property
     def spare_share(self) -> float:
-        """vLLM can't pace a prompt, so it has no time to spare while any answer streams."""
+        """vLLM's slices have a fixed size, so it spares no time while any answer streams."""
         return 0.0 if self.is_decoding else 1.0
 
     def stats(self) -> ReplicaStats:
@@ -192,7 +190,8 @@ class VllmReplica:
             cached=report.blocks_cached,
             quarantined=quarantined,
         )
-        return ReplicaStats(self._num_waiting, self._peak_running, [pool], report.counters)
+        num_waiting = len(self._in_state("waiting"))
+        return ReplicaStats(num_waiting, self._peak_running, [pool], report.counters)
 
     def list_requests(self) -> Iterator[RequestStatus]:
         def order(admitted: VllmRequest) -> tuple[bool, int]:
@@ -213,10 +212,9 @@ class VllmReplica:
 
     # Its prefix cache.
 
-    def count_cached_tokens(self, request: EngineRequest) -> int:
+    async def count_cached_tokens(self, request: EngineRequest) -> int:
         page_size = self._cache.geometry.page_size
-        num_pages = (len(request.token_ids) - 1) // page_size
-        keys = extend_keys([], request.token_ids, num_pages, page_size, request.cache_salt)
+        keys = await hash_prompt(request.token_ids[:-1], page_size, request.cache_salt)
         return count_known(keys, self.cache_keys) * page_size
 
     def watch_cache(self, on_event: Callable[[bytes, bool], None]) -> None:

@@ -7,6 +7,7 @@ import pytest
 from opentelemetry.trace import INVALID_SPAN
 from pdmesh.gateway.routing.router import Router
 from pdmesh.gateway.streaming import failover, token_stream
+from pdmesh.gateway.streaming.shared_prompt import SharedPrompt
 from pdmesh.gateway.telemetry.metrics import Metrics
 from pdmesh.gateway.telemetry.timelines import Timeline
 
@@ -67,9 +68,10 @@ def stream_from(monkeypatch, worker, **request):
     remote.is_reachable = True
     router = Router(settings, tokenizer_digest="")
     router.on_worker("d", remote)
-    request = DecodeGenerateRequest(token_ids=[0], max_tokens=9, **request)
+    request = DecodeGenerateRequest(max_tokens=9, **request)
     timeline = Timeline(Metrics(), request_id="", index=0, trace_id="")
-    return failover.FailoverStream(router, settings, request, 10, INVALID_SPAN, timeline)
+    prompt = SharedPrompt([0])
+    return failover.FailoverStream(router, settings, request, prompt, 10, INVALID_SPAN, timeline)
 
 
 async def read_into(token_ids, stream):

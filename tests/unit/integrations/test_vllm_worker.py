@@ -2,11 +2,12 @@
 
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from pdmesh.config.settings import DecodeSettings, PrefillSettings
-from pdmesh.engine.request import EngineRequest, RequestKind, next_arrival
+from pdmesh.engine.request import EngineRequest, RequestKind
 from pdmesh.errors import RequestError, StartupError
 from pdmesh.integrations.vllm import support
 from pdmesh.integrations.vllm.admission import Admission, AdmissionLimits
@@ -82,39 +83,69 @@ def test_only_a_ticket_with_the_secret_opens():
     assert Ticket.opened(None, b"secret") is None
 
 
-class Queue(contextlib.AsyncExitStack):
+class Queue(contextlib.ExitStack):
     def __init__(self, **limits):
         super().__init__()
-        defaults = {"max_running": 8, "max_waiting": 9, "max_receiving": 2, "pool_tokens": 100}
+        defaults = {"max_running": 8, "max_waiting": 9, "max_receiving": 2}
+        defaults |= {"pool_tokens": 100, "chunk_tokens": 999}
         self.admission = Admission(AdmissionLimits(**defaults | limits))
 
-    async def add(self, kind, num_tokens=1, num_waiting=0, **fields):
-        request = EngineRequest([1] * num_tokens, SamplingParams(), 1, kind, **fields)
-        return await self.enter_async_context(self.admission.queued(request, num_waiting))
+    def add(self, kind, num_tokens=1, num_cached=0, **fields):
+        progress = SimpleNamespace(
+            request=EngineRequest([1] * num_tokens, SamplingParams(), 1, kind, **fields),
+            state="waiting",
+            prompt_tokens_pending=0 if kind is RequestKind.RECEIVED else num_tokens,
+            num_new_tokens=0,
+        )
+        return self.enter_context(self.admission.queued(progress, num_cached))
+
+    def order_of_turns(self, places):
+        """Computes each prompt as soon as it has its turn."""
+        order = []
+        while len(order) < len(places):
+            (place,) = (each for each in places if each.has_turn.is_set() and each not in order)
+            order.append(place)
+            place.progress.prompt_tokens_pending = 0
+            self.admission.let_pass()
+        return [places.index(place) for place in order]
 
 
-async def test_only_so_many_requests_wait_for_handoffs_and_a_resumed_one_goes_first():
-    async with Queue() as queue:
-        places = [await queue.add(RequestKind.RECEIVED) for _ in range(3)]
-        places.append(await queue.add(RequestKind.RECEIVED, arrival=next_arrival(is_resumed=True)))
-        places.append(await queue.add(RequestKind.LOCAL))
+def test_only_so_many_requests_wait_for_handoffs_and_a_resumed_one_goes_first():
+    with Queue() as queue:
+        places = [queue.add(RequestKind.RECEIVED) for _ in range(3)]
+        places.append(queue.add(RequestKind.RECEIVED, is_resumed=True))
+        places.append(queue.add(RequestKind.LOCAL))
         assert [place.has_turn.is_set() for place in places] == [True, True, False, False, True]
         queue.admission.on_received(places[0])
         assert [place.has_turn.is_set() for place in places[2:4]] == [False, True]
 
 
-async def test_one_decode_worker_holds_half_of_the_pool_or_one_prompt_of_any_size():
-    async with Queue() as queue:
+def test_prompts_that_vllm_has_no_room_for_yet_wait_in_a_fair_order():
+    with Queue(chunk_tokens=1) as queue:
+        places = [
+            queue.add(RequestKind.SENT, 50),
+            queue.add(RequestKind.SENT, 40),
+            queue.add(RequestKind.SENT, 10),
+            queue.add(RequestKind.SENT, 90, num_cached=80),
+            queue.add(RequestKind.SENT, 60, priority=-1),
+            queue.add(RequestKind.SENT, 99, tenant="another"),
+        ]
+        assert queue.order_of_turns(places) == [0, 4, 5, 2, 3, 1]
+
+
+def test_one_decode_worker_holds_half_of_the_pool_or_one_prompt_of_any_size():
+    with Queue() as queue:
         asked = [("a", 90), ("a", 1), ("b", 30), ("b", 20), ("b", 1)]
-        places = [await queue.add(RequestKind.SENT, size, peer=peer) for peer, size in asked]
+        places = [queue.add(RequestKind.SENT, size, peer=peer) for peer, size in asked]
         assert [place.has_turn.is_set() for place in places] == [True, False, True, True, False]
 
 
-async def test_a_full_queue_refuses_only_new_requests():
-    async with Queue() as queue:
-        await queue.add(RequestKind.LOCAL, num_waiting=9, is_resumed=True)
+def test_a_full_queue_refuses_only_new_requests_of_a_tenant_that_has_its_share():
+    with Queue(max_waiting=2) as queue:
+        for fields in ({}, {}, {"is_resumed": True}, {"tenant": "another"}):
+            queue.add(RequestKind.LOCAL, **fields)
         with pytest.raises(RequestError, match="max_queued_requests"):
-            await queue.add(RequestKind.LOCAL, num_waiting=9)
+            queue.add(RequestKind.LOCAL)
 
 
 def test_the_engine_may_be_written_as_vllm_writes_its_name():
