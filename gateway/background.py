@@ -17,12 +17,12 @@ import threading
 from typing import NoReturn, cast
 
 from pdmesh.errors import Code
+from pdmesh.priority import run_only_when_idle
 
 from .jobs import Job, Refusal, Result, attempt
 
 log = logging.getLogger(__name__)
 
-NICENESS = 19
 MAX_IDLE_S = 10.0
 """The process ends when it has had no job for this long, which gives all its memory back."""
 MAX_JOB_CPU_S = 30.0
@@ -67,7 +67,7 @@ def _start() -> subprocess.Popen[bytes]:
         stdout=subprocess.PIPE,
         process_group=0,  # Ctrl-C is for the gateway, whose exit closes the pipes.
     )
-    os.setpriority(os.PRIO_PROCESS, process.pid, NICENESS)
+    run_only_when_idle(process.pid)
     threading.Thread(target=process.wait, daemon=True).start()
     return process
 

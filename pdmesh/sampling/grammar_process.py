@@ -8,7 +8,6 @@ paused in the middle of a job until it has one of a few turns, which also bounds
 import asyncio
 import contextlib
 import logging
-import os
 import pickle
 import signal
 import socket
@@ -21,6 +20,7 @@ from typing import Any
 import psutil
 
 from pdmesh.errors import GRAMMAR_FIELD, Code, RequestError, invalid
+from pdmesh.priority import MAX_NICENESS, run_only_when_idle
 from pdmesh.sampling.grammar_messages import (
     LENGTH_BYTES,
     MAX_GROWTH_BYTES,
@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 MAX_CREDIT_S = 0.03
 CREDIT_PER_MASK_S = 0.004
 CHECK_INTERVAL_S = 0.01
-MAX_NICENESS = 19
 MAX_STARTING = 8
 """This many helpers may be compiling on their first credit."""
 NUM_COSTLY_TURNS = 2
@@ -209,18 +208,8 @@ class HelperProcess:
     def _spend(self, cpu_s: float) -> None:
         had_credit = self.has_credit
         self._credit_s = min(max(self._credit_s - cpu_s, 0), MAX_CREDIT_S)
-        if had_credit and not self.has_credit:
-            self._demote()
-
-    def _demote(self) -> None:
-        """This is for good, since only root may raise a priority.
-
-        Niceness is not enough: a step's threads yield as they wait for each other, and the kernel
-        then gives even the nicest process almost half of their core.
-        """
-        if self._process and sys.platform == "linux":
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setscheduler(self._process.pid, os.SCHED_IDLE, os.sched_param(0))
+        if had_credit and not self.has_credit and self._process:
+            run_only_when_idle(self._process.pid)
 
     def _cause_of(self, death: Death) -> Exception:
         if death.exit_code in (-signal.SIGKILL, -signal.SIGTERM):

@@ -68,10 +68,12 @@ class ThreadPool {
     own_.wake();
     if (can_use_shared_cores()) shared_.wake();
     work([] { return true; });
-    while (unfinished_ > 0) std::this_thread::yield();
+    wait_for_claimed_tasks();
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Helpers {
     int64_t size = 0;
     std::atomic<int64_t> num_asleep{0};
@@ -84,6 +86,15 @@ class ThreadPool {
       woken.notify_all();
     }
   };
+
+  // A yield would give this core to any process of a low priority for a whole time slice, which is
+  // far longer than a task. So it comes only once a helper seems to have lost its own core.
+  void wait_for_claimed_tasks() const {
+    const auto start_yielding = Clock::now() + std::chrono::microseconds(200);
+    while (unfinished_ > 0) {
+      if (Clock::now() > start_yielding) std::this_thread::yield();
+    }
+  }
 
   bool can_use_shared_cores() const { return neighbour_is_idle_ && *neighbour_is_idle_; }
 
@@ -108,7 +119,6 @@ class ThreadPool {
 
   template <class MayRun>
   void help(Helpers& group, MayRun may_run) {
-    using Clock = std::chrono::steady_clock;
     const auto wanted = [&] { return unclaimed_ > 0 && may_run(); };
     for (;;) {
       // The kernels of one step follow each other sooner than a sleeping thread could wake.
