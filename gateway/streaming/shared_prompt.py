@@ -20,7 +20,7 @@ from ..routing.workers import Replica
 
 MIN_SHARED_TOKENS = 64
 """Computing a shorter prompt for each choice takes less time than waiting for a leader."""
-MAX_STARTING = 16
+MAX_STARTING = 4
 """At most this many choices start at once, since a worker must read the whole prompt for each."""
 SCORES_PER_SLICE = 256
 """Copying this many tokens with all their logprobs holds the event loop for a millisecond."""

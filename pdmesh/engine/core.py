@@ -15,6 +15,7 @@ from typing import Any
 from pdmesh.engine.interface import EngineCounters, Progress, RetractedError
 from pdmesh.engine.masks import PendingMasks
 from pdmesh.engine.request import RequestKind
+from pdmesh.engine.scheduler.choices import choices_to_rest
 from pdmesh.engine.scheduler.costs import StepCosts
 from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.engine.scheduler.sequence import Sequence, SequenceState
@@ -187,7 +188,9 @@ class EngineCore:
             for sequence in decoding:
                 if sequence not in self.masks:  # Otherwise its draft tokens go with its masks.
                     self.speculator.prepare(sequence, self._break_even)
-        step = self.scheduler.schedule(self._paced_token_budget(decoding))
+        resting = choices_to_rest(self.scheduler.admitted, self._costs.rows_beside)
+        decoding = [sequence for sequence in decoding if sequence not in resting]
+        step = self.scheduler.schedule(self._paced_token_budget(decoding), resting)
         self.masks.attach(step)
         for sequence in self.scheduler.retracted:
             self._handles[sequence].updates.put_nowait(RetractedError())

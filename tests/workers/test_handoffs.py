@@ -194,8 +194,8 @@ async def test_a_handoffs_second_token_shares_its_step_with_no_paced_prompt(
         steps = []
         schedule = scheduler.schedule
 
-        def recorded(paced_tokens):
-            steps.append(schedule(paced_tokens))
+        def recorded(*arguments):
+            steps.append(schedule(*arguments))
             return steps[-1]
 
         monkeypatch.setattr(scheduler, "schedule", recorded)

@@ -1,5 +1,6 @@
-"""Estimates a step's time from recent steps, for speculation and for pacing prompts."""
+"""Estimates a step's time from recent steps, for speculation and for pacing."""
 
+import sys
 from dataclasses import dataclass
 
 DECAY = 0.97
@@ -12,6 +13,9 @@ ITL_MARGIN = 0.8
 """The share of the target ITL that a step may plan to use."""
 LEAST_PROMPT_SHARE = 0.25
 """However long the decode rows take, prompts get this share of that time, so none starves."""
+WIDE_REQUEST_SHARE = 0.5
+"""One request's choices may lengthen a step of other requests by this share."""
+MIN_ROWS_OF_A_REQUEST = 4
 USUAL_FIXED_COST_ROWS = 6
 """Until measurements say otherwise, a step's fixed cost is taken to equal this many rows'."""
 MAX_ROW_COST_TOKENS = 8
@@ -69,6 +73,13 @@ class StepCosts:
         """Returns the acceptance rate at which a draft token saves as much as its row costs."""
         step_s = self._decode_s(num_decoding)
         return self._row_s * num_decoding / step_s if step_s > 0 else 0.0
+
+    def rows_beside(self, other_rows: int) -> int:
+        """Returns how many decode rows one request may add to a step that has these others."""
+        if not self._row_s:
+            return sys.maxsize
+        rows = int(WIDE_REQUEST_SHARE * self._decode_s(other_rows) / self._row_s)
+        return max(rows, MIN_ROWS_OF_A_REQUEST)
 
     def spare_share(self, decode_rows: int, target_itl_s: float) -> float:
         """Returns the share of a paced step that these decode rows leave for prompts."""

@@ -16,7 +16,7 @@ those that have never run.
 
 import bisect
 from collections import Counter
-from collections.abc import Iterator, KeysView
+from collections.abc import Container, Iterator, KeysView
 from operator import attrgetter
 
 from pdmesh.engine.fair_queue import FairQueue
@@ -200,10 +200,12 @@ class Scheduler:
             self._arrived_pages.update(sequence.pages[0][first_page:])
         self.kv_cache.advance(sequence)
 
-    def schedule(self, paced_tokens: int | None = None) -> SchedulerOutput:
+    def schedule(
+        self, paced_tokens: int | None = None, resting: Container[Sequence] = ()
+    ) -> SchedulerOutput:
         """Plans a step: a token for each decoding sequence, and one chunk of prompt tokens.
 
-        Paced prompts get at most `paced_tokens` of that chunk.
+        Paced prompts get at most `paced_tokens` of that chunk. The `resting` sequences sit it out.
         """
         chunk_tokens = self.limits.chunk_tokens
         paced_tokens = chunk_tokens if paced_tokens is None else paced_tokens
@@ -211,7 +213,8 @@ class Scheduler:
         self._count_turns(chunk)
         ends: dict[Sequence, int] = {}
         for sequence in list(self.admitted):  # A retraction changes the list.
-            if sequence.state is not SequenceState.RUNNING or sequence.awaits_mask:
+            sits_out = sequence.awaits_mask or sequence in resting
+            if sequence.state is not SequenceState.RUNNING or sits_out:
                 continue
             start = sequence.num_computed
             is_prompt = start < sequence.num_prompt_tokens

@@ -4,12 +4,15 @@ import itertools
 
 import pytest
 
+from pdmesh.engine.core import EngineCore
 from pdmesh.engine.fair_queue import MAX_PASSES
 from pdmesh.engine.request import RequestKind
-from pdmesh.engine.scheduler.costs import StepCosts
+from pdmesh.engine.scheduler.costs import MIN_ROWS_OF_A_REQUEST, StepCosts
 from pdmesh.engine.scheduler.sequence import Sequence, SequenceState
+from pdmesh.engine.scheduler.steps import SequenceOutput
 from pdmesh.errors import RequestError
 from pdmesh.sampling.params import SamplingParams
+from pdmesh.v1.sampling_pb2 import Token
 from tests.support.scheduling import arrive, scheduler_with, step, submit
 
 ROOMY = {"pool_pages": (10_000,), "max_running": 99, "max_waiting": 999}
@@ -178,6 +181,31 @@ def test_when_pages_run_out_the_tenant_with_the_most_requests_gives_way():
     step(scheduler)
     submit(scheduler, 4, 40, tenant="b")
     assert first_retracted(scheduler) is second
+
+
+def test_a_request_with_many_choices_adds_few_rows_to_another_requests_steps():
+    core = EngineCore(scheduler_with(**ROOMY | {"chunk_tokens": 99}), queue_timeout_s=1)
+    choices = [submit(core.scheduler, 1, 99, request_id="wide") for _ in range(48)]
+    step(core.scheduler)
+
+    def widths(num_steps):
+        """Runs steps that take as long as 12 rows, and their own rows."""
+        found = []
+        for _ in range(num_steps):
+            planned = core.begin_step()
+            outputs = [SequenceOutput([Token(id=7)]) for _ in planned.scheduled_sequences]
+            core.end_step(planned, outputs, 0, 0.001 * (12 + len(outputs)))
+            found.append(len(outputs))
+        return found
+
+    assert widths(3) == [48] * 3
+    other = submit(core.scheduler, 1, 24, request_id="other")
+    core.scheduler.admit()
+    assert all(1 + MIN_ROWS_OF_A_REQUEST <= width <= 8 for width in widths(24))
+    assert other.finish_reason
+    lengths = [len(choice.tokens) for choice in choices]
+    assert max(lengths) - min(lengths) <= 1
+    assert widths(1) == [48]
 
 
 def test_a_paced_prompt_moves_on_even_if_decoding_alone_misses_the_target_itl():
