@@ -51,7 +51,7 @@ def status(
             mesh = await gateway.get("/mesh")
             why_not_ready = await gateway.why_not_ready()
         if as_json:
-            print(json.dumps(mesh, indent=2))
+            show(json.dumps(mesh, indent=2))
         else:
             console.print(mesh_view(mesh, why_not_ready, console.width))
         return 1 if why_not_ready else 0

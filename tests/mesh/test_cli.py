@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 
+import psutil
 import pytest
 
 from pdmesh.runtime.cores import this_machine
@@ -95,7 +96,7 @@ def test_each_worker_has_threads_on_the_others_cores(mesh):
 def test_workers_run_at_a_lower_priority_than_the_gateway(mesh):
     ours = os.nice(0)
     workers = {worker["pid"] for worker in mesh.workers().values()}
-    for process in mesh.children():
+    for process in psutil.Process(mesh.popen.pid).children():
         assert process.nice() == (min(19, ours + 10) if process.pid in workers else ours)
         assert os.getsid(process.pid) == os.getsid(0)  # Niceness counts only within a session.
         assert os.getpgid(process.pid) == process.pid

@@ -53,4 +53,7 @@ class Profiler:
         with torch.profiler.profile(with_stack=True) as profile:
             yield
         profile.export_chrome_trace(str(self._path))
-        log.info("wrote %s", self._path)
+        if self._path.exists():
+            log.info("wrote %s", self._path)
+        else:  # torch raises no error for this.
+            log.error("can't write %s; is its disk full?", self._path)
