@@ -171,7 +171,8 @@ class Scheduler:
             return None
         for other in computing:
             end = other.num_computed + self.limits.chunk_tokens
-            if self.kv_cache.share_prefix(waiting, other, end):
+            is_missing = end > waiting.num_expected_cached
+            if is_missing and self.kv_cache.share_prefix(waiting, other, end):
                 return other
         return None
 

@@ -160,6 +160,15 @@ def test_a_prefix_that_is_being_computed_is_not_computed_again_by_a_request_that
     assert passing.num_cached >= 100 - scheduler.limits.chunk_tokens
 
 
+def test_a_cached_prompt_does_not_wait_for_a_request_that_scores_the_same_prompt():
+    scheduler = scheduler_with(prefix_cache=True, **ROOMY)
+    order_of_finishing(scheduler, [submit(scheduler, 100)])
+    scheduler.submit(Sequence([0] * 100, SamplingParams(score_prompt=True, answer_start=100), 1))
+    step(scheduler)
+    submit(scheduler, 98)
+    assert step(scheduler) == [(96, 98)]
+
+
 def first_retracted(scheduler):
     while not scheduler.retracted:
         assert step(scheduler)
