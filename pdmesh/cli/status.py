@@ -14,6 +14,7 @@ from pdmesh.cli.options import AdminKey, AsJson, Url
 from pdmesh.cli.status_view import mesh_view
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
 from pdmesh.errors import StartupError
+from pdmesh.runtime import output
 
 REFRESH_S = 1.0
 PIPE_WIDTH = 1000
@@ -51,7 +52,7 @@ def status(
             mesh = await gateway.get("/mesh")
             why_not_ready = await gateway.why_not_ready()
         if as_json:
-            show(json.dumps(mesh, indent=2))
+            output.show(json.dumps(mesh, indent=2))
         else:
             console.print(mesh_view(mesh, why_not_ready, console.width))
         return 1 if why_not_ready else 0
