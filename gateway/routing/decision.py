@@ -22,10 +22,17 @@ class RequestHistory:
     """This identifies the model that began the answer. No other model may continue it."""
     tried: set[str] = field(default_factory=set)
     """The incarnations that the request has been sent to, which become its last choices."""
+    sibling_was_sent: bool = False
+    """Whether any choice of the same prompt has gone to a worker."""
     was_admitted: bool = False
     """A request that a worker has once admitted goes ahead of new ones."""
     num_failures: int = 0
     """Lost workers and failed handoffs both count against `max_retries`."""
+
+    @property
+    def is_under_way(self) -> bool:
+        """Such a request waits for a worker to come back, where a new one is refused at once."""
+        return bool(self.tried) or self.sibling_was_sent
 
 
 class RoutingDecision:

@@ -250,7 +250,7 @@ class Router:
         """`reason` says why the usable workers that have the request's features can't serve."""
         features = history.features
         # A request that has had a capable worker was valid, even if none is left for it now.
-        if features and not history.tried:
+        if features and not history.is_under_way:
             workers = self.workers.values()
             if error := find_unsupported(workers, features, self._allows_local_prefill):
                 return error

@@ -198,6 +198,7 @@ class FailoverStream:
         if self._final_error:
             raise self._final_error
         history = self._history
+        history.sibling_was_sent = self._prompt.was_sent
         if self._needs_scores and self._prompt.scored_by is not None:
             history.fingerprint = self._prompt.scored_by  # No answer may mix two models.
         num_tokens_left = max(1, self._request.max_tokens - len(history.answer_token_ids))
@@ -360,7 +361,7 @@ class FailoverStream:
         timeout_s = self._settings.resume_timeout_s
         now = time.monotonic()
         is_transient = error.code in (Code.UNAVAILABLE, Code.OVERLOADED)
-        if error is self._final_error or not (is_transient and history.tried):
+        if error is self._final_error or not (is_transient and history.is_under_way):
             raise error
         if error.code is Code.OVERLOADED and not (history.was_admitted or self._prompt.has_answer):
             # A new request tries a few other workers at once, and never waits for room.

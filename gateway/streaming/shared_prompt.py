@@ -36,6 +36,8 @@ class SharedPrompt:
         """The prompt's part of each request. Merging it is far quicker than converting a list."""
         self.holders: set[Replica] = set()
         """The replicas whose prefix caches have had the prompt."""
+        self.was_sent = False
+        """Whether any choice has gone to a worker."""
         self.has_answer = False
         """Whether any choice has a token, so that the client can no longer be turned away."""
         self.scores = b""
@@ -54,6 +56,7 @@ class SharedPrompt:
             await self._has_changed.wait()
 
     def on_start(self, choice: object, decision: RoutingDecision, scores_prompt: bool) -> None:
+        self.was_sent = True
         replicas = [decision.decode, *decision.prefills[:1]]
         is_worth_sharing = len(self) >= MIN_SHARED_TOKENS and any(map(self._caches, replicas))
         is_first_there = decision.decode not in self._reached

@@ -49,7 +49,7 @@ class ScriptedWorker:
         return next(self._replies)
 
 
-def stream_from(monkeypatch, worker, **request):
+def stream_from(monkeypatch, worker, prompt=None, **request):
     """The stream has no retries, so losing the worker ends it."""
     monkeypatch.setattr(failover, "DecodeStub", lambda _: worker)
     monkeypatch.setattr(token_stream, "DecodeStub", lambda _: worker)
@@ -70,7 +70,7 @@ def stream_from(monkeypatch, worker, **request):
     router.on_worker("d", remote)
     request = DecodeGenerateRequest(max_tokens=9, **request)
     timeline = Timeline(Metrics(), request_id="", index=0, trace_id="")
-    prompt = SharedPrompt([0])
+    prompt = prompt or SharedPrompt([0])
     return failover.FailoverStream(router, settings, request, prompt, 10, INVALID_SPAN, timeline)
 
 
@@ -103,3 +103,29 @@ async def test_a_broken_stream_or_an_illegal_move_counts_as_a_lost_worker(
         await read_into(token_ids, stream)
     assert token_ids == delivered
     assert reason in caplog.text
+
+
+async def test_a_choice_whose_sibling_has_begun_waits_out_an_outage_that_refuses_a_new_request(
+    monkeypatch,
+):
+    def unlucky_stream(prompt):
+        """Its worker is out of reach until the event loop's next turn."""
+        stream = stream_from(monkeypatch, ScriptedWorker([LAST], RETURNING), prompt)
+        router = stream._router
+        remote = router.workers["d"].remote
+
+        def set_reachable(is_reachable):
+            remote.is_reachable = is_reachable
+            router.on_worker("d", remote)
+
+        set_reachable(False)
+        asyncio.get_running_loop().call_soon(set_reachable, True)
+        return stream
+
+    prompt = SharedPrompt([0])
+    with pytest.raises(RequestError, match="no decode worker"):
+        await read_into([], unlucky_stream(prompt))
+    await read_into([], stream_from(monkeypatch, ScriptedWorker([LAST], RETURNING), prompt))
+    token_ids = []
+    await read_into(token_ids, unlucky_stream(prompt))
+    assert token_ids == [4]
