@@ -31,6 +31,8 @@ KINDS = ["kill", "freeze", "frozen rank", "restart", "partition", "one cable"]
 CLIENTS = 6
 LONGEST_PAUSE_S = 2.0
 LEASE_S = 4
+UCX_ABORT = "Fatal: unexpected error: Endpoint timeout"
+"""Over TCP, UCX ends a prefill worker with this if a reader dies in mid-read."""
 
 
 class Fault(NamedTuple):
@@ -59,6 +61,7 @@ class Mesh(Cluster):
         self.hosts = dict(zip(NAMES, machines, strict=True))
         self.transport = transport
         self.processes = {}
+        self.num_ucx_aborts = 0
 
     def launch(self, name):
         """A worker always gets the same ports. decode-0 reads directly, and decode-1 stages."""
@@ -94,6 +97,15 @@ class Mesh(Cluster):
         assert f"{name}/rank-1 is frozen" in process.output
         assert has_ended(rank)
         self.relaunch(name)
+
+    def workers(self):
+        """While a test waits on the workers, this restarts any that UCX aborted, as `up` would."""
+        for name in PREFILLS:
+            process = self.processes[name]
+            if process.popen.poll() is not None and UCX_ABORT in process.output:
+                self.num_ucx_aborts += 1
+                self.relaunch(name)
+        return super().workers()
 
     def await_all_ready(self):
         for name in DECODES:
@@ -208,7 +220,8 @@ def test_under_random_faults_no_request_fails_or_changes_and_no_page_leaks(
         summary = (
             f"{transport}: {dict(kinds)}\n"
             f"{sum(c.result() for c in clients)} requests, {len(problems)} failed or differed\n"
-            f"{failovers}\nlongest pause: {max(after_kills, default=0):.2f} s after "
+            f"{failovers}, and {mesh.num_ucx_aborts} workers aborted by UCX\n"
+            f"longest pause: {max(after_kills, default=0):.2f} s after "
             f"{len(kills)} kills, {longest_pause_s:.2f} s after any fault"
         )
     with capsys.disabled():

@@ -199,6 +199,22 @@ def test_a_hung_or_dead_peer_fails_only_its_own_reads(harness, reader):
     assert np.array_equal(reader.memory[0], harness.source.memory[0])
 
 
+@pytest.mark.slow
+def test_a_reader_that_dies_in_mid_read_leaves_its_source_serving(harness, reader, request):
+    if harness.env:
+        reason = "UCX aborts when it can't send its reply to a read over TCP"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    source = harness.start()
+    doomed = harness.start()
+    link = doomed("link", source("endpoint"))
+    assert doomed.read(link, WHOLE_REGION) == "done"
+    with source.frozen():
+        doomed("outcome", doomed("start", link, WHOLE_REGION), 0.5)
+        doomed.process.kill()
+        doomed.process.wait()
+    assert reader.read(reader("link", source("endpoint")), WHOLE_REGION) == "done"
+
+
 def test_nothing_lands_after_mooncake_has_timed_out(tmp_path_factory):
     short_timeouts = {"MC_TCP_STATUS_TIMEOUT_SEC": 1, "MC_TCP_PROGRESS_TIMEOUT_SEC": 1}
     with TransportHarness("mooncake_tcp", tmp_path_factory) as harness:

@@ -81,6 +81,12 @@ class NixlTransport(Transport):
                 "NIXL listens beyond loopback, without authentication: whoever reaches its ports "
                 "can read and write this worker's memory; see docs/security.md"
             )
+            if not rdma_ports(network.rdma_device):
+                log.warning(
+                    "without RDMA, NIXL uses TCP between hosts, and UCX then aborts a prefill "
+                    "worker if a decode worker dies in mid-read; --transport mooncake_tcp and "
+                    "grpc don't have this fault"
+                )
         self._links_to: Counter[str] = Counter()
         """The number of open links to each peer, by the name of its NIXL agent."""
         self._links_lock = threading.Lock()
