@@ -8,7 +8,7 @@ MAX_NICENESS = 19
 
 
 def run_only_when_idle(pid: int) -> None:
-    """This is for good, since only root may raise a priority.
+    """Gives the process the lowest CPU priority. Only root could raise it again.
 
     Niceness alone is not enough on Linux, where the workers of `pdmesh up` are nice themselves.
     """

@@ -201,7 +201,7 @@ def test_a_hung_or_dead_peer_fails_only_its_own_reads(harness, reader):
 
 @pytest.mark.slow
 def test_a_reader_that_dies_in_mid_read_leaves_its_source_serving(harness, reader, request):
-    if harness.env:
+    if harness.transport == "nixl" and not harness.copies_directly:
         reason = "UCX aborts when it can't send its reply to a read over TCP"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     source = harness.start()

@@ -16,6 +16,7 @@ LEAST_PROMPT_SHARE = 0.25
 WIDE_REQUEST_SHARE = 0.5
 """One request's choices may lengthen a step of other requests by this share."""
 MIN_ROWS_OF_A_REQUEST = 4
+"""A request may always have this many of its choices in a step."""
 USUAL_FIXED_COST_ROWS = 6
 """Until measurements say otherwise, a step's fixed cost is taken to equal this many rows'."""
 MAX_ROW_COST_TOKENS = 8
