@@ -26,7 +26,7 @@ EXTRA_TARGETS := install-mooncake install-nixl install-ray install-eval
 EXTRAS_IN_ARGS := $(findstring mooncake,$(ARGS)) $(if $(filter ray --launcher=ray,$(ARGS)),ray)
 
 .PHONY: install install-serving install-vllm $(EXTRA_TARGETS) run test test-slow test-model \
-  test-costs test-install test-vllm test-vllm-short \
+  test-costs test-formats test-install test-vllm test-vllm-short \
   test-compat test-rdma test-clients test-cluster test-tools test-gpu test-neon bench bench-vllm simulate \
   chaos soak lint protos release-protos docs screenshots constraints clean
 
@@ -70,6 +70,11 @@ test-slow: $(INSTALLED)
 test-costs: $(INSTALLED)
 	$(BIN)/python -m tests.costs.download
 	scripts/offline.sh $(BIN)/pytest tests/costs $(ARGS)
+
+# Checks prompts and tool calls against models' published chat templates.
+test-formats: $(INSTALLED)
+	$(BIN)/python -m tests.support.published
+	scripts/offline.sh $(BIN)/pytest tests/formats $(ARGS)
 
 # Drives a mesh with grpcurl, Jaeger, Prometheus, Chromium, Node's openai and the TypeScript client.
 test-clients: $(INSTALLED)

@@ -19,8 +19,10 @@ from pdmesh.tasks import together, until
 from pdmesh.v1 import inference_pb2
 
 from .admission import Admission
+from .anthropic.routes import AnthropicApi
 from .auth import GatewayAuth
 from .http.admin import AdminRoutes
+from .http.client_api import ClientApi
 from .http.endpoints import Endpoints
 from .http.routes import http_app
 from .http.server import FLUSH_TIMEOUT_S, HttpServer
@@ -28,6 +30,7 @@ from .intake import Intake
 from .limits import MAX_BODY_BYTES
 from .openai.routes import OpenAiApi
 from .pipeline import ServingPipeline
+from .responses.routes import ResponsesApi
 from .routing.router import Router
 from .rpc.service import InferenceService
 from .served_model import ServedModel
@@ -36,7 +39,7 @@ from .telemetry.timelines import Timelines
 
 log = logging.getLogger(__name__)
 
-CLIENT_APIS = [OpenAiApi]
+CLIENT_APIS: list[type[ClientApi]] = [OpenAiApi, ResponsesApi, AnthropicApi]
 """Each is a `ClientApi` with a folder of its own. Other routes have the first one's error shape."""
 
 
@@ -71,6 +74,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         model.vocab_size,
         model.max_context_length or "not stated",
     )
+    log.info("%s: %s", model.name, model.chat_template.format.describe())
     router = model.router
     admission = Admission(router, settings.max_queued_requests)
     intake = Intake(model, admission)
@@ -87,7 +91,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
 
     endpoints = Endpoints(auth, intake, generate, metrics)
-    apis = [api(model, endpoints) for api in CLIENT_APIS]
+    apis = [api(endpoints) for api in CLIENT_APIS]
     admin = AdminRoutes(settings, grpc_address, auth, router, admission, metrics, timelines)
     http = HttpServer(http_app(apis, admin.routes(), metrics), settings)
 

@@ -47,6 +47,15 @@ Data = bytes | bytearray
 """A request's body, or its serialized message."""
 
 
+def context_overflow(field: str, reason: str, context_length: int) -> RequestError:
+    """Client libraries know this error by its phrases, some by OpenAI's and some by Anthropic's."""
+    return invalid(
+        field,
+        f"{reason}. This model's maximum context length is {context_length} tokens, so the prompt "
+        "is too long (context_length_exceeded)",
+    )
+
+
 def load_object(text: Data | str, field: str | None = None) -> dict[str, Any]:
     """Parses the JSON object in a body or, if `field` is given, in that field of a body."""
     try:

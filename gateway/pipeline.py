@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from opentelemetry.trace import Span
 
 from pdmesh.config.settings import GatewaySettings
-from pdmesh.errors import RequestError, invalid
+from pdmesh.errors import RequestError
 from pdmesh.sampling.features import needed_features
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
 from .admission import Admission
+from .limits import context_overflow
 from .preprocessor import PreparedRequest
 from .quotas import Reservation
 from .request import NUM_SEEDS, Request
@@ -29,17 +30,15 @@ from .streaming.failover import ContextTooShortError, FailoverStream
 from .streaming.shared_prompt import SharedPrompt
 from .telemetry import span_attributes
 from .telemetry.timelines import Timeline, Timelines
-from .text.grammar import as_client_error, is_constrained
-from .text.output_parser import THINK, Thinking
+from .text.grammar_checker import as_client_error
 from .text.output_processor import OutputProcessor
 from .unsupported import as_invalid_parameter
 
 MAX_UINT32 = 2**32 - 1
-THINK_LOOKBACK_TOKENS = 2 * len(THINK)
-"""This many tokens hold THINK and the white space after it, even at one character each."""
 # These are what a running choice takes of the gateway's memory, in all the copies that it has.
 BYTES_PER_PROMPT_TOKEN = 16
 BYTES_PER_GRAMMAR_CHARACTER = 4
+BYTES_PER_TOOL_PARAMETER = 128
 BYTES_PER_OUTPUT_TOKEN = 128
 BYTES_PER_LOGPROB = 64
 
@@ -89,19 +88,23 @@ class ServingPipeline:
         reservation.hold_answers(request.num_choices, self._num_bytes(prepared, interval))
         with self._timelines.recording(request, span, reservation.admitted_at) as timelines:
             self._check_context(request, prompts)
-            thinking = self._thinking(request, prompts[0])
-            grammar = ""
-            if is_constrained(request):
-                grammar = await model.grammars.grammar_of(request, thinking)
+            if request.sampling.grammar:
+                await model.grammars.check(request)
             shared = await self._share(prompts, request.cache_salt)
             choices = []
             for index, timeline in enumerate(timelines):
                 prompt = shared[index // request.n]
                 echo = prepared.echoes[index // request.n] if request.echo else b""
                 processor = OutputProcessor(
-                    request, index, prompt.token_ids, model.tokenizer, thinking, interval, echo
+                    request,
+                    index,
+                    prompt.token_ids,
+                    model.tokenizer,
+                    prepared.output_format,
+                    interval,
+                    echo,
                 )
-                choice = self._choice(request, prompt, processor, grammar, timeline, span, backlog)
+                choice = self._choice(request, prompt, processor, timeline, span, backlog)
                 choices.append(choice)
             try:
                 async with aclosing(merged(choices) if len(choices) > 1 else choices[0]) as outputs:
@@ -135,33 +138,27 @@ class ServingPipeline:
         if request.echo:
             num_output_tokens += num_prompt_tokens
         output_token_bytes = BYTES_PER_OUTPUT_TOKEN + request.logprobs_per_token * BYTES_PER_LOGPROB
-        grammar_bytes = prepared.num_grammar_characters * BYTES_PER_GRAMMAR_CHARACTER
+        grammar_bytes = len(request.sampling.grammar) * BYTES_PER_GRAMMAR_CHARACTER
+        parameter_keys = [key for types in prepared.output_format.tools.values() for key in types]
         return (
-            prepared.num_schema_bytes
+            sum(BYTES_PER_TOOL_PARAMETER + len(key) for key in parameter_keys)
             + request.num_choices * grammar_bytes
             + num_prompt_tokens * BYTES_PER_PROMPT_TOKEN
             + num_output_tokens * output_token_bytes
         )
-
-    def _thinking(self, request: Request, prompt: Sequence[int]) -> Thinking:
-        if self._settings.reasoning_parser == "none" or not request.chat:
-            return Thinking.OFF
-        ending = self._model.tokenizer.decode(prompt[-THINK_LOOKBACK_TOKENS:])
-        return Thinking.BEGUN if ending.rstrip().endswith(THINK) else Thinking.OPTIONAL
 
     async def _choice(
         self,
         request: Request,
         prompt: SharedPrompt,
         processor: OutputProcessor,
-        grammar: str,
         timeline: Timeline,
         span: Span,
         backlog: Backlog,
     ) -> Outputs:
         """Yields one choice's outputs. The last comes after its worker has been released."""
         model = self._model
-        sampling = _choice_sampling(request, processor.index, grammar)
+        sampling = _choice_sampling(request, processor.index)
         features = needed_features(sampling, request.has_own_seed)
         message = self._decode_request(request, sampling)
         timeline.on_tokenized(len(prompt))
@@ -203,17 +200,18 @@ class ServingPipeline:
     ) -> RequestError:
         context = self._model.router.context_length(features)
         note = self._model.router.scope_note(features)
+        field = request.prompt_field
         if num_prompt_tokens >= context:
-            reason = f"its {num_prompt_tokens} tokens leave no room in the context of {context}"
-            return invalid(request.prompt_field, reason + note)
-        if num_prompt_tokens + (request.max_tokens or 1) > context:
+            reason = f"its {num_prompt_tokens} tokens leave no room in the context"
+        elif num_prompt_tokens + (request.max_tokens or 1) > context:
+            field = request.max_tokens_field
             reason = (
                 f"{request.max_tokens} tokens after a prompt of {num_prompt_tokens} exceed the "
-                f"context of {context}"
+                "context"
             )
-            return invalid(request.max_tokens_field, reason + note)
-        reason = f"its {num_prompt_tokens} tokens exceed the context of every prefill worker"
-        return invalid(request.prompt_field, reason + note)
+        else:
+            reason = f"its {num_prompt_tokens} tokens exceed the context of every prefill worker"
+        return context_overflow(field, reason + note, context)
 
     def _decode_request(self, request: Request, sampling: SamplingParams) -> DecodeGenerateRequest:
         eos_ids = set() if request.ignore_eos else self._model.tokenizer.eos_ids
@@ -231,11 +229,10 @@ class ServingPipeline:
         )
 
 
-def _choice_sampling(request: Request, index: int, grammar: str) -> SamplingParams:
+def _choice_sampling(request: Request, index: int) -> SamplingParams:
     return replace(
         request.sampling,
         seed=(request.sampling.seed + index % request.n) % NUM_SEEDS,
-        grammar=grammar,
         score_prompt=request.echo and request.sampling.logprobs is not None,
     )
 

@@ -7,22 +7,20 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import orjson
-
-from pdmesh.errors import Code, RequestError, invalid
-from pdmesh.sampling.params import MAX_GRAMMAR_CHARACTERS
+from pdmesh.errors import invalid
 from pdmesh.v1.inference_pb2 import GenerateResponse
 from pdmesh.v1.sampling_pb2 import Token
 
 from . import limits
 from .jobs import report_size
-from .request import Chat, Prompt, Request, Tool, Tools
+from .limits import context_overflow
+from .request import Chat, Prompt, Request
+from .sampling_defaults import SamplingDefaults
 from .text.chat_template import ChatTemplate
+from .text.grammar import grammar_field, is_constrained, write_grammar
+from .text.parsers.formats import OutputFormat
 from .text.tokenizer import Tokenizer
-from .text.tool_calls import for_reading_calls
 
-BYTES_PER_SCHEMA_CHARACTER = 32
-"""Parsed JSON takes at most about this much memory for each character of its text."""
 ASSUMED_CONTEXT_LENGTH = 1 << 17
 """This bounds a prompt's cost while neither a worker nor the checkpoint states a context."""
 
@@ -30,14 +28,11 @@ ASSUMED_CONTEXT_LENGTH = 1 << 17
 @dataclass(frozen=True)
 class PreparedRequest:
     request: Request
-    """Its texts and messages are gone, and so are the parts of its tools that were only shown."""
+    """It names its model and has its grammar. Its texts, messages, tools and schemas are gone."""
     prompts: Sequence[Sequence[int]]
     echoes: Sequence[bytes]
     """With `echo`, for each prompt, the serialized output that its answers begin with."""
-    num_schema_bytes: int
-    """The memory that the schemas which are left in `request` take."""
-    num_grammar_characters: int
-    """The length of those schemas that are enforced."""
+    output_format: OutputFormat
 
 
 @dataclass(frozen=True)
@@ -49,37 +44,39 @@ class Preprocessor:
     checkpoint_context_length: int | None
     tokenizer: Tokenizer
     chat_template: ChatTemplate
-
-    def check_name(self, name: str | None) -> None:
-        """A request that names no model means this one."""
-        if name and name != self.model_name:
-            asked = name[: limits.MAX_QUOTED_CHARACTERS]
-            reason = f"{asked!r} is not served here; this gateway serves {self.model_name!r}"
-            raise RequestError(Code.NOT_FOUND, f"model: {reason}", "model")
+    sampling_defaults: SamplingDefaults
 
     def prepare(self, request: Request) -> PreparedRequest:
-        self.check_name(request.model)
         self._check_token_ids(request.stop_token_ids, "stop_token_ids")
         self._check_token_ids(list(request.sampling.logit_bias), "logit_bias")
-        num_grammar_characters = _enforced_length(request)
         prompts = self._prompts(request)
         _check_totals(request, sum(map(len, prompts)))
         echoes = []
         if request.echo:
             pairs = zip(request.prompts, prompts, strict=True)
             echoes = [self._echo(request, given, token_ids) for given, token_ids in pairs]
-        tools = _as_answers_need(request.tools)
-        schemas = [request.json_schema, *(tool.parameters for tool in tools.offered)]
-        emptied: list[Prompt] = [Chat((), tools)] if request.chat else [""] * len(prompts)
-        return PreparedRequest(
-            request=replace(request, prompts=emptied),
-            prompts=prompts,
-            echoes=echoes,
-            num_schema_bytes=sum(map(_json_length, schemas)) * BYTES_PER_SCHEMA_CHARACTER,
-            num_grammar_characters=num_grammar_characters,
+        output_format = OutputFormat()
+        emptied: list[Prompt] = [""] * len(prompts)
+        if chat := request.chat:
+            output_format = self.chat_template.format.output_format(
+                chat, prompts[0], self.tokenizer, is_constrained(request)
+            )
+            emptied = [Chat((), continues_final_message=chat.continues_final_message)]
+        sampling = request.sampling
+        if is_constrained(request):
+            grammar = write_grammar(request, output_format, self.tokenizer)
+            sampling = replace(sampling, grammar=grammar)
+        request = replace(
+            request,
+            model=self.model_name,
+            prompts=emptied,
+            sampling=sampling,
+            constraint=None,
+            constraint_field=grammar_field(request),
         )
+        return PreparedRequest(request, prompts, echoes, output_format)
 
-    def tokenize(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, prompt: Prompt, field: str, add_special_tokens: bool | None) -> list[int]:
         """Clients count the tokens of texts that are too long, so the context is no limit here."""
         max_tokens = self._max_text_tokens
         token_ids = self._encode(prompt, field, add_special_tokens, max_tokens)
@@ -126,9 +123,11 @@ class Preprocessor:
         for prompt in request.prompts:
             token_ids: Sequence[int] | None
             if isinstance(prompt, str | Chat):
-                token_ids = self._encode(prompt, field, True, context)
+                token_ids = self._encode(prompt, field, request.adds_special_tokens, context)
                 if token_ids is None:
-                    raise invalid(field, f"its text has more tokens than the context of {context}")
+                    raise context_overflow(
+                        field, "its text has more tokens than the context", context
+                    )
                 num_text_tokens += len(token_ids)
                 if num_text_tokens > max_text_tokens:
                     raise invalid(field, f"its texts have over {max_text_tokens} tokens together")
@@ -137,8 +136,8 @@ class Preprocessor:
             if not token_ids:
                 raise invalid(field, "is empty")
             if len(token_ids) >= context:
-                reason = f"its {len(token_ids)} tokens leave no room in the context of {context}"
-                raise invalid(field, reason)
+                reason = f"its {len(token_ids)} tokens leave no room in the context"
+                raise context_overflow(field, reason, context)
             prompts.append(array("I", token_ids))
         return prompts
 
@@ -158,18 +157,19 @@ class Preprocessor:
     def _check_length(self, text: str, field: str) -> None:
         if len(text) > self._max_characters:
             reason = (
-                f"its {len(text)} characters can't fit in the context of {self._context_length} "
-                f"tokens, for which the limit is {self._max_characters}"
+                f"its {len(text)} characters can't fit in the context, for which the limit is "
+                f"{self._max_characters}"
             )
-            raise invalid(field, reason)
+            raise context_overflow(field, reason, self._context_length)
 
     def _encode(
-        self, prompt: Prompt, field: str, add_special_tokens: bool, max_tokens: int
+        self, prompt: Prompt, field: str, add_special_tokens: bool | None, max_tokens: int
     ) -> list[int] | None:
         """Returns None, at about the cost of `max_tokens`, for a text that has clearly more."""
+        if add_special_tokens is None:
+            add_special_tokens = not isinstance(prompt, Chat)  # A chat template writes its own.
         if isinstance(prompt, Chat):
             prompt = self.chat_template.render(prompt, self._max_characters)
-            add_special_tokens = False  # A chat template writes its own.
             report_size(len(prompt.encode()))
         assert isinstance(prompt, str)
         self._check_length(prompt, field)
@@ -203,35 +203,3 @@ def _check_totals(request: Request, num_prompt_tokens: int) -> None:
             f"{limits.MAX_REPLY_LOGPROBS}"
         )
         raise invalid("echo", reason)
-
-
-def _is_enforced(tool: Tool, tools: Tools) -> bool:
-    return tool.is_strict or tools.is_forced
-
-
-def _enforced_length(request: Request) -> int:
-    """A schema that is too long is refused here, so that it never reaches the event loop."""
-    tools = request.tools
-    schemas = [(request.schema_field, request.json_schema)]
-    schemas += [("tools", tool.parameters) for tool in tools.callable if _is_enforced(tool, tools)]
-    num_characters = 0
-    for field, schema in schemas:
-        num_characters += _json_length(schema)
-        if num_characters > MAX_GRAMMAR_CHARACTERS:
-            reason = f"its schemas may have at most {MAX_GRAMMAR_CHARACTERS} characters"
-            raise invalid(field, reason)
-    return num_characters
-
-
-def _as_answers_need(tools: Tools) -> Tools:
-    if not tools.offered:
-        return tools
-    needed = [
-        replace(tool, description=None) if _is_enforced(tool, tools) else for_reading_calls(tool)
-        for tool in tools.callable
-    ]
-    return replace(tools, offered=needed)
-
-
-def _json_length(value: object) -> int:
-    return len(orjson.dumps(value)) if value else 0

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from . import limits
 
 Json = dict[str, Any]
 TOOL_MODES = ("none", "auto", "required")
-ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 NUM_SEEDS = 2**64
 
 
@@ -40,6 +40,8 @@ class Tools:
     named: str | None = None
     """The name of the tool that must be called, if the client chose one."""
     is_parallel: bool = True
+    allowed: Collection[str] | None = None
+    """The names of the only tools that may be called. The model is still shown all of them."""
 
     def __post_init__(self) -> None:
         names = [tool.name for tool in self.offered]
@@ -47,18 +49,23 @@ class Tools:
             raise invalid("tools", f"at most {limits.MAX_TOOLS} are allowed, with different names")
         if self.mode not in TOOL_MODES:
             raise invalid("tool_choice", f"must be one of {', '.join(TOOL_MODES)}, or a function")
-        if self.is_forced and not self.callable:
+        if (self.is_forced and not self.callable) or not set(self.allowed or ()) <= set(names):
             raise invalid("tool_choice", "it asks for a tool that is not in tools")
 
     @property
     def callable(self) -> list[Tool]:
         if self.mode == "none":
             return []
-        return [tool for tool in self.offered if self.named in (None, tool.name)]
+        names = self.allowed if self.named is None else [self.named]
+        return [tool for tool in self.offered if names is None or tool.name in names]
 
     @property
     def is_forced(self) -> bool:
         return self.mode == "required" or self.named is not None
+
+    def is_enforced(self, tool: Tool) -> bool:
+        """Whether a grammar holds the tool's arguments to its schema."""
+        return tool.is_strict or self.is_forced
 
 
 NO_TOOLS = Tools()
@@ -70,9 +77,49 @@ class Chat:
     """These have the form that chat templates expect, which `template_message` gives."""
     tools: Tools = NO_TOOLS
     template_options: Mapping[str, object] = field(default_factory=dict)
+    adds_generation_prompt: bool | None = None
+    """By default the prompt ends by opening the assistant's turn, unless a message is continued."""
+    continues_final_message: bool = False
+    reasoning_effort: str | None = None
+    """This is one of REASONING_EFFORTS. "none" asks the model not to think."""
+    wants_thought_apart: bool = False
+    """Whether the client's API always keeps reasoning apart from text, whatever the settings."""
+
+    def __post_init__(self) -> None:
+        if self.continues_final_message and self.adds_generation_prompt:
+            raise invalid("continue_final_message", "it can't be used with add_generation_prompt")
+        if self.reasoning_effort not in (None, *REASONING_EFFORTS):
+            raise invalid("reasoning_effort", f"must be one of {', '.join(REASONING_EFFORTS)}")
 
 
 Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    schema: Json
+    is_strict: bool = False
+    """Whether a keyword that can't be enforced is an error. Otherwise it is passed over."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str
+    """It is in GBNF or in Lark's syntax, both of which vLLM takes."""
+
+
+Constraint = JsonSchema | Choices | Regex | Grammar
+"""What the text of an answer must follow."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +132,18 @@ class Request:
     """Whether the client chose `sampling.seed`. Otherwise the gateway drew it."""
     n: int = 1
     max_tokens: int | None = None
+    min_tokens: int = 0
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    includes_stop: bool = False
+    """Whether the stop string or stop token stays in the text."""
     ignore_eos: bool = False
+    skips_special_tokens: bool = True
+    adds_special_tokens: bool | None = None
+    """By default a text gets the tokenizer's own, such as BOS, and a chat has its template's."""
     cache_salt: str = ""
     echo: bool = False
-    json_schema: Json | None = None
+    constraint: Constraint | None = None
     stream_interval: int | None = None
     wants_running_usage: bool = False
     priority: int = 0
@@ -100,7 +153,7 @@ class Request:
     # Errors name a field as the client's API does.
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
-    schema_field: str = "response_format"
+    constraint_field: str = "response_format"
 
     def __post_init__(self) -> None:
         if not 1 <= self.n <= limits.MAX_N:
@@ -110,6 +163,8 @@ class Request:
         fewest_tokens = 0 if self.echo else 1
         if self.max_tokens is not None and self.max_tokens < fewest_tokens:
             raise invalid(self.max_tokens_field, "must be at least 1, or with echo 0")
+        if self.min_tokens < 0 or self.min_tokens > (self.max_tokens or self.min_tokens):
+            raise invalid("min_tokens", f"must be from 0 to {self.max_tokens_field}")
         if self.stream_interval is not None and self.stream_interval < 1:
             raise invalid("stream_interval", "must be at least 1")
         if len(self.stop) > limits.MAX_STOP_STRINGS:
@@ -149,19 +204,3 @@ def reason_name(reason: FinishReason.ValueType) -> str:
 
 def seed_or_random(seed: int | None) -> int:
     return secrets.randbelow(NUM_SEEDS) if seed is None else seed % NUM_SEEDS
-
-
-def template_message(role: str, content: str | None, **extras: object) -> Json:
-    """Builds a message for a chat template. Extras that are empty are left out."""
-    if role not in ROLES:
-        raise invalid("messages", "a role must be system, developer, user, assistant or tool")
-    if content is None and role != "assistant":
-        raise invalid("messages", f"a {role} message needs content")
-    message = {"role": "system" if role == "developer" else role, "content": content or ""}
-    return message | {name: value for name, value in extras.items() if value}
-
-
-def template_call(call_id: str, name: str, arguments: str) -> Json:
-    """Templates take the arguments as an object, and the APIs carry them as text."""
-    function = {"name": name, "arguments": limits.load_object(arguments or "{}", "messages")}
-    return {"id": call_id, "type": "function", "function": function}

@@ -10,8 +10,9 @@ from pdmesh.config.settings import GatewaySettings
 
 from .preprocessor import Preprocessor
 from .routing.router import Router
-from .text.chat_template import load_chat_template
-from .text.grammar import GrammarChecker
+from .sampling_defaults import SamplingDefaults
+from .text.chat_template import ChatSettings, load_chat_template
+from .text.grammar_checker import GrammarChecker
 from .text.tokenizer import load_tokenizer
 
 
@@ -23,8 +24,14 @@ class ServedModel:
         self.max_context_length = limits.context_length
         """The checkpoint's own limit. Requests are held to `context_length`."""
         self.tokenizer = load_tokenizer(folder)
-        self.chat_template = load_chat_template(folder)
-        self.grammars = GrammarChecker(folder, limits.vocab_size, self.tokenizer)
+        self.chat_template = load_chat_template(
+            folder,
+            ChatSettings(
+                settings.tool_call_parser, settings.reasoning_parser, settings.chat_template
+            ),
+        )
+        self.sampling_defaults = SamplingDefaults.read(settings, folder)
+        self.grammars = GrammarChecker(folder, limits.vocab_size)
         self.router = Router(settings, self.tokenizer.digest)
 
     def context_length(self) -> int:
@@ -40,4 +47,5 @@ class ServedModel:
             checkpoint_context_length=self.max_context_length,
             tokenizer=self.tokenizer,
             chat_template=self.chat_template,
+            sampling_defaults=self.sampling_defaults,
         )

@@ -6,7 +6,6 @@ from pdmesh.v1.worker_pb2 import FEATURE_GRAMMAR, FEATURE_PENALTIES, Feature
 
 from .request import Request
 from .routing.capabilities import UnsupportedError
-from .text.grammar import grammar_field
 
 
 def as_invalid_parameter(error: UnsupportedError, request: Request) -> RequestError:
@@ -17,7 +16,7 @@ def as_invalid_parameter(error: UnsupportedError, request: Request) -> RequestEr
 def _parameter(feature: Feature.ValueType, request: Request) -> str:
     """Most features have the name of the one parameter that needs them."""
     if feature == FEATURE_GRAMMAR:
-        return grammar_field(request)
+        return request.constraint_field
     if feature == FEATURE_PENALTIES:
         return "presence_penalty" if request.sampling.presence_penalty else "frequency_penalty"
     return feature_names([feature])[0]

@@ -7,7 +7,7 @@ tracing and failover come with every API.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -18,6 +18,9 @@ from pdmesh.rpc.status import RETRY_AFTER_S
 
 from ..request import Json
 from .bodies import json_response
+
+if TYPE_CHECKING:
+    from .endpoints import Endpoints
 
 STATUSES = {
     Code.INVALID: 400,
@@ -48,6 +51,9 @@ class HttpFailure:
 
 
 class ClientApi(ABC):
+    def __init__(self, endpoints: "Endpoints") -> None:
+        self._endpoints = endpoints
+
     @abstractmethod
     def routes(self) -> list[Route]: ...
 

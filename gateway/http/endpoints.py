@@ -18,6 +18,7 @@ from pdmesh.telemetry import tracing
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
 from ..auth import GatewayAuth
+from ..catalog import Catalog
 from ..intake import Intake
 from ..jobs import Refusal
 from ..limits import MAX_REPLY_LOGPROBS
@@ -49,10 +50,12 @@ class Endpoints:
         self._generate = generate
         self._metrics = metrics
 
-    def without_body(self, api: ClientApi, respond: Callable[[HttpRequest], Json]) -> Handler:
+    def without_body(
+        self, api: ClientApi, respond: Callable[[HttpRequest, Catalog], Json]
+    ) -> Handler:
         async def endpoint(http: HttpRequest) -> Response:
             self._auth.check_client(api.authorization(http))
-            return json_response(respond(http))
+            return json_response(respond(http, self._intake.catalog()))
 
         return endpoint
 

@@ -9,9 +9,10 @@ import orjson
 from pdmesh.errors import RequestError
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
+from ..catalog import Catalog
 from ..jobs import Refusal
 from ..limits import Data
-from ..preprocessor import PreparedRequest, Preprocessor
+from ..preprocessor import PreparedRequest
 from ..request import Json, Request
 
 WHOLE_REPLY_INTERVAL = 64
@@ -40,27 +41,27 @@ class ReplyWriter(ABC):
         """Returns the events that end a stream that has succeeded."""
 
 
-ParseBody = Callable[[Data, Preprocessor], ReplyWriter]
-Respond = Callable[[Data, Preprocessor], Json]
+ParseBody = Callable[[Data, Catalog], ReplyWriter]
+Respond = Callable[[Data, Catalog], Json]
 
 
 def prepare(
-    parse: ParseBody, tenant: str, data: Data, preprocessor: Preprocessor
+    parse: ParseBody, tenant: str, data: Data, catalog: Catalog
 ) -> tuple[str, tuple[ReplyWriter, PreparedRequest] | Refusal]:
     """Returns the request's id first, since a body that could be parsed has one even if refused."""
-    writer = parse(data, preprocessor)
+    writer = parse(data, catalog)
     interval = writer.request.stream_interval if writer.is_streamed else WHOLE_REPLY_INTERVAL
     request = replace(writer.request, tenant=tenant, stream_interval=interval)
     try:
-        prepared = preprocessor.prepare(request)
+        prepared = catalog.prepare(request)
     except RequestError as error:
         return request.id, Refusal.of(error)
     writer.request = prepared.request
     return request.id, (writer, prepared)
 
 
-def write_response(respond: Respond, data: Data, preprocessor: Preprocessor) -> bytes:
-    return orjson.dumps(respond(data, preprocessor))
+def write_response(respond: Respond, data: Data, catalog: Catalog) -> bytes:
+    return orjson.dumps(respond(data, catalog))
 
 
 def write_whole(writer: ReplyWriter, outputs: Sequence[bytes]) -> bytes:

@@ -1,31 +1,32 @@
 """What each route of OpenAI's API does with its body."""
 
+from ..catalog import Catalog
 from ..limits import Data
-from ..preprocessor import Preprocessor
 from ..request import Json
 from .replies import ChatWriter, CompletionWriter
 from .requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 
 
-def completion(data: Data, preprocessor: Preprocessor) -> CompletionWriter:
+def completion(data: Data, catalog: Catalog) -> CompletionWriter:
     body = CompletionBody.parse(data)
-    return CompletionWriter(body, preprocessor.model_name, preprocessor.tokenizer)
+    return CompletionWriter(body, catalog.select(body.model))
 
 
-def chat(data: Data, preprocessor: Preprocessor) -> ChatWriter:
-    return ChatWriter(ChatBody.parse(data), preprocessor.model_name, preprocessor.tokenizer)
+def chat(data: Data, catalog: Catalog) -> ChatWriter:
+    body = ChatBody.parse(data)
+    return ChatWriter(body, catalog.select(body.model))
 
 
-def tokenize(data: Data, preprocessor: Preprocessor) -> Json:
+def tokenize(data: Data, catalog: Catalog) -> Json:
     body = TokenizeBody.parse(data)
-    preprocessor.check_name(body.model)
+    preprocessor = catalog.select(body.model)
     prompt, field = body.to_prompt()
-    tokens = preprocessor.tokenize(prompt, field, body.add_special_tokens)
+    tokens = preprocessor.tokenize(prompt, field, None if body.add_special_tokens else False)
     max_model_len = preprocessor.served_context_length or None
     return {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
 
 
-def detokenize(data: Data, preprocessor: Preprocessor) -> Json:
+def detokenize(data: Data, catalog: Catalog) -> Json:
     body = DetokenizeBody.parse(data)
-    preprocessor.check_name(body.model)
+    preprocessor = catalog.select(body.model)
     return {"prompt": preprocessor.detokenize(body.tokens, "tokens")}

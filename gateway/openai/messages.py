@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from ..request import Json, Tool, template_call, template_message
+from ..request import Json, Tool
+from ..text.messages import template_call, template_message
 
 
 class StrictModel(BaseModel):

@@ -3,15 +3,16 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import ClassVar
 
-from pdmesh.v1.inference_pb2 import GenerateResponse, ToolCall, Usage
+from pdmesh.v1.inference_pb2 import GenerateResponse, Usage
 from pdmesh.v1.sampling_pb2 import Token, TokenLogprob
 
 from ..http.bodies import data_event
 from ..http.reply_writer import ReplyWriter
+from ..preprocessor import Preprocessor
 from ..request import Json, reason_name
-from ..text.tokenizer import Tokenizer
 from .requests import GenerateBody
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -56,14 +57,18 @@ class OpenAiWriter(ReplyWriter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: GenerateBody, model_name: str, tokenizer: Tokenizer) -> None:
-        self.request = body.to_request()
+    def __init__(self, body: GenerateBody, model: Preprocessor) -> None:
+        self.request = body.to_request(model.sampling_defaults)
         self.is_streamed = body.stream
         self._stream_options = body.stream_options
         self._wants_token_ids = body.return_token_ids
         self._wants_logprobs = self.request.sampling.logprobs is not None
-        self._tokenizer = tokenizer
-        self._header = {"id": self.request.id, "created": int(time.time()), "model": model_name}
+        self._tokenizer = model.tokenizer
+        self._header = {
+            "id": self.request.id,
+            "created": int(time.time()),
+            "model": model.model_name,
+        }
         self._usage = _UsageTotal(body.n)
         self._text_offsets: dict[int, int] = {}
         """For each choice that has begun, the characters in its tokens that have had logprobs."""
@@ -171,17 +176,26 @@ class ChatWriter(OpenAiWriter):
         message["content"] = "".join(output.text for output in outputs)
         if reasoning := "".join(output.reasoning for output in outputs):
             message["reasoning_content"] = reasoning
-        if calls := [self._tool_call(call) for output in outputs for call in output.tool_calls]:
+        if calls := self._tool_calls(outputs):
             message["content"] = message["content"] or None
             message["tool_calls"] = calls
         if self.is_streamed:
             return {"delta": message}
         return {"message": message | {"refusal": None}}
 
-    def _tool_call(self, call: ToolCall) -> Json:
-        function = {"name": call.name, "arguments": call.arguments}
-        position = {"index": call.index} if self.is_streamed else {}
-        return {**position, "id": call.id, "type": "function", "function": function}
+    def _tool_calls(self, outputs: Sequence[GenerateResponse]) -> list[Json]:
+        """Joins the pieces of each call. In a stream, only a call's first has its id and name."""
+        deltas = (delta for output in outputs for delta in output.tool_call_deltas)
+        calls = []
+        for index, group in groupby(deltas, lambda delta: delta.index):
+            pieces = list(group)
+            function = {"arguments": "".join(piece.arguments for piece in pieces)}
+            call: Json = {"index": index} if self.is_streamed else {}
+            if pieces[0].name:
+                call |= {"id": pieces[0].id, "type": "function"}
+                function["name"] = pieces[0].name
+            calls.append(call | {"function": function})
+        return calls
 
     def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
         content = [

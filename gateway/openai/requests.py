@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from pdmesh.errors import invalid
-from pdmesh.sampling.params import MAX_LOGPROBS, SamplingParams
+from pdmesh.sampling.params import MAX_LOGPROBS
 
 from ..http.bodies import UNSUPPORTED, validate
 from ..limits import Data, load_object
-from ..request import Chat, Json, Prompt, Request, Tools, seed_or_random
+from ..request import Chat, Json, JsonSchema, Prompt, Request, Tools
+from ..sampling_defaults import SamplingDefaults
 from .messages import NamedToolChoice, RequestMessage, StrictModel, ToolSpec
 
 NO_EFFECT_ON_THE_ANSWER = {
@@ -67,12 +68,12 @@ class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
-    def to_schema(self) -> Json | None:
+    def to_constraint(self) -> JsonSchema | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise invalid("response_format", "json_schema goes with the type json_schema")
         if self.json_schema:
-            return self.json_schema.schema_
-        return {"type": "object"} if self.type == "json_object" else None
+            return JsonSchema(self.json_schema.schema_, bool(self.json_schema.strict))
+        return JsonSchema({"type": "object"}) if self.type == "json_object" else None
 
 
 class GenerateBody(Body):
@@ -107,18 +108,20 @@ class GenerateBody(Body):
     def _one_or_many_stops(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    def to_request(self) -> Request:
+    def to_request(self, defaults: SamplingDefaults) -> Request:
         raise NotImplementedError
 
-    def _request(self, logprobs: int | None, **route_fields: Any) -> Request:
+    def _request(
+        self, defaults: SamplingDefaults, logprobs: int | None, **route_fields: Any
+    ) -> Request:
         """`route_fields` are the fields of `Request` in which completions and chat differ."""
         if not all(map(_is_token_id, self.logit_bias)):
             raise invalid("logit_bias", "each key must be a token id")
-        sampling = SamplingParams(
+        sampling = defaults.complete(
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=self.top_p,
-            seed=seed_or_random(self.seed),
+            seed=self.seed,
             logprobs=logprobs,
             min_p=self.min_p,
             presence_penalty=self.presence_penalty,
@@ -137,7 +140,7 @@ class GenerateBody(Body):
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             priority=self.priority,
-            json_schema=self.response_format.to_schema() if self.response_format else None,
+            constraint=self.response_format.to_constraint() if self.response_format else None,
             stream_interval=self.stream_interval,
             wants_running_usage=bool(self.stream and self.stream_options.continuous_usage_stats),
             **route_fields,
@@ -169,11 +172,11 @@ class CompletionBody(GenerateBody):
             raise ValueError("must be text or a list of token ids, or a list of those")
         return prompts
 
-    def to_request(self) -> Request:
+    def to_request(self, defaults: SamplingDefaults) -> Request:
         if self.best_of not in (None, self.n):
             raise invalid("best_of", "only the value of n is supported")
         return self._request(
-            self.logprobs, prompts=self.prompt, max_tokens=self.max_tokens, echo=self.echo
+            defaults, self.logprobs, prompts=self.prompt, max_tokens=self.max_tokens, echo=self.echo
         )
 
 
@@ -189,7 +192,7 @@ class ChatBody(GenerateBody):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def to_request(self) -> Request:
+    def to_request(self, defaults: SamplingDefaults) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         if self.max_completion_tokens is None:
@@ -200,6 +203,7 @@ class ChatBody(GenerateBody):
             max_tokens_field = "max_completion_tokens"
         messages = [message.for_template() for message in self.messages]
         return self._request(
+            defaults,
             self.top_logprobs if self.logprobs else None,
             prompts=[Chat(messages, self._tools(), self.chat_template_kwargs)],
             prompt_field="messages",

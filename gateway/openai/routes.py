@@ -7,11 +7,12 @@ from starlette.routing import Route
 
 from pdmesh.errors import Code
 
+from ..catalog import Catalog
 from ..http.bodies import data_event
 from ..http.client_api import ClientApi, HttpFailure
 from ..http.endpoints import Endpoints
+from ..preprocessor import Preprocessor
 from ..request import Json
-from ..served_model import ServedModel
 from . import jobs
 
 ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
@@ -19,9 +20,8 @@ ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid
 
 
 class OpenAiApi(ClientApi):
-    def __init__(self, model: ServedModel, endpoints: Endpoints) -> None:
-        self._model = model
-        self._endpoints = endpoints
+    def __init__(self, endpoints: Endpoints) -> None:
+        super().__init__(endpoints)
         self._started = int(time.time())
 
     def routes(self) -> list[Route]:
@@ -52,18 +52,17 @@ class OpenAiApi(ClientApi):
     def error_event(self, failure: HttpFailure) -> bytes:
         return data_event(self.error_body(failure))
 
-    def _model_card(self) -> Json:
+    def _model_card(self, model: Preprocessor) -> Json:
         return {
-            "id": self._model.name,
+            "id": model.model_name,
             "object": "model",
             "created": self._started,
             "owned_by": "pdmesh",
-            "max_model_len": self._model.context_length() or None,
+            "max_model_len": model.served_context_length or None,
         }
 
-    def _list_models(self, _: HttpRequest) -> Json:
-        return {"object": "list", "data": [self._model_card()]}
+    def _list_models(self, _: HttpRequest, catalog: Catalog) -> Json:
+        return {"object": "list", "data": list(map(self._model_card, catalog.models))}
 
-    def _get_model(self, http: HttpRequest) -> Json:
-        self._model.preprocessor().check_name(http.path_params["name"])
-        return self._model_card()
+    def _get_model(self, http: HttpRequest, catalog: Catalog) -> Json:
+        return self._model_card(catalog.select(http.path_params["name"]))

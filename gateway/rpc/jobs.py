@@ -7,28 +7,31 @@ from google.protobuf.message import DecodeError, Message
 from pdmesh.errors import Code, RequestError
 from pdmesh.v1 import inference_pb2 as pb
 
+from ..catalog import Catalog
 from ..limits import Data
-from ..preprocessor import PreparedRequest, Preprocessor
+from ..preprocessor import PreparedRequest
 from .requests import read_prompts, read_request
 
 Parsed = TypeVar("Parsed", bound=Message)
 
 
-def prepare(tenant: str, data: Data, preprocessor: Preprocessor) -> PreparedRequest:
-    return preprocessor.prepare(read_request(_parse(pb.GenerateRequest, data), tenant))
+def prepare(tenant: str, data: Data, catalog: Catalog) -> PreparedRequest:
+    message = _parse(pb.GenerateRequest, data)
+    model = catalog.select(message.model)
+    return model.prepare(read_request(message, tenant, model.sampling_defaults))
 
 
-def tokenize(data: Data, preprocessor: Preprocessor) -> bytes:
+def tokenize(data: Data, catalog: Catalog) -> bytes:
     message = _parse(pb.TokenizeRequest, data)
-    preprocessor.check_name(message.model)
+    preprocessor = catalog.select(message.model)
     (prompt,), field = read_prompts(message)
-    token_ids = preprocessor.tokenize(prompt, field, not message.no_special_tokens)
+    token_ids = preprocessor.tokenize(prompt, field, False if message.no_special_tokens else None)
     return pb.TokenizeResponse(token_ids=token_ids).SerializeToString()
 
 
-def detokenize(data: Data, preprocessor: Preprocessor) -> bytes:
+def detokenize(data: Data, catalog: Catalog) -> bytes:
     message = _parse(pb.DetokenizeRequest, data)
-    preprocessor.check_name(message.model)
+    preprocessor = catalog.select(message.model)
     text = preprocessor.detokenize(message.token_ids, "token_ids")
     return pb.DetokenizeResponse(text=text).SerializeToString()
 

@@ -3,7 +3,6 @@
 import uuid
 
 from pdmesh.errors import invalid
-from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1 import inference_pb2 as pb
 
 from ..limits import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, load_object
@@ -11,33 +10,34 @@ from ..request import (
     TOOL_MODES,
     Chat,
     Json,
+    JsonSchema,
     Prompt,
     Request,
     Tool,
     Tools,
-    seed_or_random,
-    template_call,
-    template_message,
 )
+from ..sampling_defaults import SamplingDefaults
+from ..text.messages import template_call, template_message
 
 PromptMessage = pb.GenerateRequest | pb.TokenizeRequest
 
 
-def read_request(message: pb.GenerateRequest, tenant: str) -> Request:
+def read_request(message: pb.GenerateRequest, tenant: str, defaults: SamplingDefaults) -> Request:
     _check_counts(message)
     prompts, field = read_prompts(message)
     if message.echo and field == "messages":
         raise invalid("echo", "it can't be used with messages")
+    schema = _optional_object(message.json_schema, "json_schema")
     return Request(
         id=f"gen-{uuid.uuid4().hex}",
         model=message.model,
         prompts=prompts,
         prompt_field=field,
-        sampling=SamplingParams(
+        sampling=defaults.complete(
             temperature=message.temperature if message.HasField("temperature") else 1.0,
             top_k=message.top_k,
             top_p=message.top_p if message.HasField("top_p") else 1.0,
-            seed=seed_or_random(message.seed if message.HasField("seed") else None),
+            seed=message.seed if message.HasField("seed") else None,
             logprobs=message.logprobs if message.HasField("logprobs") else None,
             min_p=message.min_p,
             presence_penalty=message.presence_penalty,
@@ -53,8 +53,8 @@ def read_request(message: pb.GenerateRequest, tenant: str) -> Request:
         ignore_eos=message.ignore_eos,
         cache_salt=message.cache_salt,
         echo=message.echo,
-        json_schema=_optional_object(message.json_schema, "json_schema"),
-        schema_field="json_schema",
+        constraint=None if schema is None else JsonSchema(schema),
+        constraint_field="json_schema",
         stream_interval=message.stream_interval or None,
         priority=message.priority,
         tenant=tenant,

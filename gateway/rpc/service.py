@@ -17,9 +17,9 @@ from pdmesh.v1 import inference_pb2 as pb
 
 from .. import pipeline
 from ..auth import GatewayAuth
+from ..catalog import Catalog
 from ..intake import Intake
 from ..limits import MAX_BODY_BYTES, Data
-from ..preprocessor import Preprocessor
 from ..quotas import Reservation
 from ..served_model import ServedModel
 from ..telemetry.metrics import Metrics
@@ -132,7 +132,7 @@ class InferenceService:
 
     async def _respond(
         self,
-        respond: Callable[[Data, Preprocessor], bytes],
+        respond: Callable[[Data, Catalog], bytes],
         context: Context,
         reservation: Reservation,
     ) -> None:

@@ -3,27 +3,44 @@
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 import jinja2.meta
 
 from pdmesh.checkpoint import vocabulary
+from pdmesh.config.gateway import ReasoningParser, ToolCallParser
 from pdmesh.errors import RequestError, StartupError, invalid
 
 from ..limits import MAX_QUOTED_CHARACTERS, MAX_TEXT_CHARACTERS
 from ..request import Chat
-from . import tool_calls
+from . import conversation
+from .parsers.model_format import ModelFormat
 from .sandbox import Sandbox, render_within_limits
+from .tokenizer import load_tokenizer
 
 MAX_ERROR_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """The gateway's settings of the same names."""
+
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "none"
+    chat_template: str | None = None
+
+
+DEFAULT_SETTINGS = ChatSettings()
 
 
 class ChatTemplate:
     """A model may have no template. Then every chat is refused, and prompts still work."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: ChatSettings = DEFAULT_SETTINGS) -> None:
         self._folder = folder
+        self._settings = settings
         self._special_tokens = vocabulary.special_tokens(folder)
         self._template: jinja2.Template | None = None
         variables: set[str] = set()
@@ -31,11 +48,14 @@ class ChatTemplate:
             self._template, variables = _compile(source, folder)
         self._options = variables - {"messages", "tools", *self._special_tokens}
         """The variables that a request may set through `chat_template_kwargs`."""
-        self._knows_tools = "tools" in variables and tool_calls.CALL_START in source
+        self.format = ModelFormat.choose(
+            source, load_tokenizer(folder), settings.tool_call_parser, settings.reasoning_parser
+        )
+        self._knows_tools = "tools" in variables and self.format.is_taught
 
-    def __reduce__(self) -> tuple[Callable[[Path], "ChatTemplate"], tuple[Path]]:
-        """A job carries only the folder, and the process that runs it has its own template."""
-        return load_chat_template, (self._folder,)
+    def __reduce__(self) -> tuple[Callable[..., "ChatTemplate"], tuple[Path, ChatSettings]]:
+        """A job carries only these, and the process that runs it has its own template."""
+        return load_chat_template, (self._folder, self._settings)
 
     def render(self, chat: Chat, max_characters: int = MAX_TEXT_CHARACTERS) -> str:
         if self._template is None:
@@ -46,13 +66,13 @@ class ChatTemplate:
         messages = chat.messages
         tools = chat.tools.offered if chat.tools.callable else []
         if not self._knows_tools:
-            messages = tool_calls.as_plain_messages(messages, tools)
+            messages = conversation.as_plain_messages(messages, tools, self.format.calls)
             tools = []
         variables = {
             "add_generation_prompt": True,
             **chat.template_options,
             "messages": messages,
-            "tools": tool_calls.for_template(tools) or None,
+            "tools": conversation.for_template(tools) or None,
             **self._special_tokens,
         }
         try:
@@ -65,8 +85,8 @@ class ChatTemplate:
 
 
 @functools.cache
-def load_chat_template(folder: Path) -> ChatTemplate:
-    return ChatTemplate(folder)
+def load_chat_template(folder: Path, settings: ChatSettings) -> ChatTemplate:
+    return ChatTemplate(folder, settings)
 
 
 def _read_source(folder: Path) -> str:

@@ -1,86 +1,102 @@
-"""Turns an answer's tokens into text that never splits a character or leaks a stop string."""
+"""Turns an answer's tokens into whole characters, with the tokenizers library's `DecodeStream`.
 
-from collections.abc import Callable, Sequence
+This adds what that stream lacks: an end, and a bound on the tokens that it decodes again.
+"""
 
-CONTEXT_TOKENS = 4
-"""This many tokens hold all the bytes of any character."""
-MAX_PENDING_TOKENS = 8
+import copy
+from collections.abc import Mapping, Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from .tokenizer import Tokenizer
+
 REPLACEMENT = "\ufffd"
 """Decoded text ends with this while its last character still lacks bytes."""
+TOKENS_PER_CHARACTER = 4
+"""This many tokens hold all the bytes of any character."""
+MAX_CONTEXT_TOKENS = 16
+MAX_PENDING_TOKENS = 16
 
 
 class IncrementalDetokenizer:
     def __init__(
         self,
-        decode: Callable[[Sequence[int]], str],
-        prompt: Sequence[int],
-        stops: Sequence[str],
-        needs_context: bool = True,
+        tokenizer: Tokenizer,
+        context: Sequence[int] = (),
+        skips_special: bool = True,
+        stand_ins: Mapping[int, str] | None = None,
     ) -> None:
-        self._decode = decode
-        self._stops = stops
-        self._needs_context = needs_context
-        self._context_ids = list(prompt[-CONTEXT_TOKENS:]) if needs_context else []
-        """Earlier tokens, which are decoded again because new text can depend on them."""
-        if self._context_ids and decode(self._context_ids).endswith(REPLACEMENT):
-            self._context_ids = []
+        """`context` has the tokens of any text that the answer continues."""
+        self._tokenizer = tokenizer
+        self._skipped_ids = tokenizer.special_ids if skips_special else frozenset()
+        self._stand_ins = stand_ins or {}
+        self._stream = DecodeStream(self._last_whole_characters(context))
         self._pending_ids: list[int] = []
-        """Tokens whose text doesn't end with a whole character yet."""
-        self._is_context_unfinished = False
-        """Whether the context's last character lacks bytes, and so has not been given out."""
-        self._held_text = ""
-        """Text that may be the beginning of a stop string."""
-        self.has_stopped = False
-        """Whether a stop string has appeared."""
+        """The tokens that the stream has taken since it last gave text."""
+        self._num_given = 0
+        """How many characters of the pending tokens' text have been returned already."""
 
-    def push(self, token_id: int | None, is_last: bool) -> str:
-        """Returns the text that is now certain. None stands for a token whose text is left out."""
-        stands_alone = not (
-            self._needs_context or self._stops or self._pending_ids or self._context_ids
-        )
-        if stands_alone and token_id is not None:
-            new_text = self._decode([token_id])
-            if not new_text.endswith(REPLACEMENT):
-                return new_text
-        if token_id is not None:
+    def push(self, token_id: int) -> str:
+        """Returns the text that is now certain. A marker's token gives its stand-in."""
+        text = self._step(token_id) if self._has_text(token_id) else ""
+        if token_id in self._stand_ins:
+            marker = self._tokenizer.token_text(token_id)
+            if token_id not in self._skipped_ids:
+                text = text.removesuffix(marker)
+            return text + self._stand_ins[token_id]
+        return text
+
+    def finish(self) -> str:
+        """Returns the text that is left, in which an unfinished character is REPLACEMENT."""
+        return self._pending_text()[self._num_given :]
+
+    def _has_text(self, token_id: int) -> bool:
+        """A model's vocabulary may be padded beyond its tokenizer's."""
+        return token_id not in self._skipped_ids and token_id < self._tokenizer.size
+
+    def _last_whole_characters(self, context: Sequence[int]) -> list[int]:
+        token_ids = list(filter(self._has_text, context[-MAX_CONTEXT_TOKENS:]))
+        for start in reversed(range(len(token_ids))):
+            text = self._tokenizer.decode(token_ids[start:], skip_special=False)
+            if text and not text.endswith(REPLACEMENT):
+                return token_ids[start:]
+        return []
+
+    def _step(self, token_id: int) -> str:
+        text = self._next_text(self._stream, token_id)
+        if text is None:
             self._pending_ids.append(token_id)
-        context_text = self._decode(self._context_ids)
-        if self._is_context_unfinished:
-            context_text = context_text[:-1]
-        new_text = self._decode(self._context_ids + self._pending_ids)[len(context_text) :]
-        if is_last or not new_text.endswith(REPLACEMENT):
-            self._held_text += new_text
-            if new_text:
-                self._context_ids = self._pending_ids if self._needs_context else []
-                self._is_context_unfinished = False
+            return self._shorten() if len(self._pending_ids) >= MAX_PENDING_TOKENS else ""
+        if self._pending_ids:
+            text = text[self._num_given :]
             self._pending_ids = []
-            new_text = ""
-        elif len(self._pending_ids) >= MAX_PENDING_TOKENS:
-            self._held_text += new_text[:-1]
-            self._keep_only_last_character()
-            new_text = ""
-        # The whole characters before an unfinished one can already complete a stop string.
-        text = self._held_text + new_text.rstrip(REPLACEMENT)
-        if stop_positions := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.has_stopped = True
-            return text[: min(stop_positions)]
-        num_certain = len(self._held_text) if is_last else self._possible_stop_position()
-        certain_text = self._held_text[:num_certain]
-        self._held_text = self._held_text[num_certain:]
-        return certain_text
+            self._num_given = 0
+        return text
 
-    def _keep_only_last_character(self) -> None:
-        """An answer that keeps ending inside a character would else be decoded whole each time."""
-        token_ids = self._context_ids + self._pending_ids
-        # A special token has no text. A space has some at least when it comes second.
-        with_text = [token_id for token_id in token_ids if self._decode([token_id] * 2)]
-        self._context_ids = with_text[-CONTEXT_TOKENS:]
-        self._is_context_unfinished = True
-        self._pending_ids = []
+    def _next_text(self, stream: DecodeStream, token_id: int) -> str | None:
+        try:
+            text: str | None = stream.step(self._tokenizer.library, token_id)
+        except Exception:  # noqa: BLE001 - the library raises bare Exception
+            # With byte fallback, one stray byte turns its whole run of bytes into REPLACEMENT,
+            # and the stream refuses to take back the characters that it gave for that run.
+            token_ids = [*self._pending_ids, token_id]
+            if stream is self._stream:
+                self._stream = DecodeStream(self._last_whole_characters(token_ids))
+            return self._tokenizer.decode(token_ids, skip_special=False)
+        return text
 
-    def _possible_stop_position(self) -> int:
-        """Returns where the held text starts to look like the beginning of a stop string."""
-        for at in range(len(self._held_text)):
-            if any(stop.startswith(self._held_text[at:]) for stop in self._stops):
-                return at
-        return len(self._held_text)
+    def _pending_text(self) -> str:
+        """A copy of the stream gives it up when a whole character follows."""
+        if not self._pending_ids:
+            return ""
+        letter_id = self._tokenizer.letter_id
+        text = self._next_text(copy.copy(self._stream), letter_id) or ""
+        return text.removesuffix(self._tokenizer.token_text(letter_id))
+
+    def _shorten(self) -> str:
+        """Returns all but the last character, and starts a stream that has only that one."""
+        text = self._pending_text()[self._num_given : -1]
+        self._pending_ids = self._pending_ids[-TOKENS_PER_CHARACTER:]
+        self._stream = DecodeStream(self._pending_ids)
+        self._num_given = max(0, len(self._pending_text()) - 1)
+        return text

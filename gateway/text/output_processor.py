@@ -13,8 +13,11 @@ from pdmesh.v1.sampling_pb2 import (
 )
 
 from ..request import Request
+from .answer_parts import AnswerParts
 from .detokenizer import IncrementalDetokenizer
-from .output_parser import OutputParser, Thinking
+from .markers import Markers
+from .output_parser import OutputParser
+from .parsers.formats import OutputFormat
 from .tokenizer import Tokenizer
 
 
@@ -25,7 +28,7 @@ class OutputProcessor:
         index: int,
         prompt: Sequence[int],
         tokenizer: Tokenizer,
-        thinking: Thinking,
+        output_format: OutputFormat,
         stream_interval: int,
         echo: bytes = b"",
     ) -> None:
@@ -34,19 +37,20 @@ class OutputProcessor:
         self._num_prompt_tokens = len(prompt)
         self.stream_interval = stream_interval
         self._request = request
+        skips_special = request.skips_special_tokens
+        markers = Markers(tokenizer, output_format.markers, skips_special)
+        # A chat's answer is a text of its own, whose first word has no space before it.
+        is_new_text = request.chat is not None and not request.chat.continues_final_message
         self._detokenizer = IncrementalDetokenizer(
-            tokenizer.decode, prompt, request.stop, tokenizer.needs_context
+            tokenizer, () if is_new_text else prompt, skips_special, markers.stand_ins
         )
-        tools = request.tools
-        is_plain_text = thinking is Thinking.OFF and not tools.callable
-        self._parser = None if is_plain_text else OutputParser(thinking, tools)
+        self._parts = AnswerParts(markers)
+        self._parser = OutputParser(request, output_format, markers, self._parts)
         self._num_tokens = 0
+        self._num_reasoning_tokens = 0
         self._echo = echo
         self._output = GenerateResponse(index=index)
         """The next output, which gathers tokens until it is due."""
-        # A message keeps every value that a field has had, so its texts are set only once.
-        self._texts: list[str] = []
-        self._reasonings: list[str] = []
 
     def push(self, reply: DecodeGenerateResponse, scores: bytes = b"") -> GenerateResponse | None:
         """Returns an output for the first token, the last, and every `stream_interval` between.
@@ -54,22 +58,17 @@ class OutputProcessor:
         `scores` is a serialized output with the prompt's logprobs, for the first token to carry.
         """
         output = self._output
-        token = reply.token
         if self._echo and not self._num_tokens:
             output.MergeFromString(self._echo)
             output.MergeFromString(scores)
-            self._texts.append(output.text)
+            self._parts.add_text(output.text)
         if self._request.max_tokens == 0:
             reason = FINISH_REASON_LENGTH  # The token was sampled only to have the prompt scored.
         else:
-            reason = self._add_token(token, reply.finish_reason)
+            reason = self._add_token(reply.token, reply.finish_reason)
         if not reason and (self._num_tokens - 1) % self.stream_interval:
             return None
-        output.text = "".join(self._texts)
-        self._texts.clear()
-        if self._reasonings:
-            output.reasoning = "".join(self._reasonings)
-            self._reasonings.clear()
+        self._parts.move_to(output)
         output.fake = reply.fake
         output.finish_reason = reason
         if reason or self._request.wants_running_usage:
@@ -77,6 +76,7 @@ class OutputProcessor:
             usage.prompt_tokens = self._num_prompt_tokens
             usage.completion_tokens = self._num_tokens
             usage.cached_tokens = reply.cached_tokens
+            usage.reasoning_tokens = self._num_reasoning_tokens
         self._output = GenerateResponse(index=self.index)
         return output
 
@@ -87,19 +87,20 @@ class OutputProcessor:
             output.earlier_tokens.append(output.token)
         output.token.CopyFrom(token)
         self._num_tokens += 1
-        shown_id = None if reason == FINISH_REASON_STOP else token.id
-        text = self._detokenizer.push(shown_id, bool(reason))
-        if self._detokenizer.has_stopped:
-            reason = FINISH_REASON_STOP
+        text = ""
+        if reason != FINISH_REASON_STOP or self._request.includes_stop:
+            text = self._detokenizer.push(token.id)
+        if reason:
+            text += self._detokenizer.finish()
         parser = self._parser
-        if parser is None:
-            self._texts.append(text)
-            return reason
-        parts = GenerateResponse()
-        parser.push(text, bool(reason), parts)
-        self._texts.append(parts.text)
-        self._reasonings.append(parts.reasoning)
-        output.tool_calls.extend(parts.tool_calls)
-        if parser.is_complete or (parser.num_calls and reason == FINISH_REASON_STOP):
+        was_thinking = parser.is_thinking
+        may_stop = self._num_tokens > self._request.min_tokens
+        parser.push(text, bool(reason), reason == FINISH_REASON_LENGTH, may_stop)
+        if was_thinking or parser.is_thinking:
+            self._num_reasoning_tokens += 1
+        if parser.stop_string is not None:
+            output.stop_string = parser.stop_string
+            reason = FINISH_REASON_STOP
+        if self._parts.num_calls and (parser.is_complete or reason == FINISH_REASON_STOP):
             return FINISH_REASON_TOOL_CALLS
         return reason

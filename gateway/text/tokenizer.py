@@ -35,26 +35,36 @@ def _bytes_by_character() -> dict[str, int]:
 _BYTE_OF = _bytes_by_character()
 
 
+def _is_marker(token: tokenizers.AddedToken) -> bool:
+    return bool(token.special or (token.content.startswith("<") and token.content.endswith(">")))
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The workers need the cores.
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self.library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # noqa: BLE001 - the library raises bare Exception
             raise StartupError(f"can't read {folder / 'tokenizer.json'}: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self.library.no_truncation()
+        self.library.no_padding()
         self.digest = tokenizer_digest(folder)
-        self.size = self._tokenizer.get_vocab_size()
-        self.eos_ids = vocabulary.eos_ids(folder, self._tokenizer)
-        self.max_token_characters = max(map(len, self._tokenizer.get_vocab()))
+        ids_by_spelling = self.library.get_vocab()
+        self.size: int = 1 + max(ids_by_spelling.values())
+        self.eos_ids = vocabulary.eos_ids(folder, self.library)
+        self.max_token_characters = max(map(len, ids_by_spelling))
         """The most characters that one token stands for."""
-        self.needs_context = not isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
-        """Whether a token's text can depend on earlier whole characters, as a space does."""
-        self._added_tokens = self._tokenizer.get_added_tokens_decoder()
-        self._is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
-        self._single_token_texts: dict[int, str] = {}
+        self._added_tokens = self.library.get_added_tokens_decoder()
+        added = self._added_tokens.items()
+        self.special_ids = frozenset(token_id for token_id, token in added if token.special)
+        self.marker_ids: dict[str, int] = {
+            token.content: token_id for token_id, token in added if _is_marker(token)
+        }
+        """The tokens that llguidance never takes for text, by their texts."""
+        self.letter_id = self.encode("a", add_special_tokens=False)[-1]
+        """Some token that ends with a whole character."""
+        self._is_byte_level = "ByteLevel" in repr(self.library.decoder)
         self.token_bytes = functools.lru_cache(MAX_CACHED_TOKENS)(self._token_bytes)
         self.token_text = functools.lru_cache(MAX_CACHED_TOKENS)(self._token_text)
 
@@ -64,7 +74,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike the library's `encode`, its batch form releases the GIL.
-        batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        batch = self.library.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
@@ -92,23 +102,14 @@ class Tokenizer:
         return len(self.encode(sample, add_special_tokens=False)) * len(text) / len(sample)
 
     def decode(self, token_ids: Sequence[int], skip_special: bool = True) -> str:
-        """Streams decode one token at a time, so the text of a single token is remembered."""
-        if len(token_ids) != 1 or not skip_special:
-            return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special))
-        token_id = token_ids[0]
-        text = self._single_token_texts.get(token_id)
-        if text is None:
-            text = self._tokenizer.decode(token_ids)
-            if token_id < self.size:
-                self._single_token_texts[token_id] = text
-        return text
+        return str(self.library.decode(token_ids, skip_special_tokens=skip_special))
 
     def _token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
     def _token_bytes(self, token_id: int) -> bytes:
         """Returns the bytes that one token stands for, which may be part of a character."""
-        spelling: str = self._tokenizer.id_to_token(token_id) or ""
+        spelling: str = self.library.id_to_token(token_id) or ""
         if token_id in self._added_tokens:
             return spelling.encode()
         if self._is_byte_level:

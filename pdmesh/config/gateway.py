@@ -11,6 +11,17 @@ from pdmesh.config.values import Count, Port, Seconds, Secret, Text
 DEFAULT_HTTP_PORT = 8000
 
 RoutingPolicy = Literal["cache_aware", "least_load", "round_robin"]
+ToolCallParser = Literal[
+    "auto",
+    "hermes",
+    "qwen3_xml",
+    "llama3_json",
+    "mistral",
+    "deepseek_v3",
+    "deepseek_dsml",
+    "granite",
+]
+ReasoningParser = Literal["auto", "none", "qwen3", "mistral", "granite"]
 
 
 class GatewaySettings(ServingSettings):
@@ -35,8 +46,18 @@ class GatewaySettings(ServingSettings):
     stream_interval: Annotated[Count, Topic.RESPONSES] = 1
     """After the first event, each event of a stream carries this many tokens, unless the request
     says otherwise."""
-    reasoning_parser: Annotated[Literal["none", "qwen3"], Topic.RESPONSES] = "none"
-    """`qwen3` moves a chat answer's `<think>` block into `reasoning_content`."""
+    tool_call_parser: Annotated[ToolCallParser, Topic.RESPONSES] = "auto"
+    """The model is asked for tool calls in this format, and its answers are read in it. `auto`
+    takes the format that the chat template teaches."""
+    reasoning_parser: Annotated[ReasoningParser, Topic.RESPONSES] = "none"
+    """A thought in this format is split off every chat's answer. `auto` takes the checkpoint's
+    format. So does `none`, but only for a request that asks for reasoning, or where the thought's
+    markers would vanish from the text."""
+    chat_template: Annotated[Text | None, Topic.RESPONSES] = None
+    """This Jinja file, or this template itself, takes the place of the model's chat template."""
+    sampling_defaults: Annotated[Literal["model", "openai"], Topic.RESPONSES] = "model"
+    """With `model`, a sampling parameter that a request leaves out comes from the checkpoint's
+    generation_config.json. With `openai` it has OpenAI's default."""
     max_retries: Annotated[int, Field(ge=0, le=100), Topic.FAILURES] = 3
     """A request is retried after at most this many failures of workers and handoffs."""
     resume_timeout_s: Annotated[Seconds, Topic.FAILURES] = 10.0
@@ -54,6 +75,9 @@ class GatewaySettings(ServingSettings):
     needed."""
     admin_api_key: Annotated[Secret | None, Topic.SECURITY] = None
     """The admin routes need one of these keys. They are closed if only `api_key` is set."""
+    cors_origins: Annotated[Text | None, Topic.SECURITY] = None
+    """Web pages of these origins, which are separated by commas, may call the client APIs. `*`
+    allows every origin. By default none may."""
     tls_cert: Annotated[Text | None, Topic.SECURITY] = None
     """This PEM file holds the certificate chain that clients see, on HTTP and gRPC."""
     tls_key: Annotated[Text | None, Topic.SECURITY] = None

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pdmesh.v1 import sampling_pb2 as pdmesh_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/inference.proto\x12\tpdmesh.v1\x1a\x18pdmesh/v1/sampling.proto\"\x8c\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12\'\n\ntool_calls\x18\x05 \x03(\x0b\x32\x13.pdmesh.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\")\n\x06Prompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xb5\x06\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.pdmesh.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x07 \x01(\r\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\r\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x12\x15\n\x08logprobs\x18\r \x01(\rH\x04\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0e \x01(\t\x12\"\n\x07prompts\x18\x0f \x03(\x0b\x32\x11.pdmesh.v1.Prompt\x12\t\n\x01n\x18\x10 \x01(\r\x12\r\n\x05min_p\x18\x11 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x12 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x13 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x14 \x01(\x01\x12=\n\nlogit_bias\x18\x15 \x03(\x0b\x32).pdmesh.v1.GenerateRequest.LogitBiasEntry\x12\x0c\n\x04\x65\x63ho\x18\x16 \x01(\x08\x12\x13\n\x0bjson_schema\x18\x17 \x01(\t\x12\x1e\n\x05tools\x18\x18 \x03(\x0b\x32\x0f.pdmesh.v1.Tool\x12\x13\n\x0btool_choice\x18\x19 \x01(\t\x12\x18\n\x10single_tool_call\x18\x1a \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x1b \x01(\t\x12\x17\n\x0fstream_interval\x18\x1c \x01(\r\x12\x10\n\x08priority\x18\x1d \x01(\x12\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xdd\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1f\n\x05token\x18\x02 \x01(\x0b\x32\x10.pdmesh.v1.Token\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.pdmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.pdmesh.v1.Usage\x12\x0c\n\x04\x66\x61ke\x18\x05 \x01(\x08\x12\r\n\x05index\x18\x06 \x01(\r\x12(\n\x0e\x65\x61rlier_tokens\x18\x07 \x03(\x0b\x32\x10.pdmesh.v1.Token\x12\x11\n\treasoning\x18\x08 \x01(\t\x12\'\n\ntool_calls\x18\t \x03(\x0b\x32\x13.pdmesh.v1.ToolCall\x12 \n\x06prompt\x18\n \x03(\x0b\x32\x10.pdmesh.v1.Token\x12\x12\n\nrequest_id\x18\x0b \x01(\t\x12\x10\n\x08trace_id\x18\x0c \x01(\t\"\xb3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12(\n\x08messages\x18\x03 \x03(\x0b\x32\x16.pdmesh.v1.ChatMessage\x12\x1e\n\x05tools\x18\x04 \x03(\x0b\x32\x0f.pdmesh.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x05 \x01(\t\x12\x19\n\x11no_special_tokens\x18\x06 \x01(\x08\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"+\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.pdmesh.v1.Model2\xad\x02\n\tInference\x12\x45\n\x08Generate\x12\x1a.pdmesh.v1.GenerateRequest\x1a\x1b.pdmesh.v1.GenerateResponse0\x01\x12I\n\nListModels\x12\x1c.pdmesh.v1.ListModelsRequest\x1a\x1d.pdmesh.v1.ListModelsResponse\x12\x43\n\x08Tokenize\x12\x1a.pdmesh.v1.TokenizeRequest\x1a\x1b.pdmesh.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.pdmesh.v1.DetokenizeRequest\x1a\x1d.pdmesh.v1.DetokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/inference.proto\x12\tpdmesh.v1\x1a\x18pdmesh/v1/sampling.proto\"\x8c\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12\'\n\ntool_calls\x18\x05 \x03(\x0b\x32\x13.pdmesh.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\"b\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12\x15\n\rtext_position\x18\x05 \x01(\r\")\n\x06Prompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xb5\x06\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.pdmesh.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x07 \x01(\r\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\r\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x12\x15\n\x08logprobs\x18\r \x01(\rH\x04\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0e \x01(\t\x12\"\n\x07prompts\x18\x0f \x03(\x0b\x32\x11.pdmesh.v1.Prompt\x12\t\n\x01n\x18\x10 \x01(\r\x12\r\n\x05min_p\x18\x11 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x12 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x13 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x14 \x01(\x01\x12=\n\nlogit_bias\x18\x15 \x03(\x0b\x32).pdmesh.v1.GenerateRequest.LogitBiasEntry\x12\x0c\n\x04\x65\x63ho\x18\x16 \x01(\x08\x12\x13\n\x0bjson_schema\x18\x17 \x01(\t\x12\x1e\n\x05tools\x18\x18 \x03(\x0b\x32\x0f.pdmesh.v1.Tool\x12\x13\n\x0btool_choice\x18\x19 \x01(\t\x12\x18\n\x10single_tool_call\x18\x1a \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x1b \x01(\t\x12\x17\n\x0fstream_interval\x18\x1c \x01(\r\x12\x10\n\x08priority\x18\x1d \x01(\x12\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"\xa6\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1f\n\x05token\x18\x02 \x01(\x0b\x32\x10.pdmesh.v1.Token\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.pdmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.pdmesh.v1.Usage\x12\x0c\n\x04\x66\x61ke\x18\x05 \x01(\x08\x12\r\n\x05index\x18\x06 \x01(\r\x12(\n\x0e\x65\x61rlier_tokens\x18\x07 \x03(\x0b\x32\x10.pdmesh.v1.Token\x12\x11\n\treasoning\x18\x08 \x01(\t\x12\'\n\ntool_calls\x18\t \x03(\x0b\x32\x13.pdmesh.v1.ToolCall\x12 \n\x06prompt\x18\n \x03(\x0b\x32\x10.pdmesh.v1.Token\x12\x12\n\nrequest_id\x18\x0b \x01(\t\x12\x10\n\x08trace_id\x18\x0c \x01(\t\x12\x32\n\x10tool_call_deltas\x18\r \x03(\x0b\x32\x18.pdmesh.v1.ToolCallDelta\x12\x13\n\x0bstop_string\x18\x0e \x01(\t\"\xb3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12(\n\x08messages\x18\x03 \x03(\x0b\x32\x16.pdmesh.v1.ChatMessage\x12\x1e\n\x05tools\x18\x04 \x03(\x0b\x32\x0f.pdmesh.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x05 \x01(\t\x12\x19\n\x11no_special_tokens\x18\x06 \x01(\x08\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"+\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.pdmesh.v1.Model2\xad\x02\n\tInference\x12\x45\n\x08Generate\x12\x1a.pdmesh.v1.GenerateRequest\x1a\x1b.pdmesh.v1.GenerateResponse0\x01\x12I\n\nListModels\x12\x1c.pdmesh.v1.ListModelsRequest\x1a\x1d.pdmesh.v1.ListModelsResponse\x12\x43\n\x08Tokenize\x12\x1a.pdmesh.v1.TokenizeRequest\x1a\x1b.pdmesh.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.pdmesh.v1.DetokenizeRequest\x1a\x1d.pdmesh.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,30 +40,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOL']._serialized_end=286
   _globals['_TOOLCALL']._serialized_start=288
   _globals['_TOOLCALL']._serialized_end=358
-  _globals['_PROMPT']._serialized_start=360
-  _globals['_PROMPT']._serialized_end=401
-  _globals['_GENERATEREQUEST']._serialized_start=404
-  _globals['_GENERATEREQUEST']._serialized_end=1225
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1114
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1162
-  _globals['_USAGE']._serialized_start=1227
-  _globals['_USAGE']._serialized_end=1307
-  _globals['_GENERATERESPONSE']._serialized_start=1310
-  _globals['_GENERATERESPONSE']._serialized_end=1659
-  _globals['_TOKENIZEREQUEST']._serialized_start=1662
-  _globals['_TOKENIZEREQUEST']._serialized_end=1841
-  _globals['_TOKENIZERESPONSE']._serialized_start=1843
-  _globals['_TOKENIZERESPONSE']._serialized_end=1880
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1882
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1935
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1937
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1971
-  _globals['_LISTMODELSREQUEST']._serialized_start=1973
-  _globals['_LISTMODELSREQUEST']._serialized_end=1992
-  _globals['_MODEL']._serialized_start=1994
-  _globals['_MODEL']._serialized_end=2037
-  _globals['_LISTMODELSRESPONSE']._serialized_start=2039
-  _globals['_LISTMODELSRESPONSE']._serialized_end=2093
-  _globals['_INFERENCE']._serialized_start=2096
-  _globals['_INFERENCE']._serialized_end=2397
+  _globals['_TOOLCALLDELTA']._serialized_start=360
+  _globals['_TOOLCALLDELTA']._serialized_end=458
+  _globals['_PROMPT']._serialized_start=460
+  _globals['_PROMPT']._serialized_end=501
+  _globals['_GENERATEREQUEST']._serialized_start=504
+  _globals['_GENERATEREQUEST']._serialized_end=1325
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1214
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1262
+  _globals['_USAGE']._serialized_start=1327
+  _globals['_USAGE']._serialized_end=1433
+  _globals['_GENERATERESPONSE']._serialized_start=1436
+  _globals['_GENERATERESPONSE']._serialized_end=1858
+  _globals['_TOKENIZEREQUEST']._serialized_start=1861
+  _globals['_TOKENIZEREQUEST']._serialized_end=2040
+  _globals['_TOKENIZERESPONSE']._serialized_start=2042
+  _globals['_TOKENIZERESPONSE']._serialized_end=2079
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2081
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2134
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2136
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2170
+  _globals['_LISTMODELSREQUEST']._serialized_start=2172
+  _globals['_LISTMODELSREQUEST']._serialized_end=2191
+  _globals['_MODEL']._serialized_start=2193
+  _globals['_MODEL']._serialized_end=2236
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2238
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2292
+  _globals['_INFERENCE']._serialized_start=2295
+  _globals['_INFERENCE']._serialized_end=2596
 # @@protoc_insertion_point(module_scope)

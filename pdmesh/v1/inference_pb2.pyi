@@ -112,7 +112,9 @@ class ToolCall(_message.Message):
     name: _builtins.str
     """The name of the tool."""
     arguments: _builtins.str
-    """The arguments: a JSON object, as text."""
+    """The arguments: a JSON object, as text. Unless its schema was enforced, a model may have
+    written it badly.
+    """
     index: _builtins.int
     """The call's index among the answer's tool calls."""
     def __init__(
@@ -130,6 +132,44 @@ class ToolCall(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
+
+@_typing.final
+class ToolCallDelta(_message.Message):
+    """A piece of a tool call that the model is still writing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    TEXT_POSITION_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """The call's index among the answer's tool calls."""
+    id: _builtins.str
+    """Identifies the call. Set on its first piece."""
+    name: _builtins.str
+    """The name of the tool. Set on the call's first piece."""
+    arguments: _builtins.str
+    """The next piece of the arguments' JSON."""
+    text_position: _builtins.int
+    """How many characters of this message's `text` the model wrote before this piece."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+        text_position: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name", "text_position", b"text_position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCallDelta: _TypeAlias = ToolCallDelta  # noqa: Y015
 
 @_typing.final
 class Prompt(_message.Message):
@@ -359,22 +399,26 @@ class Usage(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Tokens in the prompt."""
     completion_tokens: _builtins.int
     """Tokens generated."""
     cached_tokens: _builtins.int
     """Tokens in the prompt that were found in a prefix cache, and so not computed."""
+    reasoning_tokens: _builtins.int
+    """The generated tokens that belong to the thought, with its markers."""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +442,8 @@ class GenerateResponse(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_DELTAS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. Empty while a character or a possible stop string is incomplete."""
     finish_reason: _sampling_pb2.FinishReason.ValueType
@@ -407,11 +453,13 @@ class GenerateResponse(_message.Message):
     index: _builtins.int
     """Which answer this is: the prompt's index times `n`, plus the answer's index for that prompt."""
     reasoning: _builtins.str
-    """New reasoning, if the gateway has a `reasoning_parser`."""
+    """New reasoning, in the answer to `messages`."""
     request_id: _builtins.str
     """Names the request in logs and on the workers. Set on the call's first message."""
     trace_id: _builtins.str
     """The id of the request's trace, in hexadecimal. Set on the call's first message."""
+    stop_string: _builtins.str
+    """The stop string that ended the answer, if one did."""
     @_builtins.property
     def token(self) -> _sampling_pb2.Token:
         """The newest token. Not set with `max_tokens` 0."""
@@ -432,6 +480,10 @@ class GenerateResponse(_message.Message):
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Token]:
         """With `echo`, the prompt, on each answer's first message. Its first token has no logprob."""
 
+    @_builtins.property
+    def tool_call_deltas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
+        """New pieces of tool calls. A call that `max_tokens` cuts off never reaches `tool_calls`."""
+
     def __init__(
         self,
         *,
@@ -447,10 +499,12 @@ class GenerateResponse(_message.Message):
         prompt: _abc.Iterable[_sampling_pb2.Token] | None = ...,
         request_id: _builtins.str = ...,
         trace_id: _builtins.str = ...,
+        tool_call_deltas: _abc.Iterable[Global___ToolCallDelta] | None = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier_tokens", b"earlier_tokens", "fake", b"fake", "finish_reason", b"finish_reason", "index", b"index", "prompt", b"prompt", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier_tokens", b"earlier_tokens", "fake", b"fake", "finish_reason", b"finish_reason", "index", b"index", "prompt", b"prompt", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "text", b"text", "token", b"token", "tool_call_deltas", b"tool_call_deltas", "tool_calls", b"tool_calls", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,6 +15,7 @@ import orjson
 import pytest
 import requests
 from pdmesh.gateway import limits
+from pdmesh.gateway.catalog import Catalog
 from pdmesh.gateway.openai import jobs
 from pdmesh.gateway.served_model import ServedModel
 
@@ -230,5 +231,5 @@ def test_chats_just_under_the_limits_cost_a_demanding_template_bounded_cpu_time(
         data = orjson.dumps(chat_fields(random.Random(f"{SEED} {round_}")))
         started_s = time.thread_time()
         with contextlib.suppress(RequestError):
-            preprocessor.prepare(jobs.chat(data, preprocessor).request)
+            preprocessor.prepare(jobs.chat(data, Catalog([preprocessor])).request)
         assert time.thread_time() - started_s < MAX_REFUSAL_CPU_S, (round_, data[:150])

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.collector import Collector
 from tests.support.processes import Cluster, Up
+from tests.support.scripted import TAGS, save_scripted_model
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +23,18 @@ def mesh(model, collector):
         "OTEL_RESOURCE_ATTRIBUTES": "team=tests",
     }
     with Up(model, env=env, workers__served_model_name="tiny") as mesh:
+        yield mesh
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return save_scripted_model(tmp_path_factory.mktemp("scripted"), special_tokens=TAGS)
+
+
+@pytest.fixture(scope="session")
+def scripted_mesh(scripted_model):
+    """A mesh whose model says the `SCRIPTS` of tests/support/scripted.py."""
+    with Up(scripted_model, workers__served_model_name="scripted") as mesh:
         yield mesh
 
 

@@ -1,17 +1,15 @@
 """Choices, penalties, echo, schemas, tools and reasoning, through the openai package."""
 
-import json
+import functools
 import shutil
 
-import jsonschema
 import openai
 import pydantic
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import openapi, tiny
 from tests.support.processes import Cluster, events, eventually
-from tests.support.shared import shared_data
 
 CHAT = [{"role": "user", "content": "the quick brown fox"}]
 PROMPT = tiny.prompt_of(20)
@@ -179,26 +177,9 @@ def test_reasoning_is_split_off_and_the_template_takes_its_options(mesh, model, 
         )
 
 
-def with_nulls(schema):
-    """Rewrites OpenAPI 3.0's `nullable`, which OpenAI's 3.1 document still has, as JSON Schema."""
-    if isinstance(schema, list):
-        return list(map(with_nulls, schema))
-    if not isinstance(schema, dict):
-        return schema
-    rest = {key: with_nulls(value) for key, value in schema.items() if key != "nullable"}
-    return {"anyOf": [rest, {"type": "null"}]} if schema.get("nullable") is True else rest
-
-
 def test_replies_validate_against_openais_openapi_document(mesh):
-    components = with_nulls(
-        json.loads((shared_data("openai") / "openapi.json").read_text())["components"]
-    )
-
-    def check(name, reply):
-        jsonschema.Draft202012Validator(
-            {"$ref": f"#/components/schemas/{name}", "components": components}
-        ).validate(reply)
-
+    components = openapi.openai_components()
+    check = functools.partial(openapi.validate, components)
     check("ListModelsResponse", mesh.get("/v1/models").json())
     check("ErrorResponse", mesh.request([], 1).json())
     check("ErrorResponse", mesh.get("/nowhere").json())

@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from pdmesh.gateway.request import Chat, Tool, Tools, template_call, template_message
+from pdmesh.gateway.request import Chat, Tool, Tools
 from pdmesh.gateway.text.chat_template import ChatTemplate
+from pdmesh.gateway.text.messages import template_call, template_message
 from pdmesh.gateway.text.tokenizer import Tokenizer
 
 from pdmesh.errors import RequestError

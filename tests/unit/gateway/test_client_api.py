@@ -26,7 +26,7 @@ KEY = {"x-key": "k"}
 class PlainWriter(ReplyWriter):
     is_streamed = True
 
-    def __init__(self, data, preprocessor):
+    def __init__(self, data, catalog):
         self.request = Request("plain-1", None, ["a"], SamplingParams(), cache_salt=data.decode())
 
     def whole(self, outputs):
@@ -41,9 +41,6 @@ class PlainWriter(ReplyWriter):
 
 class PlainApi(ClientApi):
     """It has a route, a key header, events and an error shape of its own."""
-
-    def __init__(self, model, endpoints):
-        self._endpoints = endpoints
 
     def routes(self):
         return [Route("/plain", self._endpoints.generating(self, PlainWriter), methods=["POST"])]
@@ -74,7 +71,7 @@ async def client(model):
     metrics = Metrics()
     intake = Intake(served, Admission(served.router, 1))
     endpoints = Endpoints(GatewayAuth(settings), intake, echo_words, metrics)
-    apis = [api(served, endpoints) for api in (OpenAiApi, PlainApi)]
+    apis = [api(endpoints) for api in (OpenAiApi, PlainApi)]
     transport = httpx2.ASGITransport(http_app(apis, [], metrics))
     async with httpx2.AsyncClient(transport=transport, base_url="http://gateway") as client:
         yield client

@@ -11,6 +11,7 @@ from pdmesh.gateway.admission import Admission
 from pdmesh.gateway.openai.requests import ChatBody, CompletionBody
 from pdmesh.gateway.pipeline import ServingPipeline
 from pdmesh.gateway.rpc.requests import read_request
+from pdmesh.gateway.sampling_defaults import OPENAI_DEFAULTS, SamplingDefaults
 from pdmesh.gateway.served_model import ServedModel
 from pdmesh.gateway.streaming import failover, token_stream
 from pdmesh.gateway.telemetry.metrics import Metrics
@@ -27,6 +28,9 @@ from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH
 
 ALL_FEATURES = pb.Feature.values()[1:]
 FUNCTION = {"type": "function", "function": {"name": "f"}}
+
+
+DEFAULTS = SamplingDefaults(OPENAI_DEFAULTS)
 
 
 class ScriptedWorker:
@@ -117,16 +121,16 @@ def scripted(monkeypatch, model):
 
 def completion(**fields):
     body = {"prompt": [5, 6], "max_tokens": 2} | fields
-    return CompletionBody.parse(json.dumps(body).encode()).to_request()
+    return CompletionBody.parse(json.dumps(body).encode()).to_request(DEFAULTS)
 
 
 def chat(**fields):
     body = {"messages": [{"role": "user", "content": "hello"}]} | fields
-    return ChatBody.parse(json.dumps(body).encode()).to_request()
+    return ChatBody.parse(json.dumps(body).encode()).to_request(DEFAULTS)
 
 
 def over_grpc(**fields):
-    return read_request(GenerateRequest(token_ids=[5, 6], max_tokens=2, **fields), "")
+    return read_request(GenerateRequest(token_ids=[5, 6], max_tokens=2, **fields), "", DEFAULTS)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,7 @@ async def test_a_request_is_held_to_the_context_of_the_workers_that_have_its_fea
     scripted.join(context_length=10)
     error = await scripted.refusal(completion(seed=1, max_tokens=20))
     assert error.field == "max_tokens"
-    assert "context of 10 (counting only workers that support seed)" in str(error)
+    assert "support seed). This model's maximum context length is 10 tokens" in str(error)
 
 
 async def test_a_failover_passes_over_a_worker_that_lacks_a_feature(scripted):
@@ -203,11 +207,15 @@ async def test_an_answer_leaves_a_draining_worker_only_for_one_that_has_its_feat
 
 async def test_a_requests_priority_and_tenant_reach_the_decode_worker(scripted):
     worker = scripted.join().channel
-    await scripted.answer(CompletionBody.parse(b'{"prompt": "a", "priority": -3}').to_request())
-    await scripted.answer(read_request(GenerateRequest(prompt="a", max_tokens=1, priority=7), "1"))
+    await scripted.answer(
+        CompletionBody.parse(b'{"prompt": "a", "priority": -3}').to_request(DEFAULTS)
+    )
+    await scripted.answer(
+        read_request(GenerateRequest(prompt="a", max_tokens=1, priority=7), "1", DEFAULTS)
+    )
     assert [(sent.priority, sent.tenant) for sent in worker.requests] == [(-3, ""), (7, "1")]
 
 
 def test_a_priority_that_does_not_fit_in_64_bits_is_refused_by_name():
     with pytest.raises(RequestError, match="priority: must fit"):
-        CompletionBody.parse(b'{"prompt": "a", "priority": %d}' % 2**63).to_request()
+        CompletionBody.parse(b'{"prompt": "a", "priority": %d}' % 2**63).to_request(DEFAULTS)

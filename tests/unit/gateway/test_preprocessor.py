@@ -7,13 +7,13 @@ from dataclasses import replace
 import orjson
 import pytest
 from pdmesh.gateway import limits
+from pdmesh.gateway.catalog import Catalog
 from pdmesh.gateway.jobs import Outgrown, attempt
 from pdmesh.gateway.openai import jobs
 from pdmesh.gateway.request import Chat, Tool, Tools
 from pdmesh.gateway.rpc import jobs as rpc_jobs
 from pdmesh.gateway.served_model import ServedModel
 from pdmesh.gateway.text.chat_template import ChatTemplate
-from pdmesh.gateway.text.tool_calls import read_call
 
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError
@@ -22,6 +22,7 @@ from tests.support import costly_bodies
 
 CONTEXT_LENGTH = 20_000
 USER = {"role": "user", "content": "a"}
+HUGE_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"const": "a" * 300_000}}}
 LOOKING_AHEAD = "{% for a in messages %}{% for b in messages %}{{ b.x }}{% endfor %}{% endfor %}"
 
 
@@ -33,7 +34,7 @@ def preprocessor(model):
 
 def prepare(preprocessor, body):
     parse = jobs.chat if "messages" in body else jobs.completion
-    return preprocessor.prepare(parse(orjson.dumps(body), preprocessor).request)
+    return preprocessor.prepare(parse(orjson.dumps(body), Catalog([preprocessor])).request)
 
 
 def chat_with_tool(parameters, **fields):
@@ -71,16 +72,14 @@ def test_tokenize_counts_a_text_that_is_longer_than_the_context(preprocessor):
 def test_a_prepared_chat_keeps_no_messages_and_only_what_reads_its_tool_calls(preprocessor):
     properties = {"code": {"type": "string"}, "n": {"enum": [0.5] * 2000}}
     prepared = prepare(preprocessor, chat_with_tool({"properties": properties}))
-    assert len(pickle.dumps(prepared.request)) < 1500
-    arguments = "<parameter=code>12</parameter><parameter=n>12</parameter>"
-    call = read_call(f"<function=f>{arguments}</function>", prepared.request.tools.callable)
-    assert orjson.loads(call.arguments) == {"code": "12", "n": 12}
+    assert len(pickle.dumps([prepared.request, prepared.output_format])) < 2000
+    assert prepared.output_format.tools["f"].keys() == {"code", "n"}
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (chat_with_tool({"const": "a" * 300_000}, strict=True), "tools: its schemas may have"),
+        ({"messages": [USER], "response_format": HUGE_FORMAT}, "response_format: its schemas may"),
         ({"prompt": ["a" * 100_000] * 21}, "prompt: its texts have over 2097152 characters"),
         (costly_bodies.echoed_prompt(1000, n=128), "echo: 1000 tokens, times n"),
         ({"prompt": "a" * 400_000}, "prompt: its 400000 characters can't fit"),
@@ -106,7 +105,9 @@ def test_the_tokens_of_a_batch_have_limits_together(preprocessor, monkeypatch, l
 def test_a_grpc_message_is_held_to_the_counts_of_a_json_body(preprocessor):
     calls = [{"role": "assistant", "tool_calls": [{}] * limits.MAX_CONTAINERS}]
     with pytest.raises(RequestError, match="messages: it has 65537 entries"):
-        rpc_jobs.prepare("", GenerateRequest(messages=calls).SerializeToString(), preprocessor)
+        rpc_jobs.prepare(
+            "", GenerateRequest(messages=calls).SerializeToString(), Catalog([preprocessor])
+        )
 
 
 def template_of(source, model, tmp_path):

@@ -7,10 +7,10 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 from pdmesh.gateway.openai.replies import ChatWriter
 from pdmesh.gateway.openai.requests import ChatBody
-from pdmesh.gateway.text.tokenizer import Tokenizer
 
 from pdmesh.v1.inference_pb2 import GenerateResponse
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_STOP
+from tests.support.answers import preprocessor_of
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -18,7 +18,7 @@ def test_the_openai_package_assembles_choices_that_answer_in_any_order(model, or
     body = ChatBody.parse(
         b'{"messages": [{"role": "user", "content": "a"}], "n": 3, "stream": true}'
     )
-    writer = ChatWriter(body, "m", Tokenizer(model))
+    writer = ChatWriter(body, preprocessor_of(model))
     state = ChatCompletionStreamState()
     for index in order:
         output = GenerateResponse(index=index, text=str(index), finish_reason=FINISH_REASON_STOP)
