@@ -93,7 +93,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     endpoints = Endpoints(auth, intake, generate, metrics)
     apis = [api(endpoints) for api in CLIENT_APIS]
     admin = AdminRoutes(settings, grpc_address, auth, router, admission, metrics, timelines)
-    http = HttpServer(http_app(apis, admin.routes(), metrics), settings)
+    http = HttpServer(http_app(apis, admin.routes(), metrics, settings.cors_origins), settings)
 
     gc.freeze()  # Later collections, which stall every stream, then have little to walk.
     log.info("listening on %s, and for gRPC on %s", url, grpc_address)

@@ -24,7 +24,12 @@ PAGE_HEADERS = {
 }
 
 
-def http_app(apis: Sequence[ClientApi], admin_routes: list[Route], metrics: Metrics) -> Starlette:
+def http_app(
+    apis: Sequence[ClientApi],
+    admin_routes: list[Route],
+    metrics: Metrics,
+    cors_origins: str | None = None,
+) -> Starlette:
     """An error has the shape of the API whose route it came from, or else that of the first API."""
     api_routes = [(route, api) for api in apis for route in api.routes()]
 
