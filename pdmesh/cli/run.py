@@ -164,7 +164,7 @@ def _longest_context(plan: LaunchPlan) -> int | None:
     from pdmesh.checkpoint.limits import read_limits
 
     model = plan.gateway.model
-    folder = locate(model, weights=False)
+    folder = locate(model, weights=False, revision=plan.gateway.model_revision)
     lengths = [
         worker.context_length or read_limits(folder, model, worker.model_overrides).context_length
         for worker in plan.workers

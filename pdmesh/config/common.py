@@ -62,6 +62,9 @@ class ServingSettings(Settings):
     """The process finds the bootstrap service at this HOST:PORT."""
     model: Annotated[Text, Topic.MODEL] = DEFAULT_MODEL
     """The model is loaded from this Hugging Face name, or from this folder."""
+    model_revision: Annotated[Text | None, Topic.MODEL] = None
+    """The model is taken from this branch, tag or commit on the hub. The default is `main`. A
+    branch that is already in the cache is not updated."""
     served_model_name: Annotated[Text | None, Topic.MODEL] = None
     """Clients ask for the model by this name, and only workers with the same name pair. By default
     it is `model`, as given."""

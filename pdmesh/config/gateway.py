@@ -6,6 +6,7 @@ from pydantic import Field
 
 from pdmesh.config.common import ServingSettings
 from pdmesh.config.topics import Topic
+from pdmesh.config.value_aliases import REASONING_ALIASES, TOOL_CALL_ALIASES
 from pdmesh.config.values import Count, Port, Seconds, Secret, Text
 
 DEFAULT_HTTP_PORT = 8000
@@ -46,10 +47,10 @@ class GatewaySettings(ServingSettings):
     stream_interval: Annotated[Count, Topic.RESPONSES] = 1
     """After the first event, each event of a stream carries this many tokens, unless the request
     says otherwise."""
-    tool_call_parser: Annotated[ToolCallParser, Topic.RESPONSES] = "auto"
+    tool_call_parser: Annotated[ToolCallParser, TOOL_CALL_ALIASES, Topic.RESPONSES] = "auto"
     """The model is asked for tool calls in this format, and its answers are read in it. `auto`
     takes the format that the chat template teaches."""
-    reasoning_parser: Annotated[ReasoningParser, Topic.RESPONSES] = "none"
+    reasoning_parser: Annotated[ReasoningParser, REASONING_ALIASES, Topic.RESPONSES] = "none"
     """A thought in this format is split off every chat's answer. `auto` takes the checkpoint's
     format. So does `none`, but only for a request that asks for reasoning, or where the thought's
     markers would vanish from the text."""

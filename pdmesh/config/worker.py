@@ -60,8 +60,8 @@ class WorkerSettings(ServingSettings):
     """Logs, traces and `/mesh` call the worker by this name. By default it is the role and a random
     suffix."""
     revision: Annotated[str, Topic.MODEL] = ""
-    """Only workers with the same label pair, so that new weights can run beside old ones. It does
-    not choose a revision on the hub."""
+    """Only workers with the same label pair, so that new weights can run beside old ones. To choose
+    a revision on the hub, use `model_revision`."""
     engine: Annotated[EngineName, Topic.ENGINE] = "pdmesh"
     """This [engine](engines.md) computes the model."""
     engine_python: Annotated[Text | None, Topic.ENGINE] = None

@@ -48,7 +48,9 @@ class BuiltinEngine:
 
     async def _load_and_step(self, loaded: asyncio.Future[LoadedModel]) -> None:
         settings = self._settings
-        folder, spec = await asyncio.to_thread(fetch, settings.model, settings.model_overrides)
+        folder, spec = await asyncio.to_thread(
+            fetch, settings.model, settings.model_overrides, settings.model_revision
+        )
         model_fingerprint = await asyncio.to_thread(fingerprint, folder, settings.model_overrides)
         if settings.weight_dtype != "auto":
             model_fingerprint.weight_dtype = settings.weight_dtype

@@ -78,7 +78,7 @@ def _check_model(plan: LaunchPlan) -> int:
 
     model = plan.gateway.model
     overrides = plan.gateway.model_overrides
-    folder = locate(model, weights=False)
+    folder = locate(model, weights=False, revision=plan.gateway.model_revision)
     if all(worker.engine != "pdmesh" for worker in plan.workers):
         return read_limits(folder, model, overrides).vocab_size
     try:
@@ -96,11 +96,12 @@ def _download_models(plan: LaunchPlan) -> None:
     from pdmesh.checkpoint.files import locate
     from pdmesh.models.families import fetch
 
-    for worker in {(worker.model, worker.engine): worker for worker in plan.workers}.values():
+    distinct = {(each.model, each.model_revision, each.engine): each for each in plan.workers}
+    for worker in distinct.values():
         if worker.engine == "pdmesh":
-            fetch(worker.model, worker.model_overrides)
+            fetch(worker.model, worker.model_overrides, worker.model_revision)
         else:
-            locate(worker.model, weights=True)
+            locate(worker.model, weights=True, revision=worker.model_revision)
 
 
 def _on_ray(launcher: Launcher, resources: Resources) -> Launcher:

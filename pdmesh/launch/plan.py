@@ -85,11 +85,10 @@ def default_recipe(options: UpOptions, environ: Mapping[str, str]) -> Recipe:
         if "served_model_name" in values
     ]
     # A model named for the workers is the mesh's, unless --model says otherwise.
-    model = (
-        options.model or overrides["gateway"].get("model") or _of_all_workers(overrides, "model")
-    )
+    model = options.model or _of_mesh(overrides, "model")
     shared = _without_none(
         model=model,
+        model_revision=_of_mesh(overrides, "model_revision"),
         served_model_name=served_names[0] if served_names else None,
         json_model_override_args=_of_all_workers(overrides, "json_model_override_args"),
     )
@@ -125,6 +124,10 @@ def _overrides_by_role(texts: Sequence[str]) -> OverridesByRole:
         for name in values.keys() & ClusterSettings.model_fields.keys():
             credentials[name] = values[name]
     return {role: credentials | values for role, values in overrides.items()}
+
+
+def _of_mesh(overrides: OverridesByRole, setting: str) -> str | None:
+    return overrides["gateway"].get(setting) or _of_all_workers(overrides, setting)
 
 
 def _of_all_workers(overrides: OverridesByRole, setting: str) -> str | None:

@@ -77,10 +77,12 @@ def read_spec(folder: Path, model: str, overrides: Mapping[str, Any] | None = No
     raise StartupError(f"can't serve model {model}: {reason}")
 
 
-def fetch(model: str, overrides: Mapping[str, Any] | None = None) -> tuple[Path, ModelSpec]:
+def fetch(
+    model: str, overrides: Mapping[str, Any] | None = None, revision: str | None = None
+) -> tuple[Path, ModelSpec]:
     """Returns the folder and the spec. An unsupported model is refused before weights download."""
-    spec = read_spec(locate(model, weights=False), model, overrides)
-    folder = locate(model, weights=True)
+    spec = read_spec(locate(model, weights=False, revision=revision), model, overrides)
+    folder = locate(model, weights=True, revision=revision)
     if spec.mtp_head and f"{spec.mtp_head.projection}.weight" not in tensor_sizes(folder):
         spec = replace(spec, mtp_head=None)  # transformers drops the MTP head when it saves.
     return folder, spec

@@ -42,13 +42,14 @@ GROUP_ROLES: dict[str, type[WorkerSettings]] = {
     "decode": DecodeSettings,
     "aggregated": DecodeSettings,
 }
-TEXT_KEYS = ("version", "name", "description", "model", "container")
+TEXT_KEYS = ("version", "name", "description", "model", "model_revision", "container")
 MAPPING_KEYS = ("environment", "workers", "gateway", "bootstrap", *SECTIONS)
 TOP_LEVEL_KEYS = (*TEXT_KEYS, *MAPPING_KEYS, *GROUP_ROLES, "overrides", "sweep")
 MISSING_FEATURES = {"pipeline_parallel_size": "pipeline parallelism", "enable_hisparse": "HiSparse"}
 SET_BY_LAUNCHER = ("bootstrap", "worker_id", "profiler", "profile_steps", "profile_dir")
 MESH_WIDE = (
     "model",
+    "model_revision",
     "served_model_name",
     "json_model_override_args",
     *ClusterSettings.model_fields,
@@ -184,13 +185,13 @@ class _Builder:
         return self._known(self._tree.get(section).entries, known, section)
 
     def _mesh_wide(self, sections: Iterable[Keys]) -> Keys:
-        """A later section wins over an earlier one, and the recipe's own `model` over them all."""
+        """A later section wins over an earlier one, and the recipe's own keys over them all."""
         found: Keys = {}
         for section in sections:
             found |= {name: node for name, node in section.items() if name in MESH_WIDE}
-        if model := self._tree.entries.get("model"):
-            found["model"] = model
-        return found
+        return found | {
+            name: node for name, node in self._tree.entries.items() if name in MESH_WIDE
+        }
 
     def _process(self, kind: type[M], name: str, at: Node, shared: Keys, own: Keys) -> M | None:
         """Types one process's settings. Its own keys win, then shared ones, then variables."""

@@ -22,6 +22,8 @@ LONGEST_USEFUL_S = {
     "lease_s": 600,
 }
 TRANSPORT_FAMILIES = {"mooncake_tcp": "mooncake"}
+COMMIT = re.compile(r"(?=.*[a-f])(?=.*[0-9])[0-9a-f]{7,40}")
+"""A label of digits alone is more likely a date or a build's number."""
 CONCURRENCY_IN_NAME = re.compile(r"(?<![a-z])(?:conc|cc)[-_]?(\d+(?:x\d+)*)")
 
 
@@ -48,6 +50,7 @@ def _group(recipe: Recipe, group: Group) -> Iterator[Finding]:
     else:
         for rule in (_fake_transport, _recurrent_states, _whole_nodes):
             yield from rule(recipe, group)
+    yield from _revision_label(recipe, group)
     yield from _transport_variables(recipe, group)
     yield from _timeouts(recipe, group.name, group.settings)
 
@@ -105,6 +108,14 @@ def _whole_nodes(recipe: Recipe, group: Group) -> Iterator[Finding]:
         yield Finding.error("parallel-sizes", line, message, "change ranks_per_node")
 
 
+def _revision_label(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    label = group.settings.revision
+    if COMMIT.fullmatch(label) and not group.settings.model_revision:
+        message = f"revision {label} looks like a commit, but is only a label for pairing workers"
+        remedy = "to serve that commit from the hub, set model_revision"
+        yield Finding.warning("revision-label", recipe.line_of(group, "revision"), message, remedy)
+
+
 def _transport_variables(recipe: Recipe, group: Group) -> Iterator[Finding]:
     if group.settings.transport == "nixl":
         lines = {name: recipe.line(f"environment.{name}") for name in recipe.environment}
@@ -157,6 +168,7 @@ def _models(recipe: Recipe) -> Iterator[Finding]:
 def _model_identity(settings: WorkerSettings) -> dict[str, object]:
     """Returns the settings that must be equal on all workers. A served name may be left out."""
     identity: dict[str, object] = {"model": settings.model}
+    identity["model_revision"] = settings.model_revision or "main"
     if settings.served_model_name:
         identity["served_model_name"] = settings.served_model_name
     identity["json_model_override_args"] = settings.model_overrides

@@ -22,7 +22,7 @@ REFUSED_VALUES = {
 """For each setting, the value that only the built-in engine has, and the remedy."""
 REFUSED_FLAGS = {
     "--kv-transfer-config": "remove it, since the mesh moves the KV; see the transport setting",
-    "--revision": "download that revision, and give its folder as model",
+    "--revision": "set model_revision instead, which the mesh must know too",
     "--device-ids": "set device instead",
     "--config": "write that file's flags in engine_args, where they can be checked",
 }

@@ -19,7 +19,7 @@ REFUSED = [
     (["weight_dtype=int8"], "engine-setting", "--quantization"),
     (["kv_staging=never"], "engine-setting", "always stages"),
     (["speculative_algorithm=nextn"], "engine-setting", "use ngram"),
-    (["engine_args=--revision v2"], "engine-args", "give its folder"),
+    (["engine_args=--revision v2"], "engine-args", "set model_revision"),
     (["transport=fake"], "engine-setting", "transport fake"),
     (["dp_size=2", "enable_dp_attention=true"], "engine-setting", "expert_parallel_size"),
     (["tp_size=4", "ep_size=2"], "parallel-sizes", "make it 4"),

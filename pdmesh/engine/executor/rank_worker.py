@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from pdmesh.checkpoint.files import locate
+from pdmesh.checkpoint.files import locate_copy
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.engine import build
 from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
@@ -80,7 +80,9 @@ class RankWorker:
             store = _join_store(request.rendezvous, group=self._index // parallel.world_size)
             interface = interface_of(settings.host) if settings.num_nodes > 1 else None
             parallel.join(store, self.kernels.device, interface)
-        folder = locate(settings.model, weights=True) if self._is_on_other_node else request.folder
+        folder = request.folder
+        if self._is_on_other_node:
+            folder = locate_copy(settings.model, folder)
         self._model = load_model(
             folder,
             request.spec,

@@ -37,6 +37,7 @@ ROLES: dict[str, tuple[str, type[WorkerSettings]]] = {
 DECIDED_BY_VLLM = {
     *FLAGS,
     *DERIVED_FLAGS,
+    "model_revision",
     *("engine", "engine_python", "engine_args", "device", "cpus", "num_threads", "host_ranks"),
 }
 """vLLM has started by the time that the worker does, so these settings could have no effect."""
@@ -60,7 +61,7 @@ def join(client: Any) -> asyncio.Task[None]:
     check_worker(role, name, settings)
     support.check_version(vllm.__version__, settings.allow_untested_engine)
     support.check_config(config)
-    folder = _model_folder(config.model_config)
+    folder = locate(settings.model, weights=True, revision=settings.model_revision)
 
     @contextlib.asynccontextmanager
     async def running_vllm() -> AsyncIterator[tuple[Any, Path]]:
@@ -90,17 +91,14 @@ def _read_settings(role: str, settings_class: type[WorkerSettings], config: Any)
         "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
         "data_parallel_size": config.parallel_config.data_parallel_size,
     }
+    # vLLM ignores the revision of a folder, and when offline it gives the cached folder as `model`.
+    if model.revision and not Path(model.model).is_dir():
+        given["model_revision"] = str(model.revision)
     if model.hf_overrides:
         given["json_model_override_args"] = json.dumps(model.hf_overrides)
     settings = resolve(settings_class, given, os.environ)
     worker_id = settings.worker_id or f"{role}-{os.urandom(3).hex()}"
     return settings.model_copy(update={"worker_id": worker_id})
-
-
-def _model_folder(model: Any) -> Path:
-    if model.revision and not Path(model.model).is_dir():
-        raise StartupError("to join a mesh, give vLLM that revision's folder instead of --revision")
-    return locate(model.model, weights=True)
 
 
 async def _run(worker: Worker, flush_spans: Callable[[], object]) -> None:

@@ -53,7 +53,7 @@ def _start(settings: WorkerSettings) -> tuple[Any, Path]:
     if device not in ("auto", current_platform.device_type):
         found = current_platform.device_type or "no device here"
         raise StartupError(f"--device is {settings.device}, and this vLLM is built for {found}")
-    folder = locate(settings.model, weights=True)
+    folder = locate(settings.model, weights=True, revision=settings.model_revision)
     fetch_small_files(settings.model, folder)
     words = to_arguments(settings, folder, current_platform.is_cpu())
     namespace = AsyncEngineArgs.add_cli_args(_Parser()).parse_args(words)

@@ -1,0 +1,41 @@
+"""vLLM's and SGLang's names for the values of settings, where they differ from pdmesh's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+
+@dataclass(frozen=True, eq=False)
+class ValueAliases:
+    """In a setting's annotation, it makes the setting take each alias as the choice beside it."""
+
+    choices: Mapping[str, str]
+
+    def resolve(self, value: object) -> object:
+        """Letter case is ignored, and a dash counts as an underscore."""
+        if not isinstance(value, str):
+            return value
+        name = value.lower().replace("-", "_")
+        return name if name in self.choices.values() else self.choices.get(name, value)
+
+    def __get_pydantic_core_schema__(
+        self, source: Any, handler: GetCoreSchemaHandler
+    ) -> CoreSchema:
+        return core_schema.no_info_before_validator_function(self.resolve, handler(source))
+
+
+TOOL_CALL_ALIASES = ValueAliases(
+    dict.fromkeys(["qwen", "qwen25", "granite4"], "hermes")
+    | dict.fromkeys(["qwen3_coder", "mimo"], "qwen3_xml")
+    | dict.fromkeys(["llama3"], "llama3_json")
+    | dict.fromkeys(["deepseekv3", "deepseekv31", "deepseek_v31"], "deepseek_v3")
+    | dict.fromkeys(["deepseekv32", "deepseek_v32", "deepseekv4", "deepseek_v4"], "deepseek_dsml")
+)
+REASONING_ALIASES = ValueAliases(
+    dict.fromkeys(["deepseek_r1", "deepseek_v3", "deepseek_v4", "qwen3_thinking"], "qwen3")
+    | dict.fromkeys(["mimo", "nemotron_3", "nemotron_v3", "glm45", "kimi_k2"], "qwen3")
+)
+"""All of these models think between `<think>` and `</think>`."""
