@@ -166,8 +166,9 @@ class Preprocessor:
         self, prompt: Prompt, field: str, add_special_tokens: bool | None, max_tokens: int
     ) -> list[int] | None:
         """Returns None, at about the cost of `max_tokens`, for a text that has clearly more."""
+        is_chat = isinstance(prompt, Chat)
         if add_special_tokens is None:
-            add_special_tokens = not isinstance(prompt, Chat)  # A chat template writes its own.
+            add_special_tokens = not is_chat  # A chat template writes its own.
         if isinstance(prompt, Chat):
             prompt = self.chat_template.render(prompt, self._max_characters)
             report_size(len(prompt.encode()))
@@ -175,7 +176,10 @@ class Preprocessor:
         self._check_length(prompt, field)
         if self.tokenizer.surely_exceeds(prompt, max_tokens):
             return None
-        return self.tokenizer.encode(prompt, add_special_tokens)
+        token_ids = self.tokenizer.encode(prompt, add_special_tokens)
+        if is_chat and add_special_tokens and token_ids[:2] == [self.tokenizer.bos_id] * 2:
+            del token_ids[0]
+        return token_ids
 
     def _echo(self, request: Request, given: Prompt, token_ids: Sequence[int]) -> bytes:
         """With logprobs, the tokens after the first come from the worker that scores them."""

@@ -1,26 +1,27 @@
 """Renders a chat with the model's Jinja template, in a sandbox and without transformers."""
 
 import functools
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
-import jinja2.meta
 
 from pdmesh.checkpoint import vocabulary
 from pdmesh.config.gateway import ReasoningParser, ToolCallParser
-from pdmesh.errors import RequestError, StartupError, invalid
+from pdmesh.errors import StartupError, invalid
 
-from ..limits import MAX_QUOTED_CHARACTERS, MAX_TEXT_CHARACTERS
-from ..request import Chat
+from ..limits import MAX_TEXT_CHARACTERS
+from ..request import Chat, Json
 from . import conversation
 from .parsers.model_format import ModelFormat
-from .sandbox import Sandbox, render_within_limits
+from .sandbox import SandboxedTemplate, TemplateRefusedError
+from .template_files import TemplateSources, read_sources
+from .template_options import TemplateOptions
 from .tokenizer import load_tokenizer
 
-MAX_ERROR_CHARACTERS = 500
+CUT_MARK = "PDMESH_CONTINUES_HERE"
+"""A message that is continued ends with this and a space, which shows whether a template trims."""
 
 
 @dataclass(frozen=True)
@@ -38,74 +39,97 @@ DEFAULT_SETTINGS = ChatSettings()
 class ChatTemplate:
     """A model may have no template. Then every chat is refused, and prompts still work."""
 
-    def __init__(self, folder: Path, settings: ChatSettings = DEFAULT_SETTINGS) -> None:
-        self._folder = folder
-        self._settings = settings
-        self._special_tokens = vocabulary.special_tokens(folder)
-        self._template: jinja2.Template | None = None
-        variables: set[str] = set()
-        if source := _read_source(folder):
-            self._template, variables = _compile(source, folder)
-        self._options = variables - {"messages", "tools", *self._special_tokens}
-        """The variables that a request may set through `chat_template_kwargs`."""
+    def __init__(
+        self,
+        folder: Path,
+        settings: ChatSettings = DEFAULT_SETTINGS,
+        sources: TemplateSources | None = None,
+    ) -> None:
+        sources = sources or read_sources(folder, settings.chat_template)
+        self._arguments = (folder, settings, sources)
         self.format = ModelFormat.choose(
-            source, load_tokenizer(folder), settings.tool_call_parser, settings.reasoning_parser
+            sources.tool_use or sources.default,
+            load_tokenizer(folder),
+            settings.tool_call_parser,
+            settings.reasoning_parser,
         )
-        self._knows_tools = "tools" in variables and self.format.is_taught
+        special_tokens = vocabulary.special_tokens(folder)
+        try:
+            self._default, self._tool_use = (
+                _Renderer(SandboxedTemplate(source, special_tokens), self.format)
+                if source
+                else None
+                for source in (sources.default, sources.tool_use)
+            )
+        except jinja2.TemplateError as error:
+            reason = f"can't read the chat template in {sources.origin}: {error}"
+            raise StartupError(reason) from None
 
-    def __reduce__(self) -> tuple[Callable[..., "ChatTemplate"], tuple[Path, ChatSettings]]:
-        """A job carries only these, and the process that runs it has its own template."""
-        return load_chat_template, (self._folder, self._settings)
+    def __reduce__(self) -> tuple[Callable[..., "ChatTemplate"], tuple[object, ...]]:
+        """A job carries the templates' text, since their files may have changed since start-up."""
+        return load_chat_template, self._arguments
 
     def render(self, chat: Chat, max_characters: int = MAX_TEXT_CHARACTERS) -> str:
-        if self._template is None:
-            raise invalid("messages", "this model has no chat template; send a prompt instead")
-        if unknown := chat.template_options.keys() - self._options:
-            reason = f"this model's template takes no {min(unknown)[:MAX_QUOTED_CHARACTERS]}"
-            raise invalid("chat_template_kwargs", reason)
-        messages = chat.messages
-        tools = chat.tools.offered if chat.tools.callable else []
-        if not self._knows_tools:
-            messages = conversation.as_plain_messages(messages, tools, self.format.calls)
-            tools = []
-        variables = {
-            "add_generation_prompt": True,
-            **chat.template_options,
-            "messages": messages,
-            "tools": conversation.for_template(tools) or None,
-            **self._special_tokens,
-        }
+        renderer = self._tool_use if chat.tools.callable and self._tool_use else self._default
+        if renderer is None:
+            reason = "this model has no chat template; send a prompt, or serve with --chat-template"
+            raise invalid("messages", reason)
+        if not chat.messages:
+            raise invalid("messages", "is empty")
         try:
-            return render_within_limits(self._template, variables, max_characters)
-        except RequestError:
-            raise
-        except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
-            reason = str(error)[:MAX_ERROR_CHARACTERS]
-            raise invalid("messages", f"the chat template refused them: {reason}") from None
+            return renderer.render(chat, max_characters)
+        except TemplateRefusedError as error:
+            raise invalid("messages", f"the chat template refused them: {error}") from None
 
 
 @functools.cache
-def load_chat_template(folder: Path, settings: ChatSettings) -> ChatTemplate:
-    return ChatTemplate(folder, settings)
+def load_chat_template(
+    folder: Path, settings: ChatSettings, sources: TemplateSources | None = None
+) -> ChatTemplate:
+    return ChatTemplate(folder, settings, sources)
 
 
-def _read_source(folder: Path) -> str:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return path.read_text("utf-8")
-    source = vocabulary.tokenizer_config(folder).get("chat_template")
-    if isinstance(source, list):
-        source = next((item["template"] for item in source if item["name"] == "default"), None)
-    return str(source or "")
+class _Renderer:
+    def __init__(self, template: SandboxedTemplate, model_format: ModelFormat) -> None:
+        self._template = template
+        self._format = model_format
+        self._options = TemplateOptions(template, model_format.reasoning)
 
+    def render(self, chat: Chat, max_characters: int) -> str:
+        options = self._options.of(chat)
+        if chat.continues_final_message:
+            return self._continued(chat, options, max_characters)
+        return self._render(chat, chat.messages, options, max_characters)
 
-def _compile(source: str, folder: Path) -> tuple[jinja2.Template, set[str]]:
-    """Returns the template, and the names of the variables that it reads."""
-    environment = Sandbox()
-    # A `generation` block only marks text for training, so it becomes a plain `with` block.
-    source = re.sub(r"({%-?\s*)(end)?generation(\s*-?%})", r"\1\2with\3", source)
-    try:
-        variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
-        return environment.from_string(source), variables
-    except jinja2.TemplateError as error:
-        raise StartupError(f"can't read the chat template in {folder}: {error}") from None
+    def _continued(self, chat: Chat, options: Json, max_characters: int) -> str:
+        """Cuts the prompt where the final message's text ends."""
+        *earlier, final = chat.messages
+        if final.get("tool_calls"):
+            raise invalid("continue_final_message", "the final message ends with tool calls")
+        begun: str = final["content"]
+        marked = final | {"content": f"{begun}{CUT_MARK} "}
+        prompt = self._render(chat, [*earlier, marked], options, max_characters)
+        prompt, mark, rest = prompt.rpartition(CUT_MARK)
+        if mark and begun.strip() in prompt:
+            return prompt if rest.startswith(" ") else prompt.rstrip()
+        if final["role"] != "assistant" or not earlier:
+            raise invalid("continue_final_message", "the chat template changes the final message")
+        # The template has rewritten or dropped a thought, so the text follows an opened turn.
+        options = options | {"add_generation_prompt": True}
+        prompt = self._render(chat, earlier, options, max_characters)
+        reasoning = self._format.reasoning
+        if reasoning and begun.lstrip().startswith(reasoning.start):
+            before, start, after = prompt.rpartition(reasoning.start)
+            prompt = before if start and not after.strip() else prompt
+        return prompt + begun
+
+    def _render(
+        self, chat: Chat, messages: Sequence[Json], options: Json, max_characters: int
+    ) -> str:
+        tools = chat.tools.offered if chat.tools.callable else []
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if not (self._template.reads_tools and self._format.is_taught):
+            messages = conversation.as_plain_messages(messages, tools, self._format.calls)
+            tools = []
+        specs = conversation.for_template(tools)
+        return self._template.render(messages, specs, options, max_characters)

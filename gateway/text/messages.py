@@ -14,7 +14,7 @@ def template_message(role: str, content: str | None, **extras: object) -> Json:
         raise invalid("messages", "a role must be system, developer, user, assistant or tool")
     if content is None and role != "assistant":
         raise invalid("messages", f"a {role} message needs content")
-    message = {"role": "system" if role == "developer" else role, "content": content or ""}
+    message = {"role": role, "content": content or ""}
     return message | {name: value for name, value in extras.items() if value}
 
 

@@ -5,23 +5,27 @@ times as long as the client's, so a chat's size says too little of its cost.
 """
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pdmesh.errors import invalid
+from pdmesh.errors import RequestError, invalid
 
 from ..jobs import report_size
-from ..limits import MAX_TEMPLATE_STEPS
+from ..limits import MAX_TEMPLATE_STEPS, MAX_TEXT_CHARACTERS
+from ..request import Json
 
 SIZE_PER_STEP = 4
 """A step costs a job about as much as this many bytes of a body do."""
 JSON_CHARACTERS_PER_STEP = 16
+MAX_ERROR_CHARACTERS = 500
 
 _num_steps: ContextVar[int] = ContextVar("num_steps", default=0)
 
@@ -51,13 +55,61 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, function, *args, **kwargs)
 
 
-def render_within_limits(
-    template: jinja2.Template, variables: Mapping[str, object], max_characters: int
-) -> str:
-    _num_steps.set(0)
+class TemplateRefusedError(Exception):
+    """The template has raised an error, on purpose or not."""
+
+
+class SandboxedTemplate:
+    """It is given what transformers gives a template."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        """Raises `jinja2.TemplateError` if the source doesn't compile."""
+        self.source = source
+        self._special_tokens = special_tokens
+        environment = Sandbox()
+        # A `generation` block only marks text for training, so it becomes a plain `with` block.
+        source = re.sub(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})", r"\1\2with\3", source)
+        self._template = environment.from_string(source)
+        variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        self.reads_tools = "tools" in variables
+        self.options = variables - {"messages", "tools", *special_tokens}
+        """The variables that a request may set through `chat_template_kwargs`."""
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        options: Mapping[str, object],
+        max_characters: int = MAX_TEXT_CHARACTERS,
+    ) -> str:
+        variables = {
+            "documents": None,
+            **options,
+            "messages": messages,
+            "tools": tools or None,
+            **self._special_tokens,
+        }
+        _num_steps.set(0)
+        try:
+            return _join_within(self._template.generate(variables), max_characters)
+        except RequestError:
+            raise
+        except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
+            raise TemplateRefusedError(str(error)[:MAX_ERROR_CHARACTERS]) from None
+
+    def try_render(
+        self, messages: Sequence[Json], tools: Sequence[Json], options: Mapping[str, object]
+    ) -> str | None:
+        try:
+            return self.render(messages, tools, options)
+        except (TemplateRefusedError, RequestError):
+            return None
+
+
+def _join_within(texts: Iterable[str], max_characters: int) -> str:
     parts = []
     num_characters = 0
-    for part in template.generate(variables):
+    for part in texts:
         num_characters += len(part)
         if num_characters > max_characters:
             reason = f"their text is over {max_characters} characters, the limit for this context"

@@ -53,6 +53,10 @@ class Tokenizer:
         ids_by_spelling = self.library.get_vocab()
         self.size: int = 1 + max(ids_by_spelling.values())
         self.eos_ids = vocabulary.eos_ids(folder, self.library)
+        bos = vocabulary.special_tokens(folder).get("bos_token", "")
+        self.bos_id: int | None = self.library.token_to_id(bos)
+        self._library_adds_bos = self.library.encode("").ids[:1] == [self.bos_id]
+        self._adds_bos = vocabulary.adds_bos(folder)
         self.max_token_characters = max(map(len, ids_by_spelling))
         """The most characters that one token stands for."""
         self._added_tokens = self.library.get_added_tokens_decoder()
@@ -75,7 +79,16 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike the library's `encode`, its batch form releases the GIL.
         batch = self.library.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(batch[0].ids)
+        token_ids = list(batch[0].ids)
+        return self._with_intended_bos(token_ids) if add_special_tokens else token_ids
+
+    def _with_intended_bos(self, token_ids: list[int]) -> list[int]:
+        """`add_bos_token` wins over tokenizer.json. A text's own BOS is left as its only one."""
+        if self._adds_bos is False and self._library_adds_bos:
+            return token_ids[1:]
+        if self._adds_bos and self.bos_id is not None and token_ids[:1] != [self.bos_id]:
+            return [self.bos_id, *token_ids]
+        return token_ids
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Counts a text's tokens piece by piece, and stops once it has clearly more than these.

@@ -13,11 +13,20 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
 
 def special_tokens(folder: Path) -> dict[str, str]:
     """Returns each special token's text, by its name in a chat template, such as `eos_token`."""
+    config = tokenizer_config(folder)
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        config = extra | config
     return {
         name: value["content"] if isinstance(value, dict) else value
-        for name, value in tokenizer_config(folder).items()
+        for name, value in config.items()
         if name.endswith("_token") and isinstance(value, str | dict)
     }
+
+
+def adds_bos(folder: Path) -> bool | None:
+    """Returns `add_bos_token`, or None if the checkpoint leaves the matter to tokenizer.json."""
+    value = tokenizer_config(folder).get("add_bos_token")
+    return value if isinstance(value, bool) else None
 
 
 def eos_ids(folder: Path, tokenizer: Any) -> set[int]:

@@ -102,6 +102,8 @@ class OutputFormat:
     reasoning: ReasoningFormat | None = None
     begins_in_thought: bool = False
     """Whether the prompt has opened the thought."""
+    continues_thought: bool = False
+    """Whether the prompt has some of the thought's text too, so that leading space counts."""
     calls: CallFormat | None = None
     tools: Mapping[str, ParameterTypes] = field(default_factory=dict)
     """The tools that may be called, by name."""

@@ -74,19 +74,20 @@ class ModelFormat:
     ) -> OutputFormat:
         is_asked = chat.wants_thought_apart or chat.reasoning_effort is not None
         reasoning = self.reasoning if self.always_splits_thought or is_asked else None
+        begun = chat.messages[-1]["content"].strip() if chat.continues_final_message else ""
         begins_in_thought = False
-        if reasoning and chat.continues_final_message:
-            begun = chat.messages[-1]["content"]
-            begins_in_thought = begun.rfind(reasoning.start) > begun.rfind(reasoning.end)
-            reasoning = reasoning if begins_in_thought else None
-        elif reasoning:
-            ending = tokenizer.decode(prompt[-PROMPT_ENDING_TOKENS:], skip_special=False).rstrip()
-            begins_in_thought = ending.endswith(reasoning.start)
-            reasoning = None if ending.endswith(reasoning.end) else reasoning
+        continues_thought = False
+        if reasoning:
+            answer = _answer_so_far(begun, prompt, tokenizer, reasoning)
+            begins_in_thought = answer.rfind(reasoning.start) > answer.rfind(reasoning.end)
+            continues_thought = begins_in_thought and not answer.endswith(reasoning.start)
+            # Only an answer that has not begun may yet open a thought.
+            reasoning = reasoning if begins_in_thought or not answer else None
         tools = chat.tools
         return OutputFormat(
             reasoning=reasoning,
             begins_in_thought=begins_in_thought,
+            continues_thought=continues_thought,
             calls=self.calls if tools.callable else None,
             tools={tool.name: self._parameter_types(tool, tools) for tool in tools.callable},
             is_forced=tools.is_forced,
@@ -99,6 +100,17 @@ class ModelFormat:
             return {}
         schema = ToolSchema(tool.parameters or {})
         return enforced_types(schema) if tools.is_enforced(tool) else schema.parameter_types()
+
+
+def _answer_so_far(
+    begun: str, prompt: Sequence[int], tokenizer: Tokenizer, reasoning: ReasoningFormat
+) -> str:
+    """Returns the text that is continued, after any marker that the template has put before it."""
+    num_tokens = len(begun.encode()) + PROMPT_ENDING_TOKENS
+    ending = tokenizer.decode(prompt[-num_tokens:], skip_special=False)
+    before = ending.rstrip().removesuffix(begun).rstrip()
+    markers = (reasoning.start, reasoning.end)
+    return next((marker for marker in markers if before.endswith(marker)), "") + begun
 
 
 def _reasoning_format(

@@ -40,7 +40,8 @@ class ThoughtReader:
                 yield from cursor.until(self._answer.append)
                 return
             self.is_thinking = True
-        yield from cursor.take_run()
+        if not self._output_format.continues_thought:
+            yield from cursor.take_run()
         yield from cursor.until(self._thought.write, reasoning.end, *self._openers)
         # From an opener on, the thought is held until it is clear whether its calls are meant.
         held: list[str] = []
