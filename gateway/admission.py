@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
 from pdmesh.errors import Code, RequestError
+from pdmesh.tasks import together
 
 from .quotas import Quotas, Reservation
 from .routing.router import Router
 from .streaming.failover import FailoverStream
+from .telemetry.metrics import note_model
 
 log = logging.getLogger(__name__)
 
@@ -22,39 +24,87 @@ SHUTTING_DOWN = "this gateway is shutting down"
 
 
 class Admission:
-    """It counts answers, so a request with several choices counts once for each."""
+    """It counts answers, so a request with several choices counts once for each.
 
-    def __init__(self, router: Router, max_queued: int) -> None:
-        self._router = router
-        self._quotas = Quotas(lambda: router.capacity() + max_queued)
+    Each model has its own places. With several models, a request waits in a lobby until its body
+    has said which model it is for.
+    """
+
+    def __init__(self, routers: Sequence[Router]) -> None:
+        self._routers = routers
+        self._quotas = {
+            each.model_name: Quotas(each.num_places, each.model_name) for each in routers
+        }
+        self._lobby = self._quotas[routers[0].model_name]
+        if len(routers) > 1:
+            self._lobby = Quotas(lambda: sum(router.num_places() for router in routers))
         self._streams: dict[FailoverStream, None] = {}
         """The running answers, as an ordered set with the oldest first."""
         self._is_draining = False
 
     @property
     def num_answers(self) -> int:
-        return self._quotas.num_answers
+        return sum(quotas.num_answers for quotas in {self._lobby, *self._quotas.values()})
+
+    def num_answers_of(self, router: Router) -> int:
+        return self._quotas[router.model_name].num_answers
 
     def why_not_ready(self) -> str | None:
-        return SHUTTING_DOWN if self._is_draining else self._router.why_not_ready()
+        """Once every model has started, one that can serve is enough.
+
+        Otherwise one model's outage would take the gateway, with all the others, off its balancer.
+        """
+        routers = self._routers
+        if self._is_draining or len(routers) == 1:
+            return self.why_model_not_ready(routers[0])
+        reasons = {router.model_name: router.why_still_starting() for router in routers}
+        if not any(reasons.values()):
+            reasons = {router.model_name: router.why_not_ready() for router in routers}
+            if not all(reasons.values()):
+                return None
+        return "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
+
+    def why_model_not_ready(self, router: Router) -> str | None:
+        return SHUTTING_DOWN if self._is_draining else router.why_not_ready()
 
     @contextmanager
     def reserving(self, tenant: str) -> Iterator[Reservation]:
         """Raises at once if the tenant has no place left, so that its request need not be read."""
-        self._check_not_draining()
-        self._quotas.check_places(tenant, 1)
-        reservation = Reservation(self._quotas, tenant)
+        reservation = Reservation(self._lobby, tenant)
         try:
+            self._check_not_draining()
+            self._lobby.check_places(tenant, 1)
             yield reservation
+        except RequestError as error:
+            note_model(error, reservation.model_name)
+            raise
         finally:
             reservation.release()
 
     @contextmanager
     def admitted(self, reservation: Reservation) -> Iterator[None]:
         """Within the block, the request has a place, and a drain waits for it."""
-        self._check_not_draining()
-        with reservation.answering():
-            yield
+        try:
+            self._check_not_draining()
+            with reservation.answering():
+                yield
+        except RequestError as error:
+            note_model(error, reservation.model_name)
+            raise
+
+    def why_full(self, reservation: Reservation) -> dict[str, str]:
+        """Returns, by name, the models that would refuse a request that is in the lobby."""
+        if reservation.model_name:
+            return {}
+        return {
+            name: quotas.describe_queue()
+            for name, quotas in self._quotas.items()
+            if not quotas.has_place(reservation.tenant)
+        }
+
+    def assign(self, reservation: Reservation, model_name: str) -> None:
+        """Moves an admitted request from the lobby to its model, or raises if that is full."""
+        reservation.move_to(self._quotas[model_name])
 
     def _check_not_draining(self) -> None:
         if self._is_draining:
@@ -69,13 +119,19 @@ class Admission:
         finally:
             del self._streams[stream]
 
-    async def run_handovers(self, delay_s: float) -> NoReturn:
+    async def run_handovers(self, delay_s: float) -> None:
         """Moves answers away from workers that have been draining for `delay_s`."""
+        await together(*(self._run_handovers(router, delay_s) for router in self._routers))
+
+    async def _run_handovers(self, router: Router, delay_s: float) -> NoReturn:
         while True:
-            await self._router.has_draining.wait()
+            await router.has_draining.wait()
             await asyncio.sleep(POLL_S)
             for stream in list(self._streams):
-                since = stream.worker.draining_since if stream.worker else None
+                worker = stream.worker
+                if not worker or worker.info.served_model_name != router.model_name:
+                    continue
+                since = worker.draining_since
                 is_due = since is not None and time.monotonic() - since >= delay_s
                 if is_due and stream.hand_over():
                     await asyncio.sleep(HANDOVER_INTERVAL_S)
@@ -84,7 +140,7 @@ class Admission:
         """Refuses new requests. An answer that hasn't finished in time ends with an error."""
         self._is_draining = True
         deadline = time.monotonic() + timeout_s
-        self._router.changed.set()  # This makes gRPC health follow the new readiness.
+        self._routers[0].changed.set()  # This makes gRPC health follow the new readiness.
         if self.num_answers:
             log.info("draining, with %d answers running", self.num_answers)
         while self.num_answers and time.monotonic() < deadline:

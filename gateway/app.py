@@ -5,6 +5,7 @@ import gc
 import logging
 
 from pdmesh.checkpoint.files import locate
+from pdmesh.config.model_list import MODEL_IDENTITY
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.config.values import join_address
 from pdmesh.errors import StartupError
@@ -18,7 +19,6 @@ from pdmesh.runtime.process import announce
 from pdmesh.tasks import together, until
 from pdmesh.v1 import inference_pb2
 
-from .admission import Admission
 from .anthropic.routes import AnthropicApi
 from .auth import GatewayAuth
 from .http.admin import AdminRoutes
@@ -29,13 +29,11 @@ from .http.server import FLUSH_TIMEOUT_S, HttpServer
 from .intake import Intake
 from .limits import MAX_BODY_BYTES
 from .openai.routes import OpenAiApi
-from .pipeline import ServingPipeline
 from .responses.routes import ResponsesApi
 from .routing.router import Router
 from .rpc.service import InferenceService
 from .served_model import ServedModel
-from .telemetry.metrics import Metrics
-from .telemetry.timelines import Timelines
+from .serving import Serving
 
 log = logging.getLogger(__name__)
 
@@ -66,33 +64,23 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     url = f"{scheme}://{join_address(host, listener.getsockname()[1])}"
     grpc_address = join_address(host, rpc.port)
 
-    folder = await asyncio.to_thread(locate, settings.model, weights=False)
-    model = ServedModel(settings, folder)
-    log.info(
-        "%s has a vocabulary of %d tokens, and its context limit is %s",
-        model.name,
-        model.vocab_size,
-        model.max_context_length or "not stated",
-    )
-    log.info("%s: %s", model.name, model.chat_template.format.describe())
-    router = model.router
-    admission = Admission(router, settings.max_queued_requests)
-    intake = Intake(model, admission)
-    metrics = Metrics()
-    timelines = Timelines(metrics)
-    generate = ServingPipeline(settings, model, admission, timelines).generate
+    _warn_of_replaced_settings(settings)
+    serving = Serving([await _load(each) for each in settings.for_each_model()])
+    admission = serving.admission
+    intake = Intake(serving.models, admission)
+    metrics = serving.metrics
     heartbeat = Heartbeat(settings.heartbeat_s, settings.heartbeat_timeout_s)
     registry = WorkerRegistry(
-        settings.bootstrap, credentials, heartbeat, router.on_worker, follows_loads=True
+        settings.bootstrap, credentials, heartbeat, serving.dispatch.on_worker, follows_loads=True
     )
 
-    service = InferenceService(model, auth, generate, intake, metrics, settings.client_timeout_s)
+    service = InferenceService(auth, serving.generate, intake, metrics, settings.client_timeout_s)
     service.add_to(rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
 
-    endpoints = Endpoints(auth, intake, generate, metrics)
+    endpoints = Endpoints(auth, intake, serving.generate, metrics)
     apis = [api(endpoints) for api in CLIENT_APIS]
-    admin = AdminRoutes(settings, grpc_address, auth, router, admission, metrics, timelines)
+    admin = AdminRoutes(settings.bootstrap, grpc_address, auth, serving)
     http = HttpServer(http_app(apis, admin.routes(), metrics, settings.cors_origins), settings)
 
     gc.freeze()  # Later collections, which stall every stream, then have little to walk.
@@ -109,21 +97,47 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         await until(
             together(http.serve([listener]), stop_when_drained()),
             registry.run(),
-            _follow_workers(router, admission, rpc),
+            _follow_workers(serving, rpc),
             admission.run_handovers(settings.handover_delay_s),
         )
     finally:
         await rpc.stop()
 
 
-async def _follow_workers(router: Router, admission: Admission, rpc: RpcServer) -> None:
+def _warn_of_replaced_settings(settings: GatewaySettings) -> None:
+    for name in MODEL_IDENTITY:
+        if settings.models and name in settings.model_fields_set:
+            log.warning("%s has no effect on the gateway: each of its `models` has its own", name)
+
+
+async def _load(settings: GatewaySettings) -> ServedModel:
+    folder = await asyncio.to_thread(
+        locate, settings.model, weights=False, revision=settings.model_revision
+    )
+    model = ServedModel(settings, folder)
+    log.info(
+        "%s has a vocabulary of %d tokens, and its context limit is %s",
+        model.name,
+        model.vocab_size,
+        model.max_context_length or "not stated",
+    )
+    log.info("%s: %s", model.name, model.chat_template.format.describe())
+    return model
+
+
+async def _follow_workers(serving: Serving, rpc: RpcServer) -> None:
     """Watches new workers' caches, and keeps gRPC health saying what `/ready` says."""
     was_ready = False
-    while True:
-        await router.changed.wait()
-        router.changed.clear()
-        router.watch_caches()
-        is_ready = admission.why_not_ready() is None
-        if is_ready != was_ready:
-            was_ready = is_ready
-            await rpc.set_serving(is_ready)
+
+    async def follow(router: Router) -> None:
+        nonlocal was_ready
+        while True:
+            await router.changed.wait()
+            router.changed.clear()
+            router.watch_caches()
+            is_ready = serving.admission.why_not_ready() is None
+            if is_ready != was_ready:
+                was_ready = is_ready
+                await rpc.set_serving(is_ready)
+
+    await together(*(follow(model.router) for model in serving.models))

@@ -18,7 +18,10 @@ GROWTH_ALLOWANCE = 2
 
 
 class Quotas:
-    def __init__(self, num_places: Callable[[], int]) -> None:
+    """Those of one model, or of the requests whose model isn't known yet, which have no name."""
+
+    def __init__(self, num_places: Callable[[], int], model_name: str = "") -> None:
+        self.model_name = model_name
         self.num_places = num_places
         self.places = FairQuota()
         self.body_bytes = FairQuota()
@@ -37,9 +40,14 @@ class Quotas:
         limit = max(1, self.num_places())
         num_places = min(num_answers, limit)
         if not self.places.has_room(tenant, num_places, limit):
-            message = f"{self.num_answers} answers are running or waiting (max_queued_requests)"
-            raise RequestError(Code.OVERLOADED, message)
+            raise RequestError(Code.OVERLOADED, self.describe_queue())
         return num_places
+
+    def has_place(self, tenant: str) -> bool:
+        return self.places.has_room(tenant, 1, max(1, self.num_places()))
+
+    def describe_queue(self) -> str:
+        return f"{self.num_answers} answers are running or waiting (max_queued_requests)"
 
 
 class _Holding:
@@ -74,6 +82,11 @@ class Reservation:
         self._answer_bytes = _Holding(quotas.answer_bytes, tenant)
         self._num_answers = 0
 
+    @property
+    def model_name(self) -> str:
+        """It is empty until the request's model is known."""
+        return self._quotas.model_name
+
     def hold_body(self, num_bytes: int, expected_bytes: int) -> None:
         """Notes how much of the body is in memory. A small body that is whole is never refused."""
         size = max(num_bytes, expected_bytes)
@@ -96,6 +109,16 @@ class Reservation:
             yield
         finally:
             self._set_answers(0, 0)
+
+    def move_to(self, quotas: Quotas) -> None:
+        """Exchanges the request's one place for a place in `quotas`, before it holds any answer."""
+        if quotas is self._quotas:
+            return
+        self._set_answers(0, 0)
+        self._quotas = quotas
+        self._places = _Holding(quotas.places, self.tenant)
+        self._answer_bytes = _Holding(quotas.answer_bytes, self.tenant)
+        self._set_answers(1, quotas.check_places(self.tenant, 1))
 
     def hold_answers(self, num_answers: int, num_bytes: int) -> None:
         quotas = self._quotas

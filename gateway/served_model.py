@@ -19,6 +19,8 @@ from .text.tokenizer import load_tokenizer
 class ServedModel:
     def __init__(self, settings: GatewaySettings, folder: Path) -> None:
         limits = read_limits(folder, settings.model, settings.model_overrides)
+        self.settings = settings
+        """The gateway's settings, as they hold for this model."""
         self.name = settings.model_name
         self.vocab_size = limits.vocab_size
         self.max_context_length = limits.context_length

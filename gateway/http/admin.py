@@ -8,17 +8,17 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
 from pdmesh.v1.worker_pb2 import FlushCacheRequest
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
-from ..admission import Admission
 from ..auth import GatewayAuth
+from ..limits import MAX_QUOTED_CHARACTERS
+from ..request import Json
 from ..routing.router import Router
 from ..routing.workers import WorkerState
-from ..telemetry.metrics import Metrics
-from ..telemetry.timelines import Timelines
+from ..served_model import ServedModel
+from ..serving import Serving
 from .bodies import Handler, json_response
 from .worker_reports import SERVING_STATES, describe_workers
 
@@ -27,23 +27,13 @@ FLUSH_CACHE_TIMEOUT_S = 10.0
 
 class AdminRoutes:
     def __init__(
-        self,
-        settings: GatewaySettings,
-        grpc_address: str,
-        auth: GatewayAuth,
-        router: Router,
-        admission: Admission,
-        metrics: Metrics,
-        timelines: Timelines,
+        self, bootstrap_address: str, grpc_address: str, auth: GatewayAuth, serving: Serving
     ) -> None:
-        self._model_name = settings.model_name
-        self._bootstrap_address = settings.bootstrap
+        self._bootstrap_address = bootstrap_address
         self._grpc_address = grpc_address
         self._auth = auth
-        self._router = router
-        self._admission = admission
-        self._metrics = metrics
-        self._timelines = timelines
+        self._serving = serving
+        self._admission = serving.admission
 
     def routes(self) -> list[Route]:
         return [
@@ -65,34 +55,62 @@ class AdminRoutes:
     async def _get_health(self, _: HttpRequest) -> Response:
         return json_response({"status": "ok"})
 
-    async def _get_ready(self, _: HttpRequest) -> Response:
-        if reason := self._admission.why_not_ready():
+    def _named_router(self, http: HttpRequest) -> Router | None:
+        """Returns the router of the model that `?model=` names. The error lists no other names."""
+        name = http.query_params.get("model")
+        if name is None:
+            return None
+        for model in self._serving.models:
+            if model.name == name:
+                return model.router
+        reason = f"{name[:MAX_QUOTED_CHARACTERS]!r} is not served here"
+        raise RequestError(Code.NOT_FOUND, f"model: {reason}", "model")
+
+    async def _get_ready(self, http: HttpRequest) -> Response:
+        admission = self._admission
+        router = self._named_router(http)
+        if reason := admission.why_model_not_ready(router) if router else admission.why_not_ready():
             return json_response({"status": "not ready", "reason": reason}, 503)
         return json_response({"status": "ready"})
 
-    async def _get_mesh(self, _: HttpRequest) -> Response:
-        mesh = {
-            "model": self._model_name,
+    def _describe_model(self, model: ServedModel) -> Json:
+        reason = self._admission.why_model_not_ready(model.router)
+        return {
+            "name": model.name,
+            "ready": reason is None,
+            "reason": reason,
+            "context_length": model.context_length(),
+            "answers_active": self._admission.num_answers_of(model.router),
+        }
+
+    async def _describe_mesh(self) -> Json:
+        workers = await describe_workers(self._serving.dispatch.workers())
+        models = self._serving.models
+        return {
+            "model": models[0].name,
+            "models": list(map(self._describe_model, models)),
             "bootstrap": self._bootstrap_address,
             "grpc": self._grpc_address,
-            "workers": await describe_workers(self._router.workers.values()),
+            "workers": workers,
         }
-        return json_response(mesh)
+
+    async def _get_mesh(self, _: HttpRequest) -> Response:
+        return json_response(await self._describe_mesh())
 
     async def _get_requests(self, _: HttpRequest) -> Response:
-        requests = [timeline.describe() for timeline in self._timelines.recent]
-        return json_response({"requests": requests})
+        return json_response({"requests": self._serving.recent_answers()})
 
     async def _get_metrics(self, _: HttpRequest) -> Response:
-        workers = await describe_workers(self._router.workers.values())
+        mesh = await self._describe_mesh()
         is_ready = self._admission.why_not_ready() is None
-        text = self._metrics.render(workers, self._admission.num_answers, is_ready)
+        text = self._serving.metrics.render(mesh["models"], mesh["workers"], is_ready)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _flush_caches(self, _: HttpRequest) -> Response:
+    async def _flush_caches(self, http: HttpRequest) -> Response:
+        router = self._named_router(http)
         workers = [
             worker
-            for worker in self._router.workers.values()
+            for worker in (router.workers.values() if router else self._serving.dispatch.workers())
             if worker.status.state in SERVING_STATES and not worker.mismatch
         ]
         counts = await asyncio.gather(*map(_flush_cache, workers))

@@ -1,4 +1,4 @@
-"""Which workers can serve, and which should serve the next request."""
+"""Which of one model's workers can serve, and which should serve the next request."""
 
 import asyncio
 import logging
@@ -70,6 +70,7 @@ class _Ranking:
 
 class Router:
     def __init__(self, settings: GatewaySettings, tokenizer_digest: str) -> None:
+        self.model_name = settings.model_name
         self._settings = settings
         self._tokenizer_digest = tokenizer_digest
         self._policy = POLICIES[settings.routing_policy]
@@ -94,6 +95,10 @@ class Router:
     def capacity(self) -> int:
         """Returns how many requests the decode workers can run at once."""
         return self.snapshot.capacity
+
+    def num_places(self) -> int:
+        """Returns how many of the model's answers may be running or waiting."""
+        return self.capacity() + self._settings.max_queued_requests
 
     def context_length(self, features: Features = frozenset()) -> int:
         """Returns the longest context of a usable decode worker with these features, or else 0."""
@@ -136,7 +141,7 @@ class Router:
         return worker.refresh()
 
     def _mismatch(self, info: WorkerInfo) -> str:
-        name = self._settings.model_name
+        name = self.model_name
         if info.served_model_name != name:
             return f"serves {info.served_model_name}, not {name}; see --served-model-name"
         if info.fingerprint.tokenizer not in ("", self._tokenizer_digest):
@@ -157,9 +162,11 @@ class Router:
     # Readiness.
 
     def why_not_ready(self) -> str | None:
-        if not self._expected_have_joined and (reason := self._why_not_joined()):
-            return reason
-        return self._why_not_serving(self.snapshot)
+        return self.why_still_starting() or self._why_not_serving(self.snapshot)
+
+    def why_still_starting(self) -> str | None:
+        """Returns None for good once the expected workers have joined."""
+        return None if self._expected_have_joined else self._why_not_joined()
 
     def _why_not_joined(self) -> str | None:
         """A worker has joined when it is paired, so that a refusal comes before readiness."""

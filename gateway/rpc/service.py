@@ -21,7 +21,6 @@ from ..catalog import Catalog
 from ..intake import Intake
 from ..limits import MAX_BODY_BYTES, Data
 from ..quotas import Reservation
-from ..served_model import ServedModel
 from ..telemetry.metrics import Metrics
 from . import jobs
 
@@ -37,14 +36,12 @@ Method = Callable[[Context, Reservation], Awaitable[None]]
 class InferenceService:
     def __init__(
         self,
-        model: ServedModel,
         auth: GatewayAuth,
         generate: pipeline.Generate,
         intake: Intake,
         metrics: Metrics,
         client_timeout_s: float,
     ) -> None:
-        self._model = model
         self._auth = auth
         self._generate = generate
         self._intake = intake
@@ -127,8 +124,11 @@ class InferenceService:
             raise RequestError(Code.ABORTED, reason) from None
 
     async def _list_models(self, _: object, context: Context) -> bytes:
-        model = pb.Model(id=self._model.name, context_length=self._model.context_length())
-        return pb.ListModelsResponse(models=[model]).SerializeToString()
+        models = [
+            pb.Model(id=model.model_name, context_length=model.served_context_length)
+            for model in self._intake.catalog().models
+        ]
+        return pb.ListModelsResponse(models=models).SerializeToString()
 
     async def _respond(
         self,

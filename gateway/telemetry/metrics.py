@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -28,8 +29,9 @@ STEPS_IN_A_DECADE = (1, 1.5, 2, 3, 5, 7)
 SECONDS_BUCKETS = [float(f"{step}e{power}") for power in range(-3, 3) for step in STEPS_IN_A_DECADE]
 BYTES_BUCKETS = [4**power for power in range(6, 16)]
 FAILOVER_KINDS = ("worker_lost", "handoff_failed", "handed_over")
+MODEL_NOTE = "model: "
 
-WORKER_LABELS = ("worker", "role")
+WORKER_LABELS = ("worker", "role", "model")
 # The keys of these two tables are the figures' names in `/mesh`.
 WORKER_GAUGES = {
     "requests_active": "Requests that run or wait.",
@@ -48,67 +50,118 @@ WORKER_COUNTERS = {
 }
 
 
-class TokenMetrics(Collector):
+def note_model(error: RequestError, model_name: str) -> None:
+    """Has `count_error` count the error for this served model."""
+    error.add_note(MODEL_NOTE + model_name)
+
+
+def _noted_model(error: RequestError) -> str:
+    notes: list[str] = getattr(error, "__notes__", [])
+    return next(
+        (each.removeprefix(MODEL_NOTE) for each in notes if each.startswith(MODEL_NOTE)), ""
+    )
+
+
+class TokenCounts:
     """The figures that every token updates. The library's types would take three locks for it."""
 
     def __init__(self) -> None:
         self.num_first_tokens = 0
-        self._itl_counts = [0] * (len(SECONDS_BUCKETS) + 1)
-        self._itl_total_s = 0.0
+        self.itl_counts = [0] * (len(SECONDS_BUCKETS) + 1)
+        self.itl_total_s = 0.0
 
     def observe_itl(self, seconds: float) -> None:
-        self._itl_counts[bisect_left(SECONDS_BUCKETS, seconds)] += 1
-        self._itl_total_s += seconds
+        self.itl_counts[bisect_left(SECONDS_BUCKETS, seconds)] += 1
+        self.itl_total_s += seconds
+
+
+class _TokenMetrics(Collector):
+    def __init__(self) -> None:
+        self.by_model: defaultdict[str, TokenCounts] = defaultdict(TokenCounts)
 
     def collect(self) -> Iterator[Metric]:
-        bounds = map(floatToGoString, [*SECONDS_BUCKETS, math.inf])
-        buckets = list(zip(bounds, accumulate(self._itl_counts), strict=True))
         meaning = "ITL: the time between two tokens of an answer."
-        yield HistogramMetricFamily("pdmesh_token_gap_seconds", meaning, buckets, self._itl_total_s)
-        count = self.num_first_tokens + sum(self._itl_counts)
-        yield CounterMetricFamily("pdmesh_answer_tokens", "Tokens generated.", count)
+        itl = HistogramMetricFamily("pdmesh_token_gap_seconds", meaning, labels=["model"])
+        tokens = CounterMetricFamily("pdmesh_answer_tokens", "Tokens generated.", labels=["model"])
+        bounds = list(map(floatToGoString, [*SECONDS_BUCKETS, math.inf]))
+        for name, counts in self.by_model.items():
+            buckets = list(zip(bounds, accumulate(counts.itl_counts), strict=True))
+            itl.add_metric([name], buckets, counts.itl_total_s)
+            tokens.add_metric([name], counts.num_first_tokens + sum(counts.itl_counts))
+        yield from (itl, tokens)
 
 
 class Metrics:
+    """A `model` label is a served model's name or is empty, whatever clients and workers say."""
+
     def __init__(self) -> None:
         registry = CollectorRegistry()
         self._registry = registry
         ProcessCollector(registry=registry)
+        by_model = ["model"]
         counter = partial(Counter, namespace="pdmesh", registry=registry)
         gauge = partial(Gauge, namespace="pdmesh", registry=registry)
         histogram = partial(
             Histogram, namespace="pdmesh", registry=registry, buckets=SECONDS_BUCKETS
         )
-        self.ttft_s = histogram("time_to_first_token_seconds", "TTFT: the time to the first token.")
+        self.ttft_s = histogram(
+            "time_to_first_token_seconds", "TTFT: the time to the first token.", by_model
+        )
         self.ttft_stage_s = histogram(
-            "first_token_stage_seconds", "The parts of the time to first token.", ["stage"]
+            "first_token_stage_seconds", "The parts of the time to first token.", ["model", "stage"]
         )
-        self.tokens = TokenMetrics()
+        self.tokens = _TokenMetrics()
         registry.register(self.tokens)
-        self.answer_s = histogram("answer_seconds", "From a request to its answer's end.")
-        self.transfer_s = histogram("kv_transfer_seconds", "The time of one read of KV.")
+        self.answer_s = histogram("answer_seconds", "From a request to its answer's end.", by_model)
+        self.transfer_s = histogram("kv_transfer_seconds", "The time of one read of KV.", by_model)
         self.transfer_bytes = histogram(
-            "kv_transfer_bytes", "The size of one read of KV.", buckets=BYTES_BUCKETS
+            "kv_transfer_bytes", "The size of one read of KV.", by_model, buckets=BYTES_BUCKETS
         )
-        self.answers = counter("answers", "Answers that ended.", ["outcome"])
-        self._errors = counter("request_errors", "Requests that got an error.", ["code"])
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the answers that began.")
+        self.answers = counter("answers", "Answers that ended.", ["model", "outcome"])
+        self._errors = counter("request_errors", "Requests that got an error.", ["model", "code"])
+        self.prompt_tokens = counter(
+            "prompt_tokens", "Prompt tokens of the answers that began.", by_model
+        )
         self.cached_tokens = counter(
-            "cached_prompt_tokens", "Prompt tokens found in a prefix cache."
+            "cached_prompt_tokens", "Prompt tokens found in a prefix cache.", by_model
         )
-        self.failovers = counter("failovers", "Times that an answer had to move on.", ["kind"])
-        self._active = gauge("answers_active", "Answers running or waiting.")
+        self.failovers = counter(
+            "failovers", "Times that an answer had to move on.", ["model", "kind"]
+        )
+        self._active = gauge("answers_active", "Answers running or waiting.", by_model)
+        self._model_ready = gauge("model_ready", "1 while the model can be served.", by_model)
         self._ready = gauge("ready", "1 while /ready answers 200.")
-        for kind in FAILOVER_KINDS:
-            self.failovers.labels(kind)
 
     def count_error(self, error: RequestError) -> None:
-        self._errors.labels(error.code.name.lower()).inc()
+        self._errors.labels(_noted_model(error), error.code.name.lower()).inc()
 
-    def render(self, workers: Sequence[Json], num_answers: int, is_ready: bool) -> bytes:
-        self._active.set(num_answers)
+    def render(self, models: Sequence[Json], workers: Sequence[Json], is_ready: bool) -> bytes:
+        """Takes the models' and the workers' entries in `/mesh`."""
+        for model in models:
+            self._active.labels(model["name"]).set(model["answers_active"])
+            self._model_ready.labels(model["name"]).set(1 if model["ready"] else 0)
         self._ready.set(1 if is_ready else 0)
-        return generate_latest(self._registry) + generate_latest(_WorkerMetrics(workers))
+        of_workers = _WorkerMetrics(workers, {model["name"] for model in models})
+        return generate_latest(self._registry) + generate_latest(of_workers)
+
+
+class ModelMetrics:
+    """One model's series, which start at zero. An answer then has no label to look up for them."""
+
+    def __init__(self, metrics: Metrics, model_name: str) -> None:
+        self.model_name = model_name
+        self.tokens = metrics.tokens.by_model[model_name]
+        self.ttft_s = metrics.ttft_s.labels(model_name)
+        self.answer_s = metrics.answer_s.labels(model_name)
+        self.transfer_s = metrics.transfer_s.labels(model_name)
+        self.transfer_bytes = metrics.transfer_bytes.labels(model_name)
+        self.prompt_tokens = metrics.prompt_tokens.labels(model_name)
+        self.cached_tokens = metrics.cached_tokens.labels(model_name)
+        self.ttft_stage_s = partial(metrics.ttft_stage_s.labels, model_name)
+        self.answers = partial(metrics.answers.labels, model_name)
+        self.failovers = partial(metrics.failovers.labels, model_name)
+        for kind in FAILOVER_KINDS:
+            self.failovers(kind)
 
 
 @dataclass
@@ -116,6 +169,7 @@ class _WorkerMetrics(Collector):
     """Turns the workers' entries in `/mesh` into metrics."""
 
     workers: Sequence[Json]
+    served_names: Set[str]
 
     def collect(self) -> Iterator[Metric]:
         figures: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
@@ -128,7 +182,7 @@ class _WorkerMetrics(Collector):
         # Two incarnations can share an id for a moment. A series must appear once, so a ready
         # incarnation, which sorts last, replaces the other.
         ready_last = sorted(self.workers, key=_is_ready)
-        by_labels = {(worker["id"], worker["role"]): worker for worker in ready_last}
+        by_labels = {self._labels(worker): worker for worker in ready_last}
         for labels, worker in by_labels.items():
             ready.add_metric(labels, 1 if _is_ready(worker) else 0)
             for name, family in figures.items():
@@ -142,6 +196,10 @@ class _WorkerMetrics(Collector):
             for kind, count in worker["fallbacks"].items():
                 fallbacks.add_metric([*labels, kind], count)
         yield from (ready, *figures.values(), pages, pairings, fallbacks)
+
+    def _labels(self, worker: Json) -> tuple[str, str, str]:
+        model_name = worker["model"] if worker["model"] in self.served_names else ""
+        return worker["id"], worker["role"], model_name
 
 
 def _worker_gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

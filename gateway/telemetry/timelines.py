@@ -14,7 +14,7 @@ from pdmesh.v1.decode_pb2 import Stage
 from pdmesh.v1.sampling_pb2 import FinishReason
 
 from ..request import Json, Request, reason_name
-from .metrics import Metrics
+from .metrics import ModelMetrics
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Timeline:
     """One answer's timeline. Its times are in seconds since the gateway admitted the request."""
 
     def __init__(
-        self, metrics: Metrics, request_id: str, index: int, trace_id: str, age_s: float = 0.0
+        self, metrics: ModelMetrics, request_id: str, index: int, trace_id: str, age_s: float = 0.0
     ) -> None:
         self._metrics = metrics
         self._request_id = request_id
@@ -110,13 +110,13 @@ class Timeline:
         metrics.ttft_s.observe(ttft_s)
         other_s = max(0.0, ttft_s - sum(self._ttft_parts_s.values()))
         for name, seconds in (self._ttft_parts_s | {"other": other_s}).items():
-            metrics.ttft_stage_s.labels(name).observe(seconds)
+            metrics.ttft_stage_s(name).observe(seconds)
         metrics.prompt_tokens.inc(self._num_prompt_tokens)
         metrics.cached_tokens.inc(cached_tokens)
 
     def on_failover(self, kind: str) -> None:
         self._failovers.append(kind)
-        self._metrics.failovers.labels(kind).inc()
+        self._metrics.failovers(kind).inc()
 
     def on_finish(self, reason: FinishReason.ValueType) -> None:
         self.end(reason_name(reason))
@@ -127,7 +127,7 @@ class Timeline:
             return
         self.outcome = outcome
         self._duration_s = self._now_s()
-        self._metrics.answers.labels(outcome).inc()
+        self._metrics.answers(outcome).inc()
         self._metrics.answer_s.observe(self._duration_s)
         log.debug(
             "%s ended: %s, %d + %d tokens",
@@ -143,6 +143,7 @@ class Timeline:
         return {
             "id": self._request_id,
             "index": self._index,
+            "model": self._metrics.model_name,
             "trace_id": self._trace_id,
             "created": self._created,
             "outcome": self.outcome or "running",
@@ -165,9 +166,9 @@ def _describe_stage(stage: Stage) -> Json:
 
 
 class Timelines:
-    """Starts each answer's timeline, and remembers the latest ones, newest first."""
+    """Starts the timelines of one model's answers, and remembers the latest, newest first."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics
         self.recent: deque[Timeline] = deque(maxlen=REMEMBERED_ANSWERS)
 

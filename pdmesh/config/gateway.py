@@ -1,10 +1,12 @@
 """The gateway's settings."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError, model_validator
 
 from pdmesh.config.common import ServingSettings
+from pdmesh.config.model_list import MODEL_IDENTITY, ModelList
 from pdmesh.config.topics import Topic
 from pdmesh.config.value_aliases import REASONING_ALIASES, TOOL_CALL_ALIASES
 from pdmesh.config.values import Count, Port, Seconds, Secret, Text
@@ -32,18 +34,21 @@ class GatewaySettings(ServingSettings):
     """The HTTP API listens on this port. 0 picks a free one."""
     grpc_port: Annotated[Port, Topic.NETWORK] = 0
     """The gRPC API listens on this port. 0 picks a free one."""
+    models: Annotated[ModelList | None, Topic.MODEL] = None
+    """The gateway serves [these models](several-models.md), in place of `model`. They are separated
+    by commas, or are a JSON list of objects with each model's own settings."""
     local_prefill: Annotated[Literal["never", "fallback", "auto"], Topic.ROUTING] = "fallback"
     """This says when a decode worker computes a prompt itself. With `fallback` it does so when no
     prefill worker can, and with `auto` also when that is faster."""
     routing_policy: Annotated[RoutingPolicy, Topic.ROUTING] = "cache_aware"
     """This policy chooses each request's prefill and decode replicas."""
     expect_prefill: Annotated[int, Field(ge=0), Topic.ROUTING] = 0
-    """`/ready` fails until this many prefill workers have joined once."""
+    """`/ready` fails until this many prefill workers of each model have joined once."""
     expect_decode: Annotated[int, Field(ge=0), Topic.ROUTING] = 0
-    """`/ready` fails until this many decode workers have joined once."""
+    """`/ready` fails until this many decode workers of each model have joined once."""
     max_queued_requests: Annotated[Count, Topic.SCHEDULING] = 1024
-    """The gateway admits at most this many requests beyond those that the decode workers can run
-    at once."""
+    """The gateway admits at most this many requests for a model beyond those that its decode
+    workers can run at once."""
     stream_interval: Annotated[Count, Topic.RESPONSES] = 1
     """After the first event, each event of a stream carries this many tokens, unless the request
     says otherwise."""
@@ -83,3 +88,30 @@ class GatewaySettings(ServingSettings):
     """This PEM file holds the certificate chain that clients see, on HTTP and gRPC."""
     tls_key: Annotated[Text | None, Topic.SECURITY] = None
     """This PEM file holds the key of `tls_cert`."""
+
+    @model_validator(mode="after")
+    def _models_have_their_own_names(self) -> Self:
+        names = [settings.model_name for settings in self.for_each_model()]
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"--models has {name} twice; give each its own served_model_name")
+        return self
+
+    def for_each_model(self) -> list[Self]:
+        """Returns the settings with which a gateway would serve each of the models alone."""
+        if self.models is None:
+            return [self]
+        shared = self.model_dump(exclude_unset=True, exclude={"models", *MODEL_IDENTITY})
+        return [self._for_model(shared | entry) for entry in json.loads(self.models)]
+
+    @classmethod
+    def _for_model(cls, values: dict[str, object]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise ValueError(
+                f"in --models, {problem['loc'][0]} is {problem['input']!r}: "
+                f"{reason[0].lower()}{reason[1:]}"
+            ) from None

@@ -43,7 +43,7 @@ def test_every_grafana_panel_has_data_in_prometheus(mesh_with_keys, tmp_path):
         prometheus.expect("Server is ready")
 
         def result(query):
-            parameters = {"query": query.replace("$__rate_interval", "1m")}
+            parameters = {"query": query.replace("$__rate_interval", "1m").replace("$model", ".*")}
             reply = requests.get(f"http://{address}/api/v1/query", parameters, timeout=30).json()
             assert reply["status"] == "success", (query, reply)
             return reply["data"]["result"]

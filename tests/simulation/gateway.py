@@ -6,7 +6,7 @@ from opentelemetry.trace import INVALID_SPAN
 from pdmesh.gateway.admission import Admission
 from pdmesh.gateway.routing.router import Router
 from pdmesh.gateway.streaming import failover
-from pdmesh.gateway.telemetry.metrics import Metrics
+from pdmesh.gateway.telemetry.metrics import Metrics, ModelMetrics
 from pdmesh.gateway.telemetry.timelines import Timeline
 
 from pdmesh.membership.registry import WorkerRegistry
@@ -14,8 +14,7 @@ from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.rpc.options import Heartbeat
 from pdmesh.tasks import together
 
-METRICS = Metrics()
-MAX_QUEUED_REQUESTS = 1000
+METRICS = ModelMetrics(Metrics(), "simulated")
 
 
 class Gateway:
@@ -25,7 +24,7 @@ class Gateway:
         self._vocab_size = vocab_size
         self._counts = counts
         self._router = Router(settings, tokenizer_digest="")
-        self._admission = Admission(self._router, MAX_QUEUED_REQUESTS)
+        self._admission = Admission([self._router])
 
     async def run(self, bootstrap, handover_pause_s):
         async def watch_caches():

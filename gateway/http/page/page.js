@@ -53,7 +53,12 @@ function engineView(worker) {
   return element("div", "faint engine", `engine ${name}${lacks}`);
 }
 
-function workerView(worker) {
+function modelRow(model) {
+  const state = badge(model.ready ? "ready" : "not ready", model.ready);
+  return row(model.name, state, model.reason ?? `${count(model.answers_active)} answers running or waiting`);
+}
+
+function workerView(worker, showsModel) {
   const shape = worker.page_size
     ? `pages of ${worker.page_size}, ${worker.kv_layout}, ${worker.kv_cache_dtype}, ` +
       `ranks ${worker.num_replicas}×${worker.ranks_per_replica}`
@@ -62,6 +67,7 @@ function workerView(worker) {
     "div",
     "worker",
     element("div", "", element("b", "", worker.id), badge(worker.state, worker.state === "ready")),
+    ...(showsModel ? [element("div", "model", worker.model)] : []),
     engineView(worker),
     element("div", "faint", shape + (worker.revision && `, revision ${worker.revision}`)),
     element("div", "", `${worker.requests_active} requests, ${worker.requests_waiting} of them waiting`),
@@ -76,7 +82,7 @@ function pairRows(worker) {
   });
 }
 
-function requestRow(request) {
+function requestRow(request, showsModel) {
   const bars = request.stages.map((stage) => {
     const bar = element("i", stage.name);
     bar.style.left = percent(stage.start_s, request.duration_s);
@@ -87,7 +93,7 @@ function requestRow(request) {
   const trace = element("span", "trace", request.trace_id);
   trace.title = `${request.id}, trace ${request.trace_id}`;
   return row(
-    trace,
+    showsModel ? element("div", "", trace, element("span", "faint", request.model)) : trace,
     `${count(request.prompt_tokens)} + ${count(request.completion_tokens)}`,
     duration(request.first_token_s),
     duration(request.duration_s),
@@ -110,10 +116,12 @@ async function refresh() {
   $("ready").classList.toggle("good", !whyNotReady);
   try {
     const [mesh, { requests }] = await Promise.all([get("mesh"), get("requests")]);
-    $("model").textContent = mesh.model;
-    show("workers", mesh.workers.map(workerView));
+    const hasSeveral = mesh.models.length > 1;
+    $("model").textContent = hasSeveral ? `${mesh.models.length} models` : mesh.model;
+    show("models", hasSeveral ? mesh.models.map(modelRow) : []);
+    show("workers", mesh.workers.map((worker) => workerView(worker, hasSeveral)));
     show("pairs", mesh.workers.flatMap(pairRows));
-    show("requests", requests.slice(0, SHOWN_REQUESTS).map(requestRow));
+    show("requests", requests.slice(0, SHOWN_REQUESTS).map((request) => requestRow(request, hasSeveral)));
     $("mesh").hidden = false;
     $("locked").textContent = "";
   } catch (error) {
@@ -130,12 +138,19 @@ $("unlock").addEventListener("submit", (event) => {
   apiKey = $("key").value.replace(/[^!-~]/g, ""); // A header takes only printable ASCII.
   $("key").value = "";
   refresh();
+  listModels();
 });
 
 // The chat.
 
 let messages = [];
 let runningRequest = null; // While an answer streams, this is the controller that aborts it.
+
+async function listModels() {
+  const { data } = await get("v1/models").catch(() => ({ data: [] }));
+  show("chosen", data.map((model) => new Option(model.id, model.id)));
+  $("chosen").hidden = data.length < 2;
+}
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -160,7 +175,8 @@ async function ask(content) {
   const history = messages;
   $("turns").append(element("div", "user", content), turn);
   const question = { role: "user", content };
-  const body = JSON.stringify({ messages: [...history, question], stream: true, temperature: 0.6 });
+  const model = $("chosen").hidden ? undefined : $("chosen").value;
+  const body = JSON.stringify({ model, messages: [...history, question], stream: true, temperature: 0.6 });
   try {
     const response = await call("v1/chat/completions", { method: "POST", body, signal: runningRequest.signal });
     for await (const event of events(response)) {
@@ -194,6 +210,7 @@ $("clear").addEventListener("click", () => {
   $("turns").replaceChildren();
 });
 
+listModels();
 for (;;) {
   if (!document.hidden) await refresh();
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));

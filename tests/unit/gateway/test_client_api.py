@@ -66,10 +66,10 @@ async def echo_words(prepared, reservation, span, backlog):
 
 @pytest.fixture
 async def client(model):
-    settings = GatewaySettings(model=str(model), api_key="k")
+    settings = GatewaySettings(model=str(model), api_key="k", max_queued_requests=1)
     served = ServedModel(settings, model)
     metrics = Metrics()
-    intake = Intake(served, Admission(served.router, 1))
+    intake = Intake([served], Admission([served.router]))
     endpoints = Endpoints(GatewayAuth(settings), intake, echo_words, metrics)
     apis = [api(endpoints) for api in (OpenAiApi, PlainApi)]
     transport = httpx2.ASGITransport(http_app(apis, [], metrics))

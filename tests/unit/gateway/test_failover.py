@@ -8,7 +8,7 @@ from opentelemetry.trace import INVALID_SPAN
 from pdmesh.gateway.routing.router import Router
 from pdmesh.gateway.streaming import failover, token_stream
 from pdmesh.gateway.streaming.shared_prompt import SharedPrompt
-from pdmesh.gateway.telemetry.metrics import Metrics
+from pdmesh.gateway.telemetry.metrics import Metrics, ModelMetrics
 from pdmesh.gateway.telemetry.timelines import Timeline
 
 from pdmesh.config.settings import GatewaySettings
@@ -69,7 +69,7 @@ def stream_from(monkeypatch, worker, prompt=None, **request):
     router = Router(settings, tokenizer_digest="")
     router.on_worker("d", remote)
     request = DecodeGenerateRequest(max_tokens=9, **request)
-    timeline = Timeline(Metrics(), request_id="", index=0, trace_id="")
+    timeline = Timeline(ModelMetrics(Metrics(), "m"), request_id="", index=0, trace_id="")
     prompt = prompt or SharedPrompt([0])
     return failover.FailoverStream(router, settings, request, prompt, 10, INVALID_SPAN, timeline)
 

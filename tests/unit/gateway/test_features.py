@@ -14,7 +14,7 @@ from pdmesh.gateway.rpc.requests import read_request
 from pdmesh.gateway.sampling_defaults import OPENAI_DEFAULTS, SamplingDefaults
 from pdmesh.gateway.served_model import ServedModel
 from pdmesh.gateway.streaming import failover, token_stream
-from pdmesh.gateway.telemetry.metrics import Metrics
+from pdmesh.gateway.telemetry.metrics import Metrics, ModelMetrics
 from pdmesh.gateway.telemetry.timelines import Timelines
 
 from pdmesh.config.settings import GatewaySettings
@@ -73,8 +73,9 @@ class Mesh:
         model = ServedModel(settings, folder)
         self.model = model
         self.router = model.router
-        self.admission = Admission(self.router, 9)
-        self.pipeline = ServingPipeline(settings, model, self.admission, Timelines(Metrics()))
+        self.admission = Admission([self.router])
+        timelines = Timelines(ModelMetrics(Metrics(), "m"))
+        self.pipeline = ServingPipeline(settings, model, self.admission, timelines)
 
     def join(self, missing_features=(), load=0, context_length=999):
         number = len(self.router.workers) + 1
