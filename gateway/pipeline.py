@@ -127,6 +127,11 @@ class ServingPipeline:
         num_tokens = max(map(len, prompts))
         if context and num_tokens + (request.max_tokens or 1) > context:
             raise self._too_long(request, num_tokens)
+        if context and num_tokens + request.min_tokens > context:
+            reason = (
+                f"{request.min_tokens} tokens after a prompt of {num_tokens} exceed the context"
+            )
+            raise context_overflow("min_tokens", reason, context)
 
     def _num_bytes(self, prepared: PreparedRequest, stream_interval: int) -> int:
         """Returns about the most memory that the request holds while its answers run."""
@@ -158,7 +163,7 @@ class ServingPipeline:
     ) -> Outputs:
         """Yields one choice's outputs. The last comes after its worker has been released."""
         model = self._model
-        sampling = _choice_sampling(request, processor.index)
+        sampling = self._with_min_tokens(_choice_sampling(request, processor.index), request)
         features = needed_features(sampling, request.has_own_seed)
         message = self._decode_request(request, sampling)
         timeline.on_tokenized(len(prompt))
@@ -212,6 +217,18 @@ class ServingPipeline:
         else:
             reason = f"its {num_prompt_tokens} tokens exceed the context of every prefill worker"
         return context_overflow(field, reason + note, context)
+
+    def _with_min_tokens(self, sampling: SamplingParams, request: Request) -> SamplingParams:
+        """As in vLLM, the end-of-sequence tokens are withheld even with `ignore_eos`."""
+        if not request.min_tokens:
+            return sampling
+        model = self._model
+        ending_ids = {*model.tokenizer.eos_ids, *request.stop_token_ids}
+        return replace(
+            sampling,
+            min_tokens=min(request.min_tokens, MAX_UINT32),
+            withheld_token_ids=[id_ for id_ in sorted(ending_ids) if id_ < model.vocab_size],
+        )
 
     def _decode_request(self, request: Request, sampling: SamplingParams) -> DecodeGenerateRequest:
         eos_ids = set() if request.ignore_eos else self._model.tokenizer.eos_ids

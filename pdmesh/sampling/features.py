@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1 import worker_pb2
-from pdmesh.v1.worker_pb2 import Feature
+from pdmesh.v1.worker_pb2 import Feature, WorkerInfo
+
+LAST_KNOWN_FEATURE = max(Feature.values())
 
 
 def needed_features(sampling: SamplingParams, has_own_seed: bool) -> frozenset[Feature.ValueType]:
@@ -17,8 +19,16 @@ def needed_features(sampling: SamplingParams, has_own_seed: bool) -> frozenset[F
         worker_pb2.FEATURE_MIN_P: sampling.min_p and is_random,
         worker_pb2.FEATURE_GRAMMAR: sampling.grammar,
         worker_pb2.FEATURE_LOGPROBS: sampling.logprobs is not None or sampling.score_prompt,
+        worker_pb2.FEATURE_MIN_TOKENS: sampling.min_tokens,
     }
     return frozenset(feature for feature, is_needed in needs.items() if is_needed)
+
+
+def missing_features(info: WorkerInfo) -> frozenset[Feature.ValueType]:
+    """Returns the features that a worker lists as missing, and those that are newer than it is."""
+    last_known = info.last_known_feature or worker_pb2.FEATURE_LOGPROBS
+    newer = (feature for feature in Feature.values() if feature > last_known)
+    return frozenset(info.missing_features).union(newer)
 
 
 def feature_names(features: Iterable[Feature.ValueType]) -> list[str]:

@@ -1,7 +1,7 @@
 """A request's sampling parameters. They are validated when made, wherever they come from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from pdmesh.v1 import sampling_pb2
 
 MAX_LOGPROBS = 20
 MAX_BIASES = 4096
+MAX_WITHHELD_TOKENS = 4096
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 MAX_BIAS = 100
 
@@ -36,6 +37,8 @@ class SamplingParams:
     grammar: str = ""
     score_prompt: bool = False
     answer_start: int = 0
+    min_tokens: int = 0
+    withheld_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -54,6 +57,8 @@ class SamplingParams:
             raise invalid("logit_bias", f"each value must be from {-MAX_BIAS} to {MAX_BIAS}")
         if len(self.grammar) > MAX_GRAMMAR_CHARACTERS:
             raise invalid("grammar", f"may have at most {MAX_GRAMMAR_CHARACTERS} characters")
+        if len(self.withheld_token_ids) > MAX_WITHHELD_TOKENS:
+            raise invalid("withheld_token_ids", f"may have at most {MAX_WITHHELD_TOKENS} entries")
 
     @property
     def has_penalty(self) -> bool:
@@ -63,6 +68,10 @@ class SamplingParams:
     def needs_history(self) -> bool:
         """Whether a draw depends on the tokens before it, other than through the logits."""
         return self.has_penalty or bool(self.grammar)
+
+    def withheld_at(self, position: int) -> Sequence[int]:
+        """Returns the tokens that `min_tokens` rules out at this position of the sequence."""
+        return self.withheld_token_ids if position < self.answer_start + self.min_tokens else ()
 
     def to_proto(self) -> sampling_pb2.Sampling:
         return sampling_pb2.Sampling(**vars(self))
@@ -74,4 +83,5 @@ class SamplingParams:
             descriptor.name: value for descriptor, value in message.ListFields()
         }
         given["logit_bias"] = dict(message.logit_bias)
+        given["withheld_token_ids"] = tuple(message.withheld_token_ids)
         return cls(**given)

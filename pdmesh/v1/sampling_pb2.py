@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18pdmesh/v1/sampling.proto\x12\tpdmesh.v1\"\xf6\x02\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x36\n\nlogit_bias\x18\n \x03(\x0b\x32\".pdmesh.v1.Sampling.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x14\n\x0cscore_prompt\x18\x0c \x01(\x08\x12\x14\n\x0c\x61nswer_start\x18\r \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"+\n\x0cTokenLogprob\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"}\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x03 \x03(\x0b\x32\x17.pdmesh.v1.TokenLogprob\x12 \n\x06prompt\x18\x04 \x03(\x0b\x32\x10.pdmesh.v1.TokenB\n\n\x08_logprob*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18pdmesh/v1/sampling.proto\x12\tpdmesh.v1\"\xa6\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\x08logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x36\n\nlogit_bias\x18\n \x03(\x0b\x32\".pdmesh.v1.Sampling.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x14\n\x0cscore_prompt\x18\x0c \x01(\x08\x12\x14\n\x0c\x61nswer_start\x18\r \x01(\r\x12\x12\n\nmin_tokens\x18\x0e \x01(\r\x12\x1a\n\x12withheld_token_ids\x18\x0f \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobs\"+\n\x0cTokenLogprob\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"}\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x03 \x03(\x0b\x32\x17.pdmesh.v1.TokenLogprob\x12 \n\x06prompt\x18\x04 \x03(\x0b\x32\x10.pdmesh.v1.TokenB\n\n\x08_logprob*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +33,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=588
-  _globals['_FINISHREASON']._serialized_end=713
+  _globals['_FINISHREASON']._serialized_start=636
+  _globals['_FINISHREASON']._serialized_end=761
   _globals['_SAMPLING']._serialized_start=40
-  _globals['_SAMPLING']._serialized_end=414
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=353
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=401
-  _globals['_TOKENLOGPROB']._serialized_start=416
-  _globals['_TOKENLOGPROB']._serialized_end=459
-  _globals['_TOKEN']._serialized_start=461
-  _globals['_TOKEN']._serialized_end=586
+  _globals['_SAMPLING']._serialized_end=462
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=401
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=449
+  _globals['_TOKENLOGPROB']._serialized_start=464
+  _globals['_TOKENLOGPROB']._serialized_end=507
+  _globals['_TOKEN']._serialized_start=509
+  _globals['_TOKEN']._serialized_end=634
 # @@protoc_insertion_point(module_scope)

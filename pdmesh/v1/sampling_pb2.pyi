@@ -88,6 +88,8 @@ class Sampling(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     ANSWER_START_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    WITHHELD_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """Divides the logits. Zero is greedy."""
     top_k: _builtins.int
@@ -114,9 +116,17 @@ class Sampling(_message.Message):
     """Report the prompt's log-probabilities with the first token. The prefix cache is then not used."""
     answer_start: _builtins.int
     """Position of the answer's first token. The decode worker sets it."""
+    min_tokens: _builtins.int
+    """Until the answer has this many tokens, none of `withheld_token_ids` is drawn, unless a grammar
+    or the model leaves no other token.
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to these tokens' logits."""
+
+    @_builtins.property
+    def withheld_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The end-of-sequence and stop tokens. Set only with `min_tokens`."""
 
     def __init__(
         self,
@@ -134,10 +144,12 @@ class Sampling(_message.Message):
         grammar: _builtins.str = ...,
         score_prompt: _builtins.bool = ...,
         answer_start: _builtins.int = ...,
+        min_tokens: _builtins.int = ...,
+        withheld_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "answer_start", b"answer_start", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "answer_start", b"answer_start", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "withheld_token_ids", b"withheld_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

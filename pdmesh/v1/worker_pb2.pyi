@@ -91,9 +91,11 @@ class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.Value
     FEATURE_MIN_P: _Feature.ValueType  # 4
     """`min_p`."""
     FEATURE_GRAMMAR: _Feature.ValueType  # 5
-    """A grammar, which schemas and forced tool calls become."""
+    """A grammar, which schemas, choices, patterns and forced tool calls become."""
     FEATURE_LOGPROBS: _Feature.ValueType  # 6
     """Log-probabilities, of the answer or of the prompt."""
+    FEATURE_MIN_TOKENS: _Feature.ValueType  # 7
+    """`min_tokens`."""
 
 class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper):
     """Something that a request may need, and that not every engine can do."""
@@ -111,9 +113,11 @@ FEATURE_LOGIT_BIAS: Feature.ValueType  # 3
 FEATURE_MIN_P: Feature.ValueType  # 4
 """`min_p`."""
 FEATURE_GRAMMAR: Feature.ValueType  # 5
-"""A grammar, which schemas and forced tool calls become."""
+"""A grammar, which schemas, choices, patterns and forced tool calls become."""
 FEATURE_LOGPROBS: Feature.ValueType  # 6
 """Log-probabilities, of the answer or of the prompt."""
+FEATURE_MIN_TOKENS: Feature.ValueType  # 7
+"""`min_tokens`."""
 Global___Feature: _TypeAlias = Feature  # noqa: Y015
 
 class _Staging:
@@ -677,6 +681,7 @@ class WorkerInfo(_message.Message):
     ENGINE_VERSION_FIELD_NUMBER: _builtins.int
     MISSING_FEATURES_FIELD_NUMBER: _builtins.int
     HAS_NO_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    LAST_KNOWN_FEATURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The worker's name in logs and status. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -711,6 +716,10 @@ class WorkerInfo(_message.Message):
     """The engine's version, if the engine is not pdmesh's own."""
     has_no_prefix_cache: _builtins.bool
     """Set if its prefix cache is off, so that the choices of a request can't share their prompt here."""
+    last_known_feature: Global___Feature.ValueType
+    """The last feature that its version knows. It lacks every later one, though it can't list them.
+    Unset stands for FEATURE_LOGPROBS.
+    """
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -755,10 +764,11 @@ class WorkerInfo(_message.Message):
         engine_version: _builtins.str = ...,
         missing_features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
         has_no_prefix_cache: _builtins.bool = ...,
+        last_known_feature: Global___Feature.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "last_known_feature", b"last_known_feature", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

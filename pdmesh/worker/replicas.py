@@ -51,6 +51,7 @@ class ReplicaSet:
         if missing := needed_features(sampling, has_own_seed=False) & self._missing_features:
             raise invalid("sampling", f"this worker lacks {', '.join(feature_names(missing))}")
         self.check_vocabulary("logit_bias", sampling.logit_bias)
+        self.check_vocabulary("withheld_token_ids", sampling.withheld_token_ids)
         if sampling.grammar:
             await replica.prepare_grammar(sampling.grammar)
 

@@ -9,6 +9,7 @@ from pdmesh.config.settings import WorkerSettings
 from pdmesh.engine.interface import LoadedModel, Replica
 from pdmesh.kv_transfer.interface import TransferStats
 from pdmesh.kv_transfer.protocol.negotiation import PROTOCOL_VERSION
+from pdmesh.sampling.features import LAST_KNOWN_FEATURE
 from pdmesh.v1 import worker_pb2
 from pdmesh.v1.worker_pb2 import (
     Pairing,
@@ -45,6 +46,7 @@ def describe_worker(
         revision=settings.revision,
         pid=os.getpid(),
         engine=settings.engine,
+        last_known_feature=LAST_KNOWN_FEATURE,
         kernels=kernels,
         num_threads=settings.num_threads or 0,
         num_replicas=settings.data_parallel_size,

@@ -26,6 +26,8 @@ CHOICES = {
     "frequency_penalty": [0, 0, -0.5],
     "repetition_penalty": [1, 1, 1.7],
     "logit_bias": [{}, {}, {3: 4.0, 8: -100.0}],
+    "min_tokens": [0, 0, 3],
+    "withheld_token_ids": [[3], range(0, VOCAB_SIZE, 3), range(VOCAB_SIZE)],
 }
 
 
@@ -50,7 +52,8 @@ def test_batched_sampling_matches_row_sampling_for_any_mix_of_parameters(device,
         parameters = {name: rng.choice(values) for name, values in CHOICES.items()}
         sampling = SamplingParams(**parameters, seed=row, answer_start=100)
         allowed = np.arange(VOCAB_SIZE) % 3 == 0 if rng.random() < 0.3 else None
-        draws.append(Draw(row, sampling, seed, rng.choices(range(VOCAB_SIZE), k=300), allowed))
+        history = rng.choices(range(VOCAB_SIZE), k=300)
+        draws.append(Draw(row, sampling, 100 + seed, history, allowed))
     expected = [
         sample(logits[row], *rest, None if allowed is None else torch.from_numpy(allowed))
         for row, *rest, allowed in draws

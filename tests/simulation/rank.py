@@ -22,15 +22,17 @@ def next_kv(previous_kv, token):
     return token, hash((previous_kv[1], token))
 
 
-def sample(kv, seed):
-    return (hash((kv[1], seed)) >> 20) % VOCAB_SIZE
+def sample(kv, seed, withheld_ids):
+    token_ids = [token for token in range(VOCAB_SIZE) if token not in withheld_ids]
+    return token_ids[(hash((kv[1], seed)) >> 20) % len(token_ids)]
 
 
-def undisturbed_answer(prompt, count, seed):
+def undisturbed_answer(prompt, count, sampling):
     kv = functools.reduce(next_kv, prompt, GARBAGE)
     answer = []
-    for _ in range(count):
-        answer.append(sample(kv, seed))
+    for index in range(count):
+        withheld_ids = sampling.withheld_token_ids if index < sampling.min_tokens else ()
+        answer.append(sample(kv, sampling.seed, withheld_ids))
         kv = next_kv(kv, answer[-1])
     return answer
 
@@ -133,7 +135,8 @@ class SimulatedRank:
             self.kv[slots[position]] = kv
             is_next_to_sample = sequence.sampling and position == first_sampled + len(sampled)
             if is_next_to_sample and (not sampled or sampled[-1] == token):
-                sampled.append(sample(kv, sequence.sampling.seed))
+                withheld_ids = sequence.sampling.withheld_at(position + 1)
+                sampled.append(sample(kv, sequence.sampling.seed, withheld_ids))
         return SequenceOutput([Token(id=token) for token in sampled])
 
     # As a rank in handoffs.

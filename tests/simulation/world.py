@@ -185,15 +185,16 @@ class World:
             "priority": chance.choice([0, 0, -1, 1]),
             "tenant": chance.choice("aab"),
         }
+        sampling = {"min_tokens": chance.choice([0, 0, 1, 7, 20]), "withheld_token_ids": [1]}
         choices = [
-            DecodeGenerateRequest(**request, sampling={"seed": chance.getrandbits(32)})
+            DecodeGenerateRequest(**request, sampling=sampling | {"seed": chance.getrandbits(32)})
             for _ in range(chance.choice([1, 1, 1, 3]))
         ]
         await together(*(self._answer(choice, prompt, may_fail) for choice in choices))
 
     async def _answer(self, request, prompt, may_fail):
         answer = []
-        expected = undisturbed_answer(prompt.token_ids, request.max_tokens, request.sampling.seed)
+        expected = undisturbed_answer(prompt.token_ids, request.max_tokens, request.sampling)
 
         def on_token(token_id):
             answer.append(token_id)

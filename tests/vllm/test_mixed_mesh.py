@@ -104,6 +104,22 @@ def test_sampled_tokens_are_the_same_on_either_engine(mesh, reference, name):
         assert pairs.ids_through(mesh, *pair, prompts, 20, **sampling) == expected, pair
 
 
+@pytest.mark.parametrize("pair", WITH_VLLM, ids="-".join)
+def test_min_tokens_holds_on_either_engine(mesh, reference, pair):
+    """The first answer would end at once. The second has a grammar that ends before its minimum."""
+    stop, *_ = reference.greedy(PROMPT, 1)
+    ending = {"stop_token_ids": [stop, tiny.EOS], "withheld_token_ids": [stop, tiny.EOS]}
+    (greedy,) = pairs.ids_through(mesh, *pair, [PROMPT], 4, min_tokens=4, **ending)
+    assert len(greedy) == 4
+    assert [greedy] == pairs.ids_through(mesh, "own", "own", [PROMPT], 4, min_tokens=4, **ending)
+    ending["logit_bias"] = {stop: 100}
+    (eager,) = pairs.ids_through(mesh, *pair, [PROMPT], 9, min_tokens=4, **ending)
+    assert eager == [*greedy, stop]
+    grammar = 'start: %lark {\nstart: "x" "y"?\n}'
+    (short,) = pairs.ids_through(mesh, *pair, [PROMPT], 9, min_tokens=4, grammar=grammar, **ending)
+    assert short == [*reference.tokenizer.encode("xy"), tiny.EOS]
+
+
 def test_a_grammar_that_fails_in_a_step_ends_only_its_own_request(mesh, reference):
     """With no stop token, the answer runs past the grammar's end."""
     with pytest.raises(grpc.RpcError, match="grammar: parser stopped"):

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pdmesh.engine.runner.sampler import uniform
+from pdmesh.engine.runner.sampler import uniform, withhold
 from pdmesh.kv.device import to_device
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.sampling_pb2 import Token, TokenLogprob
@@ -40,7 +40,7 @@ def sample_batch(logits: Tensor, draws: Sequence[Draw]) -> list[Token | None]:
     drawn_rows = [draw.row for draw in draws]
     if drawn_rows != list(range(len(logits))):
         logits = logits[_upload(drawn_rows, logits.device)]
-    adjusted = _adjust_logits(logits, draws)
+    adjusted = _apply_min_tokens(_adjust_logits(logits, draws), draws)
     ids = adjusted.argmax(1)
 
     # Only top-k and top-p need the vocabulary sorted, so the other rows are drawn apart.
@@ -127,6 +127,16 @@ def _adjust_logits(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         allowed = to_device(torch.from_numpy(np.stack(list(masks.values()))), logits.device)
         logits[rows] = logits[rows].masked_fill(~allowed, -torch.inf)
     return logits
+
+
+def _apply_min_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    vocab_size = logits.shape[1]
+    indices = [
+        row * vocab_size + id_
+        for row, draw in enumerate(draws)
+        for id_ in draw.sampling.withheld_at(draw.position)
+    ]
+    return withhold(logits, _upload(indices, logits.device)) if indices else logits
 
 
 def _upload_changes(changes: dict[int, float], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,8 @@ def sample(
     adjusted = _apply_penalties_and_bias(logits, sampling, history)
     if allowed is not None:
         adjusted = adjusted.masked_fill(~allowed.to(logits.device), -torch.inf)
+    if withheld_ids := sampling.withheld_at(position):
+        adjusted = withhold(adjusted, torch.tensor(withheld_ids, device=logits.device))
     id_ = _random_id(adjusted, sampling, position) if sampling.temperature else _greedy_id(adjusted)
     return Token(id=id_) if sampling.logprobs is None else score(logits, id_, sampling.logprobs)
 
@@ -54,6 +56,12 @@ def score(logits: Tensor, token_id: int, num_top: int) -> Token | None:
     pairs = zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)
     top = [TokenLogprob(id=id_, logprob=logprob) for id_, logprob in pairs]
     return Token(id=token_id, logprob=float(logprobs[token_id]), top=top)
+
+
+def withhold(logits: Tensor, flat_indices: Tensor) -> Tensor:
+    """Returns the logits with these ruled out, except in a row that would then have no token."""
+    rest = logits.flatten().index_fill(0, flat_indices, -torch.inf).view(logits.shape)
+    return rest.where(rest.amax(-1, keepdim=True) > -torch.inf, logits)
 
 
 def greedy_ids(logits: Tensor) -> Tensor:

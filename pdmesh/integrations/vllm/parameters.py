@@ -9,6 +9,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from pdmesh.engine.request import EngineRequest, RequestKind
 from pdmesh.integrations.vllm.messages import SAMPLING_ARGUMENT, TICKET_ARGUMENT
+from pdmesh.sampling.params import SamplingParams
 
 PLACEHOLDER_TOKEN = 0
 
@@ -16,6 +17,12 @@ PLACEHOLDER_TOKEN = 0
 def _has_placeholder(request: EngineRequest) -> bool:
     """Whether vLLM's prompt ends with a place for the token that the prefill worker will sample."""
     return request.kind is RequestKind.RECEIVED and request.max_new_tokens > 1
+
+
+def _takes_likeliest(sampling: SamplingParams) -> bool:
+    """Whether vLLM's own greedy choice is the one that pdmesh's sampler would make."""
+    is_adjusted = sampling.needs_history or sampling.logit_bias or sampling.min_tokens
+    return not (sampling.temperature or is_adjusted)
 
 
 def to_prompt(request: EngineRequest) -> Any:
@@ -36,7 +43,7 @@ def to_parameters(
             "top_p": sampling.top_p,
             "repetition_penalty": sampling.repetition_penalty,
         }
-    elif sampling.temperature or sampling.needs_history or sampling.logit_bias:
+    elif not _takes_likeliest(sampling):
         unscored = dataclasses.replace(sampling, logprobs=None)
         extra_args[SAMPLING_ARGUMENT] = [key, unscored.to_proto().SerializeToString()]
     # A request that comes back with part of its answer has already reported its prompt's scores.

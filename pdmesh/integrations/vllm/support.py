@@ -19,6 +19,7 @@ SAMPLER_FEATURES = (
     worker_pb2.FEATURE_LOGIT_BIAS,
     worker_pb2.FEATURE_MIN_P,
     worker_pb2.FEATURE_GRAMMAR,
+    worker_pb2.FEATURE_MIN_TOKENS,
 )
 """vLLM's own sampler lacks these, or would take the start of a resumed answer for prompt."""
 

@@ -84,6 +84,23 @@ def test_one_logit_that_is_not_finite_leaves_its_row_without_a_token(value):
             assert [token is None for token in tokens] == [True, False]
 
 
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_k": 1}])
+@pytest.mark.parametrize(
+    ("position", "allowed_ids", "expected"),
+    [(11, None, 5), (12, None, 1), (11, [0, 1], 0), (11, [3], 3)],
+    ids=["before", "after", "a grammar has another token", "a grammar has no other"],
+)
+def test_min_tokens_withholds_stop_tokens_unless_nothing_else_is_left(
+    settings, position, allowed_ids, expected
+):
+    sampling = SamplingParams(**settings, answer_start=10, min_tokens=2, withheld_token_ids=[1, 3])
+    allowed = allowed_ids and torch.isin(torch.arange(6), torch.tensor(allowed_ids))
+    assert sample(LOGITS[0], sampling, position, allowed=allowed).id == expected
+    draw = Draw(0, sampling, position, allowed=allowed_ids and allowed.numpy())
+    tokens = sample_batch(LOGITS, [Draw(0, SamplingParams(), 0), draw])
+    assert [token.id for token in tokens] == [1, expected]
+
+
 def test_logprobs_are_the_models_own_whatever_the_temperature():
     token = sample(LOGITS[0], SamplingParams(temperature=9.0, logprobs=2), 0)
     expected = LOGITS.log_softmax(1)[0].tolist()
