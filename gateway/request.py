@@ -49,6 +49,8 @@ class Tools:
             raise invalid("tools", f"at most {limits.MAX_TOOLS} are allowed, with different names")
         if self.mode not in TOOL_MODES:
             raise invalid("tool_choice", f"must be one of {', '.join(TOOL_MODES)}, or a function")
+        if self.named and self.allowed is not None:
+            raise invalid("tool_choice", "it can't name a tool and also list the allowed ones")
         if (self.is_forced and not self.callable) or not set(self.allowed or ()) <= set(names):
             raise invalid("tool_choice", "it asks for a tool that is not in tools")
 
@@ -120,6 +122,15 @@ class Grammar:
 
 Constraint = JsonSchema | Choices | Regex | Grammar
 """What the text of an answer must follow."""
+JSON_OBJECT = JsonSchema({"type": "object"})
+
+
+def only_constraint(given: Sequence[tuple[str, Constraint]]) -> tuple[str, Constraint] | None:
+    """Takes a request's constraints, each after the name of its field. It may have only one."""
+    if len(given) > 1:
+        (first, _), (second, _), *_ = given
+        raise invalid(second, f"an answer can follow only one constraint, and {first} has another")
+    return given[0] if given else None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What each route of OpenAI's API does with its body."""
 
+from itertools import filterfalse
+
 from ..catalog import Catalog
 from ..limits import Data
 from ..request import Json
@@ -21,7 +23,7 @@ def tokenize(data: Data, catalog: Catalog) -> Json:
     body = TokenizeBody.parse(data)
     preprocessor = catalog.select(body.model)
     prompt, field = body.to_prompt()
-    tokens = preprocessor.tokenize(prompt, field, None if body.add_special_tokens else False)
+    tokens = preprocessor.tokenize(prompt, field, body.adds_special_tokens)
     max_model_len = preprocessor.served_context_length or None
     return {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
 
@@ -29,4 +31,8 @@ def tokenize(data: Data, catalog: Catalog) -> Json:
 def detokenize(data: Data, catalog: Catalog) -> Json:
     body = DetokenizeBody.parse(data)
     preprocessor = catalog.select(body.model)
-    return {"prompt": preprocessor.detokenize(body.tokens, "tokens")}
+    token_ids = body.tokens
+    if body.skip_special_tokens:
+        special_ids = preprocessor.tokenizer.special_ids
+        token_ids = list(filterfalse(special_ids.__contains__, token_ids))
+    return {"prompt": preprocessor.detokenize(token_ids, "tokens")}

@@ -25,14 +25,17 @@ class _UsageTotal:
     def __init__(self, n: int) -> None:
         self._n = n
         self._total = Usage()
-        self._completion_tokens: dict[int, int] = {}
+        self._by_choice: dict[int, tuple[int, int]] = {}
+        """For each choice, the completion tokens and reasoning tokens that are in the total."""
         self._by_prompt: dict[int, tuple[int, int]] = {}
         """For each prompt, the first of its choices that has reported, and its cached tokens."""
 
     def update(self, index: int, usage: Usage) -> None:
         total = self._total
-        total.completion_tokens += usage.completion_tokens - self._completion_tokens.get(index, 0)
-        self._completion_tokens[index] = usage.completion_tokens
+        completion_tokens, reasoning_tokens = self._by_choice.get(index, (0, 0))
+        total.completion_tokens += usage.completion_tokens - completion_tokens
+        total.reasoning_tokens += usage.reasoning_tokens - reasoning_tokens
+        self._by_choice[index] = usage.completion_tokens, usage.reasoning_tokens
         prompt = index // self._n
         if prompt not in self._by_prompt:
             total.prompt_tokens += usage.prompt_tokens
@@ -48,6 +51,7 @@ class _UsageTotal:
             "completion_tokens": total.completion_tokens,
             "total_tokens": total.prompt_tokens + total.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": total.reasoning_tokens},
         }
 
 

@@ -4,13 +4,13 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from pdmesh.errors import Code, RequestError
+from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.v1 import inference_pb2 as pb
 
 from ..catalog import Catalog
 from ..limits import Data
 from ..preprocessor import PreparedRequest
-from .requests import read_prompts, read_request
+from .requests import if_set, read_prompts, read_request
 
 Parsed = TypeVar("Parsed", bound=Message)
 
@@ -25,7 +25,10 @@ def tokenize(data: Data, catalog: Catalog) -> bytes:
     message = _parse(pb.TokenizeRequest, data)
     preprocessor = catalog.select(message.model)
     (prompt,), field = read_prompts(message)
-    token_ids = preprocessor.tokenize(prompt, field, False if message.no_special_tokens else None)
+    if message.no_special_tokens and message.add_special_tokens:
+        raise invalid("add_special_tokens", "it can't be used with no_special_tokens")
+    adds_special = False if message.no_special_tokens else if_set(message, "add_special_tokens")
+    token_ids = preprocessor.tokenize(prompt, field, adds_special)
     return pb.TokenizeResponse(token_ids=token_ids).SerializeToString()
 
 

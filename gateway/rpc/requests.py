@@ -1,25 +1,45 @@
 """Translates the Inference service's messages into requests and prompts."""
 
 import uuid
+from collections.abc import Iterator
+from typing import Any
 
+from google.protobuf.message import Message
+
+from pdmesh.client.requests import FIELDS_WITHOUT_PRESENCE
 from pdmesh.errors import invalid
+from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1 import inference_pb2 as pb
 
 from ..limits import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, load_object
 from ..request import (
+    JSON_OBJECT,
     TOOL_MODES,
     Chat,
+    Choices,
+    Constraint,
+    Grammar,
     Json,
     JsonSchema,
     Prompt,
+    Regex,
     Request,
     Tool,
     Tools,
+    only_constraint,
 )
 from ..sampling_defaults import SamplingDefaults
 from ..text.messages import template_call, template_message
 
 PromptMessage = pb.GenerateRequest | pb.TokenizeRequest
+CHAT_FIELDS = (
+    "tools",
+    "tool_choice",
+    "allowed_tools",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "reasoning_effort",
+)
 
 
 def read_request(message: pb.GenerateRequest, tenant: str, defaults: SamplingDefaults) -> Request:
@@ -27,38 +47,69 @@ def read_request(message: pb.GenerateRequest, tenant: str, defaults: SamplingDef
     prompts, field = read_prompts(message)
     if message.echo and field == "messages":
         raise invalid("echo", "it can't be used with messages")
-    schema = _optional_object(message.json_schema, "json_schema")
+    constraints = list(_constraints(message))
+    constraint_field, constraint = only_constraint(constraints) or ("json_schema", None)
     return Request(
         id=f"gen-{uuid.uuid4().hex}",
         model=message.model,
         prompts=prompts,
         prompt_field=field,
-        sampling=defaults.complete(
-            temperature=message.temperature if message.HasField("temperature") else 1.0,
-            top_k=message.top_k,
-            top_p=message.top_p if message.HasField("top_p") else 1.0,
-            seed=message.seed if message.HasField("seed") else None,
-            logprobs=message.logprobs if message.HasField("logprobs") else None,
-            min_p=message.min_p,
-            presence_penalty=message.presence_penalty,
-            frequency_penalty=message.frequency_penalty,
-            repetition_penalty=message.repetition_penalty or 1.0,
-            logit_bias=dict(message.logit_bias),
-        ),
+        sampling=_sampling(message, defaults),
         has_own_seed=message.HasField("seed"),
         n=message.n or 1,
-        max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
-        stop=list(message.stop),
+        max_tokens=if_set(message, "max_tokens"),
+        min_tokens=message.min_tokens,
+        stop=list(filter(None, message.stop)),
         stop_token_ids=list(message.stop_token_ids),
+        includes_stop=message.include_stop_str_in_output,
         ignore_eos=message.ignore_eos,
+        adds_special_tokens=if_set(message, "add_special_tokens"),
+        skips_special_tokens=if_set(message, "skip_special_tokens") is not False,
         cache_salt=message.cache_salt,
         echo=message.echo,
-        constraint=None if schema is None else JsonSchema(schema),
-        constraint_field="json_schema",
+        constraint=constraint,
+        constraint_field=constraint_field,
         stream_interval=message.stream_interval or None,
         priority=message.priority,
         tenant=tenant,
     )
+
+
+def if_set(message: Message, field: str) -> Any:
+    """Returns the value of an `optional` field, or None if the client left it out."""
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def _sampling(message: pb.GenerateRequest, defaults: SamplingDefaults) -> SamplingParams:
+    zeros = set(message.explicit_zeros)
+    if not zeros.issubset(FIELDS_WITHOUT_PRESENCE):
+        raise invalid("explicit_zeros", f"it may name only {', '.join(FIELDS_WITHOUT_PRESENCE)}")
+    given = {name: getattr(message, name) for name in FIELDS_WITHOUT_PRESENCE}
+    return defaults.complete(
+        temperature=if_set(message, "temperature"),
+        top_p=if_set(message, "top_p"),
+        seed=if_set(message, "seed"),
+        logprobs=if_set(message, "logprobs"),
+        repetition_penalty=message.repetition_penalty or None,
+        logit_bias=dict(message.logit_bias),
+        **{name: value for name, value in given.items() if value or name in zeros},
+    )
+
+
+def _constraints(message: pb.GenerateRequest) -> Iterator[tuple[str, Constraint]]:
+    outputs = message.structured_outputs
+    field = "structured_outputs"
+    for name, text in (("json_schema", message.json_schema), (field, outputs.json)):
+        if text:
+            yield name, JsonSchema(load_object(text, name), message.strict_schema)
+    if outputs.json_object:
+        yield field, JSON_OBJECT
+    if outputs.choice:
+        yield field, Choices(list(outputs.choice))
+    if outputs.regex:
+        yield field, Regex(outputs.regex)
+    if outputs.grammar:
+        yield field, Grammar(outputs.grammar)
 
 
 def _check_counts(message: pb.GenerateRequest) -> None:
@@ -66,7 +117,8 @@ def _check_counts(message: pb.GenerateRequest) -> None:
     _check_count("prompts", len(message.prompts), MAX_CONTAINERS)
     _check_count("prompts", sum(len(each.token_ids) for each in message.prompts), MAX_VALUES)
     _check_count("logit_bias", len(message.logit_bias), MAX_KEYS)
-    for field in ("token_ids", "stop", "stop_token_ids"):
+    _check_count("structured_outputs", len(message.structured_outputs.choice), MAX_VALUES)
+    for field in ("token_ids", "stop", "stop_token_ids", "explicit_zeros"):
         _check_count(field, len(getattr(message, field)), MAX_VALUES)
 
 
@@ -109,12 +161,9 @@ def _prompt_field(message: PromptMessage) -> str:
 
 
 def _refuse_chat_fields(message: PromptMessage) -> None:
-    if message.tools:
-        raise invalid("tools", "it needs messages")
-    if isinstance(message, pb.GenerateRequest) and message.tool_choice:
-        raise invalid("tool_choice", "it needs messages")
-    if message.chat_template_kwargs:
-        raise invalid("chat_template_kwargs", "it needs messages")
+    for descriptor, _ in message.ListFields():
+        if descriptor.name in CHAT_FIELDS:
+            raise invalid(descriptor.name, "it needs messages")
 
 
 def _optional_object(text: str, field: str) -> Json | None:
@@ -126,9 +175,17 @@ def _chat(message: PromptMessage) -> Chat:
     num_calls = sum(len(each.tool_calls) for each in message.messages)
     _check_count("messages", len(message.messages) + num_calls, MAX_CONTAINERS)
     _check_count("tools", len(message.tools), MAX_CONTAINERS)
+    _check_count("allowed_tools", len(message.allowed_tools), MAX_CONTAINERS)
     tools = _tools(message)
     options = _optional_object(message.chat_template_kwargs, "chat_template_kwargs") or {}
-    return Chat([_template_message(each) for each in message.messages], tools, options)
+    return Chat(
+        [_template_message(each) for each in message.messages],
+        tools,
+        options,
+        adds_generation_prompt=if_set(message, "add_generation_prompt"),
+        continues_final_message=message.continue_final_message,
+        reasoning_effort=message.reasoning_effort or None,
+    )
 
 
 def _tools(message: PromptMessage) -> Tools:
@@ -136,13 +193,10 @@ def _tools(message: PromptMessage) -> Tools:
     for tool in message.tools:
         parameters = _optional_object(tool.parameters, "tools")
         offered.append(Tool(tool.name, tool.description or None, parameters, tool.strict))
-    if isinstance(message, pb.TokenizeRequest):
-        return Tools(offered)
     choice = message.tool_choice or "auto"
-    is_parallel = not message.single_tool_call
-    if choice in TOOL_MODES:
-        return Tools(offered, mode=choice, is_parallel=is_parallel)
-    return Tools(offered, mode="required", named=choice, is_parallel=is_parallel)
+    mode, named = (choice, None) if choice in TOOL_MODES else ("required", choice)
+    is_single = isinstance(message, pb.GenerateRequest) and message.single_tool_call
+    return Tools(offered, mode, named, not is_single, frozenset(message.allowed_tools) or None)
 
 
 def _template_message(message: pb.ChatMessage) -> Json:

@@ -7,10 +7,10 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from pdmesh.client import messages
+from pdmesh.client import messages, requests
 from pdmesh.client.endpoint import Endpoint
 from pdmesh.client.errors import CallCancelledError, translate_errors
-from pdmesh.client.messages import Answer, Message, Options, Piece, Prompt
+from pdmesh.client.messages import Answer, ChatOptions, Conversation, Options, Piece, Prompt
 from pdmesh.v1.inference_pb2 import DetokenizeRequest, ListModelsRequest, Model
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 
@@ -93,18 +93,20 @@ class AsyncClient:
     def _start(
         self, prompts: Sequence[Prompt], n: int, timeout_s: float | None, options: Options
     ) -> AsyncStream:
-        request = messages.generate_request(prompts, n, options)
+        request = requests.generate_request(prompts, n, options)
         return AsyncStream(self._stub.Generate(request, **self._endpoint.call_options(timeout_s)))
 
-    async def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
+    async def tokenize(
+        self, prompt: str | Conversation, **options: Unpack[ChatOptions]
+    ) -> list[int]:
         with translate_errors():
-            request = messages.tokenize_request(prompt)
+            request = requests.tokenize_request(prompt, options)
             reply = await self._stub.Tokenize(request, **self._endpoint.call_options())
         return list(reply.token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
         with translate_errors():
-            request = DetokenizeRequest(token_ids=token_ids)
+            request = DetokenizeRequest(model=model, token_ids=token_ids)
             reply = await self._stub.Detokenize(request, **self._endpoint.call_options())
         return str(reply.text)
 

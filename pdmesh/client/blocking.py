@@ -6,10 +6,10 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from pdmesh.client import messages
+from pdmesh.client import messages, requests
 from pdmesh.client.endpoint import Endpoint
 from pdmesh.client.errors import translate_errors
-from pdmesh.client.messages import Answer, Message, Options, Piece, Prompt
+from pdmesh.client.messages import Answer, ChatOptions, Conversation, Options, Piece, Prompt
 from pdmesh.v1.inference_pb2 import DetokenizeRequest, ListModelsRequest, Model
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 
@@ -89,17 +89,17 @@ class Client:
     def _start(
         self, prompts: Sequence[Prompt], n: int, timeout_s: float | None, options: Options
     ) -> Stream:
-        request = messages.generate_request(prompts, n, options)
+        request = requests.generate_request(prompts, n, options)
         return Stream(self._stub.Generate(request, **self._endpoint.call_options(timeout_s)))
 
-    def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
+    def tokenize(self, prompt: str | Conversation, **options: Unpack[ChatOptions]) -> list[int]:
         with translate_errors():
-            request = messages.tokenize_request(prompt)
+            request = requests.tokenize_request(prompt, options)
             return list(self._stub.Tokenize(request, **self._endpoint.call_options()).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
         with translate_errors():
-            request = DetokenizeRequest(token_ids=token_ids)
+            request = DetokenizeRequest(model=model, token_ids=token_ids)
             return str(self._stub.Detokenize(request, **self._endpoint.call_options()).text)
 
     def models(self) -> list[Model]:

@@ -1,19 +1,21 @@
 """What the client sends and returns. Fields mean what they do in inference.proto."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Required, TypedDict, cast
+from typing import Any, Literal, Required, TypedDict
 
-from pdmesh.client.errors import InvalidRequestError
+from pydantic import BaseModel
+
 from pdmesh.v1 import inference_pb2 as pb
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
 
 Piece = pb.GenerateResponse
+OpenAiShape = Mapping[str, Any]
+"""A message, tool, tool choice or response format, as OpenAI's API writes it."""
 
 
 class Message(TypedDict, total=False):
-    role: Required[Literal["system", "user", "assistant", "tool"]]
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: str
     name: str
     reasoning: str
@@ -28,9 +30,23 @@ class Tool(TypedDict, total=False):
     strict: bool
 
 
-class Options(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """The options that decide a prompt's tokens."""
+
     model: str
+    tools: Sequence[Tool | OpenAiShape]
+    tool_choice: str | OpenAiShape
+    allowed_tools: Sequence[str]
+    chat_template_kwargs: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+    reasoning_effort: str
+    add_special_tokens: bool
+
+
+class Options(ChatOptions, total=False):
     max_tokens: int
+    min_tokens: int
     temperature: float
     top_k: int
     top_p: float
@@ -39,23 +55,27 @@ class Options(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
-    logit_bias: Mapping[int, float]
+    logit_bias: Mapping[int, float] | Mapping[str, float]
     stop: Sequence[str]
     stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
     ignore_eos: bool
+    skip_special_tokens: bool
     logprobs: int
     echo: bool
     json_schema: Mapping[str, Any]
-    tools: Sequence[Tool]
-    tool_choice: str
+    strict_schema: bool
+    response_format: OpenAiShape
+    structured_outputs: Mapping[str, Any]
     single_tool_call: bool
-    chat_template_kwargs: Mapping[str, Any]
+    parallel_tool_calls: bool
     stream_interval: int
     cache_salt: str
     priority: int
 
 
-Prompt = str | Sequence[int] | Sequence[Message]
+Conversation = Sequence[Message | OpenAiShape | BaseModel]
+Prompt = str | Sequence[int] | Conversation
 """A prompt is a text, its token ids, or a conversation."""
 
 
@@ -102,51 +122,3 @@ def collect(pieces: Iterable[Piece]) -> list[Answer]:
             answer.finish_reason = name.removeprefix("FINISH_REASON_").lower()
             answer.usage = piece.usage
     return [answers[index] for index in sorted(answers)]
-
-
-def _is_chat(prompt: Prompt) -> bool:
-    return any(isinstance(item, Mapping) for item in prompt[:1])
-
-
-def _option_fields(options: Options) -> dict[str, Any]:
-    fields: dict[str, Any] = dict(options)
-    if unknown := fields.keys() - Options.__annotations__.keys():
-        raise TypeError(f"there is no option {min(unknown)}")
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
-    for name in fields.keys() & {"json_schema", "chat_template_kwargs"}:
-        fields[name] = json.dumps(fields[name])
-    fields["tools"] = [
-        {**tool, "parameters": json.dumps(tool["parameters"]) if "parameters" in tool else ""}
-        for tool in options.get("tools", ())
-    ]
-    return fields
-
-
-def _prompt_fields(prompts: Sequence[Prompt]) -> dict[str, Any]:
-    if isinstance(prompts, str):
-        raise TypeError("prompts is a list of prompts, and not one text")
-    if len(prompts) == 1:
-        (only,) = prompts
-        if isinstance(only, str):
-            return {"prompt": only}
-        return {"messages" if _is_chat(only) else "token_ids": only}
-    if any(map(_is_chat, prompts)):
-        raise InvalidRequestError("a conversation must be the only prompt of its call")
-    batch = [{"text" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts]
-    return {"prompts": batch}
-
-
-def generate_request(prompts: Sequence[Prompt], n: int, options: Options) -> pb.GenerateRequest:
-    if n < 1:
-        raise InvalidRequestError("n: must be at least 1")
-    try:
-        return pb.GenerateRequest(n=n, **_option_fields(options), **_prompt_fields(prompts))
-    except ValueError as error:
-        raise InvalidRequestError(str(error)) from None
-
-
-def tokenize_request(prompt: str | Sequence[Message]) -> pb.TokenizeRequest:
-    if isinstance(prompt, str):
-        return pb.TokenizeRequest(prompt=prompt)
-    return pb.TokenizeRequest(messages=cast(Any, prompt))

@@ -22,7 +22,8 @@ def client(mesh):
 
 
 def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    named = {"name": "answer", "schema": schema, "strict": True}
+    return {"type": "json_schema", "json_schema": named}
 
 
 def text_of(reference, ids):
@@ -174,10 +175,9 @@ def test_parameters_that_change_nothing_are_accepted(mesh):
         (COMPLETIONS, {"max_tokens": 2**63, "stream": True}, "max_tokens"),
         (COMPLETIONS, {"max_tokens": "5"}, "max_tokens"),
         (COMPLETIONS, {"temperature": -0.1}, "temperature"),
-        (COMPLETIONS, {"top_p": 0}, "top_p"),
+        (COMPLETIONS, {"top_p": -0.1}, "top_p"),
         (COMPLETIONS, {"top_k": 2**40}, "top_k"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
-        (COMPLETIONS, {"stop": [""]}, "stop"),
         (COMPLETIONS, {"stop": [1]}, "stop[0]"),
         (COMPLETIONS, {"stop_token_ids": [-4]}, "stop_token_ids"),
         (COMPLETIONS, {"n": 129}, "n"),
@@ -203,7 +203,7 @@ def test_parameters_that_change_nothing_are_accepted(mesh):
         (COMPLETIONS, {"stop": "a" * 257}, "stop"),
         (COMPLETIONS, {"stream_interval": 0}, "stream_interval"),
         (CHATS, {"echo": True}, "echo"),
-        (CHATS, {"reasoning_effort": "low"}, "reasoning_effort"),
+        (CHATS, {"reasoning_effort": "some"}, "reasoning_effort"),
         (CHATS, {"messages": [{"role": "user"}]}, "messages"),
         (CHATS, {"tool_choice": "required"}, "tool_choice"),
         (CHATS, {"tool_choice": 5}, "tool_choice"),
