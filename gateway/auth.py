@@ -9,6 +9,8 @@ from pdmesh.rpc.addresses import is_loopback
 from pdmesh.rpc.auth import ApiKeys
 from pdmesh.rpc.tls import Tls
 
+from .http.cors import ANY_ORIGIN, parse_origins
+
 log = logging.getLogger(__name__)
 
 REFUSAL = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
@@ -24,8 +26,11 @@ class GatewayAuth:
         self.client_keys = ApiKeys(keys + admin_keys if keys else (), REFUSAL)
         self._admin_keys = ApiKeys(admin_keys)
         self.tls = Tls.read(tls_cert=settings.tls_cert, tls_key=settings.tls_key)
+        self._allows_any_origin = ANY_ORIGIN in parse_origins(settings.cors_origins)
 
     def warn_if_exposed(self, host: str) -> None:
+        if self._allows_any_origin and not self.client_keys.keys:
+            log.warning("any web page can use this gateway; set PDMESH_API_KEY, or name origins")
         if is_loopback(host):
             return
         if not self.client_keys.keys:

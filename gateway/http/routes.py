@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import chain
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Scope
 
 from pdmesh.errors import RequestError
 
@@ -16,6 +18,7 @@ from ..limits import MAX_QUOTED_CHARACTERS
 from ..telemetry.metrics import Metrics
 from .bodies import Handler
 from .client_api import ClientApi, HttpFailure
+from .cors import parse_origins, with_cors
 
 PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -29,21 +32,29 @@ def http_app(
     admin_routes: list[Route],
     metrics: Metrics,
     cors_origins: str | None = None,
-) -> Starlette:
+) -> ASGIApp:
     """An error has the shape of the API whose route it came from, or else that of the first API."""
-    api_routes = [(route, api) for api in apis for route in api.routes()]
+    # A later API may take some of the requests for a path that an earlier one has.
+    api_routes = [(route, api) for api in reversed(apis) for route in api.routes()]
 
-    def api_at(path: str) -> ClientApi:
-        return next((api for route, api in api_routes if route.path_regex.match(path)), apis[0])
+    def api_for(scope: Scope) -> ClientApi | None:
+        """An unknown path below one of an API's routes also belongs to that API."""
+        matching = (api for route, api in api_routes if route.matches(scope)[0] is not Match.NONE)
+        above = (api for route, api in api_routes if scope["path"].startswith(f"{route.path}/"))
+        return next(chain(matching, above), None)
+
+    def is_for_clients(scope: Scope) -> bool:
+        return scope["path"].startswith("/v1/") or api_for(scope) is not None
 
     async def on_error(http: HttpRequest, error: Exception) -> Response:
         if isinstance(error, RequestError):
             metrics.count_error(error)
-        return _error_response(api_at(http.scope["path"]), http, error)
+        return _error_response(api_for(http.scope) or apis[0], http, error)
 
     routes = [route for route, _ in api_routes] + admin_routes + _page_routes()
     handled = [RequestError, HTTPException, ClientDisconnect, Exception]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, on_error))
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, on_error))
+    return with_cors(app, parse_origins(cors_origins), is_for_clients)
 
 
 def _error_response(api: ClientApi, http: HttpRequest, error: Exception) -> Response:

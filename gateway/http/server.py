@@ -122,7 +122,9 @@ class _ExcessProtocol(_TimeLimitedProtocol):
         if self.transport.is_closing() or (self.cycle and not self.cycle.more_body):
             return
         self._has_refused_early = True
-        body = json.dumps({"error": {"message": NO_ROOM}})
+        # The route is not known yet, so the body has what the clients of every API look for.
+        error = {"type": "rate_limit_error", "message": NO_ROOM}
+        body = json.dumps({"type": "error", "error": error})
         head = (
             "HTTP/1.1 429 Too Many Requests",
             "content-type: application/json",
