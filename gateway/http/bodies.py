@@ -29,14 +29,22 @@ def data_event(body: Json) -> bytes:
     return b"data: " + orjson.dumps(body) + b"\n\n"
 
 
-def validate(schema: type[Schema], body: Json) -> Schema:
-    """Turns the first validation problem into an error that names its field, as in `a[0].b`."""
+def named_event(body: Json) -> bytes:
+    """Encodes a server-sent event whose name is its body's `type`."""
+    return b"event: %b\ndata: %b\n\n" % (body["type"].encode(), orjson.dumps(body))
+
+
+def validate(schema: type[Schema], body: Json, path: str = "") -> Schema:
+    """Turns the first validation problem into an error that names its field, as in `a[0].b`.
+
+    If `body` is only a part of the request's body, `path` says which.
+    """
     try:
         return schema.model_validate(body)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
     steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]]
-    field = "".join(steps).removeprefix(".")[:MAX_QUOTED_CHARACTERS]
+    field = "".join([path, *steps]).removeprefix(".")[:MAX_QUOTED_CHARACTERS]
     if problem["type"] == "extra_forbidden":
         raise invalid(field, UNSUPPORTED)
     reason = problem["msg"].removeprefix("Value error, ")

@@ -18,6 +18,7 @@ from pdmesh.rpc.status import RETRY_AFTER_S
 
 from ..request import Json
 from .bodies import json_response
+from .reply_writer import ReplyWriter
 
 if TYPE_CHECKING:
     from .endpoints import Endpoints
@@ -63,6 +64,10 @@ class ClientApi(ABC):
     @abstractmethod
     def error_event(self, failure: HttpFailure) -> bytes:
         """Returns the event that ends a stream that has failed."""
+
+    def failure_events(self, failure: HttpFailure, writer: ReplyWriter) -> bytes:
+        """An API overrides this if the end of a failed stream depends on its earlier events."""
+        return self.error_event(failure)
 
     def authorization(self, http: HttpRequest) -> str | None:
         """Returns the client's key as `Bearer KEY`. An API with its own header overrides this."""

@@ -124,6 +124,8 @@ class Endpoints:
                 if isinstance(outcome, Refusal):
                     raise outcome.to_error()
                 writer, prepared = outcome
+                if writer.num_kept_bytes:
+                    reservation.hold_reply(writer.num_kept_bytes)
                 backlog = Backlog()
                 async with aclosing(
                     self._generate(prepared, reservation, span, backlog)
@@ -137,7 +139,7 @@ class Endpoints:
             self._metrics.count_error(error)
             failure = HttpFailure.of(error)
             if sender.is_streaming:
-                await sender.send_events(api.error_event(failure), is_last=True)
+                await sender.send_events(api.failure_events(failure, writer), is_last=True)
             else:
                 await sender.send_response(api.error_response(failure))
             return
@@ -176,14 +178,19 @@ class Endpoints:
         """Sends every output, and returns the events that close the stream."""
         request = writer.request
         has_small_outputs = not request.echo and (request.stream_interval or 1) == 1
+        num_held_bytes = writer.num_kept_bytes
         async for output in outputs:
+            if writer.num_kept_bytes > num_held_bytes:
+                reservation.hold_reply(writer.num_kept_bytes - num_held_bytes)
+                num_held_bytes = writer.num_kept_bytes
             if has_small_outputs:
                 events = writer.events(output)
             else:
                 serialized = output.SerializeToString()
                 size = _job_size(len(serialized), _num_logprobs(output, request))
                 job = partial(reply_writer.write_events, writer, serialized)
-                writer, events = await self._intake.jobs.run(job, reservation.tenant, size)
+                changed, events = await self._intake.jobs.run(job, reservation.tenant, size)
+                vars(writer).update(vars(changed))
             if sender.is_streaming and backlog.has_next and len(sender.held) < MAX_HELD_BYTES:
                 sender.held += events
             else:

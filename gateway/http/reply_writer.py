@@ -22,11 +22,18 @@ WHOLE_REPLY_INTERVAL = 64
 class ReplyWriter(ABC):
     """Writes the reply to one request, either whole or as server-sent events.
 
-    Jobs carry it between processes, so it must be picklable, and keep nothing large but `request`.
+    Jobs carry it between processes, so it must be picklable.
     """
 
     request: Request
     is_streamed: bool
+    num_kept_bytes = 0
+    """The memory that it needs for what it has yet to write, unless that is always small."""
+
+    @property
+    def tokens_per_output(self) -> int | None:
+        """None stands for the gateway's `stream_interval`."""
+        return self.request.stream_interval if self.is_streamed else WHOLE_REPLY_INTERVAL
 
     @abstractmethod
     def whole(self, outputs: Sequence[GenerateResponse]) -> Json:
@@ -50,8 +57,7 @@ def prepare(
 ) -> tuple[str, tuple[ReplyWriter, PreparedRequest] | Refusal]:
     """Returns the request's id first, since a body that could be parsed has one even if refused."""
     writer = parse(data, catalog)
-    interval = writer.request.stream_interval if writer.is_streamed else WHOLE_REPLY_INTERVAL
-    request = replace(writer.request, tenant=tenant, stream_interval=interval)
+    request = replace(writer.request, tenant=tenant, stream_interval=writer.tokens_per_output)
     try:
         prepared = catalog.prepare(request)
     except RequestError as error:
