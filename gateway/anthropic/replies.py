@@ -4,23 +4,18 @@ message_start, (content_block_start, content_block_delta+, content_block_stop)*,
 message_stop
 """
 
+import sys
 from collections.abc import Iterable, Sequence
-
-import orjson
 
 from pdmesh.v1.inference_pb2 import GenerateResponse, Usage
 from pdmesh.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS
 
 from ..blocks import BlockDelta, BlockKind, BlockSplitter
+from ..http.bodies import named_event
 from ..http.reply_writer import ReplyWriter
 from ..request import Json, Request
 from .reply_blocks import ReplyBlock, TextBlock, ThinkingBlock, ToolUseBlock
 from .requests import MessagesBody
-
-
-def event(kind: str, **fields: object) -> bytes:
-    data = orjson.dumps({"type": kind, **fields})
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
 
 
 class MessageWriter(ReplyWriter):
@@ -53,17 +48,17 @@ class MessageWriter(ReplyWriter):
         events = b""
         if not self._has_started:
             self._has_started = True
-            events += event("message_start", message=self._message(output))
+            events += _event("message_start", message=self._message(output))
         for delta in self._deltas(output):
             events += self._block_events(delta)
         if output.finish_reason:
             events += self._close_block(_is_cut_off(output))
             usage = self._usage(output.usage)
-            events += event("message_delta", delta=self._stop(output), usage=usage)
+            events += _event("message_delta", delta=self._stop(output), usage=usage)
         return events
 
     def closing_events(self) -> bytes:
-        return event("message_stop")
+        return _event("message_stop")
 
     def _deltas(self, output: GenerateResponse) -> Iterable[BlockDelta]:
         return () if self._max_tokens == 0 else self._splitter.deltas(output)
@@ -82,24 +77,25 @@ class MessageWriter(ReplyWriter):
             events += self._close_block(is_cut_off=False)
             self._block = self._new_block(delta)
             opening = self._block.opening()
-            events += event("content_block_start", index=self._block_index, content_block=opening)
+            events += _event("content_block_start", index=self._block_index, content_block=opening)
         block = self._block
         assert block is not None
         if block.is_held:
             block.pieces.append(delta.text)
+            self.num_kept_bytes += sys.getsizeof(delta.text)
         return events + self._delta_event(block.delta("" if block.is_held else delta.text))
 
     def _close_block(self, is_cut_off: bool) -> bytes:
         if self._block is None:
             return b""
         events = b"".join(map(self._delta_event, self._block.closing_deltas(is_cut_off)))
-        events += event("content_block_stop", index=self._block_index)
+        events += _event("content_block_stop", index=self._block_index)
         self._block = None
         self._block_index += 1
         return events
 
     def _delta_event(self, delta: Json) -> bytes:
-        return event("content_block_delta", index=self._block_index, delta=delta)
+        return _event("content_block_delta", index=self._block_index, delta=delta)
 
     def _message(self, output: GenerateResponse) -> Json:
         """Returns the message without its content and its ending."""
@@ -140,6 +136,10 @@ class MessageWriter(ReplyWriter):
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return named_event({"type": kind, **fields})
 
 
 def _is_cut_off(last: GenerateResponse) -> bool:

@@ -103,6 +103,10 @@ class MessagesBody(BodyPart):
             for name, value in load_object(data).items()
             if name not in NO_EFFECT_ON_THE_ANSWER and value != NEUTRAL_VALUES.get(name)
         }
+        if "thread" in body:
+            raise invalid(
+                "thread", "nothing is stored here; send the whole conversation without it"
+            )
         return validate(cls, body)
 
     def to_chat(self) -> Chat:
@@ -131,12 +135,13 @@ class MessagesBody(BodyPart):
         format_field = "output_format" if self.output_format else "output_config.format"
         if json_format and chat.continues_final_message:
             raise invalid(format_field, "it can't be used when the last message is the assistant's")
-        top_k = None if self.top_k is None else max(self.top_k, 0)
         return Request(
             id=f"msg_{uuid.uuid4().hex}",
             model=self.model,
             prompts=[chat],
-            sampling=defaults.complete(temperature=self.temperature, top_p=self.top_p, top_k=top_k),
+            sampling=defaults.complete(
+                temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
+            ),
             # A worker samples one token even when the client wants only its prompt cached.
             max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             stop=list(filter(None, self.stop_sequences)),

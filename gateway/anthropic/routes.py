@@ -12,12 +12,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pdmesh.errors import Code
 
 from ..catalog import Catalog
+from ..http.bodies import named_event
 from ..http.client_api import ClientApi, HttpFailure
 from ..http.endpoints import Endpoints
 from ..preprocessor import Preprocessor
 from ..request import Json
 from . import jobs
-from .replies import event
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -34,6 +34,8 @@ FIELD_NAMES = {
     "continue_final_message": "messages",
 }
 """The checks that all APIs share name these fields as OpenAI's API does."""
+THREAD_DETAILS: Json = {"details": {"error_code": "thread_unsupported_request"}}
+"""The `anthropic` package's tool runner asks for a thread, and at this code goes on without one."""
 KEY_REFUSAL = (
     "the API key is missing or wrong; send it as `x-api-key: KEY` or as `Authorization: Bearer "
     "KEY`, which is the one that counts if there are both"
@@ -67,7 +69,7 @@ class AnthropicApi(ClientApi):
         return {"type": "error", "error": _error(failure)}
 
     def error_event(self, failure: HttpFailure) -> bytes:
-        return event("error", error=_error(failure))
+        return named_event(self.error_body(failure))
 
     def _model_info(self, model: Preprocessor) -> Json:
         context_length = model.served_context_length or None
@@ -94,7 +96,8 @@ def _error(failure: HttpFailure) -> Json:
     message = KEY_REFUSAL if failure.code is Code.UNAUTHENTICATED else failure.message
     if failure.field in FIELD_NAMES and message.startswith(f"{failure.field}:"):
         message = message.replace(failure.field, FIELD_NAMES[failure.field], 1)
-    return {"type": ERROR_TYPES.get(failure.status, "invalid_request_error"), "message": message}
+    error = {"type": ERROR_TYPES.get(failure.status, "invalid_request_error"), "message": message}
+    return error | THREAD_DETAILS if failure.field == "thread" else error
 
 
 class _SharedRoute(Route):

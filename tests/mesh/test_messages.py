@@ -35,7 +35,11 @@ def client(scripted_mesh):
             ["text", "tool_use"],
             "tool_use",
         ),
-        (asking("hi", tools=TOOLS, tool_choice={"type": "any"}), ["tool_use"], "tool_use"),
+        (
+            asking("say thought", tools=TOOLS, tool_choice={"type": "any"}),
+            ["thinking", "tool_use"],
+            "tool_use",
+        ),
     ],
 )
 def test_a_stream_adds_up_to_the_whole_reply(scripted_mesh, body, kinds, stop_reason):

@@ -31,7 +31,7 @@ def client_of(model, admin_routes=(), **settings):
     settings = GatewaySettings(model=str(model), served_model_name="tiny", **settings)
     served = ServedModel(settings, model)
     metrics = Metrics()
-    intake = Intake(served, Admission(served.router, 1))
+    intake = Intake([served], Admission([served.router]))
     endpoints = Endpoints(GatewayAuth(settings), intake, follow_salt, metrics)
     apis = [api(endpoints) for api in CLIENT_APIS]
     app = http_app(apis, list(admin_routes), metrics, settings.cors_origins)

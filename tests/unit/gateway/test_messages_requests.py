@@ -251,7 +251,7 @@ def in_turn(role, block):
         ({"tool_choice": "auto"}, "tool_choice", "must be an object"),
         ({"container": "container_1"}, "container", "not supported"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers", "not supported"),
-        ({"thread": {"type": "create"}}, "thread", "not supported"),
+        ({"thread": {"type": "create"}}, "thread", "nothing is stored"),
         (
             {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
             "context_management.edits",
