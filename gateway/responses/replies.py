@@ -43,6 +43,7 @@ class ResponseWriter(ReplyWriter):
             "incomplete_details": None,
             "temperature": self.request.sampling.temperature,
             "top_p": self.request.sampling.top_p,
+            "max_output_tokens": self.request.max_tokens,
             "store": False,
             "background": False,
             "previous_response_id": None,

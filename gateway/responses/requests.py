@@ -1,36 +1,35 @@
 """Reads the body of a request. What would change the answer and isn't supported is refused."""
 
-import re
-import uuid
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from pdmesh.client.openai_shapes import Unsupported
 from pdmesh.errors import invalid
-from pdmesh.sampling.params import MAX_LOGPROBS
 
-from ..http.bodies import validate
-from ..limits import Data, load_object
-from ..request import Chat, Json, JsonSchema, Request
+from ..openai.dialects import ANY, HARMLESS, HarmlessValues
+from ..openai.messages import StrictModel
+from ..openai.requests import GenerateBody, Logprobs, StreamOptions
+from ..request import JSON_OBJECT, Chat, Constraint, Json, JsonSchema, Request
 from ..sampling_defaults import SamplingDefaults
 from ..text.messages import template_message
 from .items import to_messages
 from .tools import Objects, OfferedTools
 
-NO_EFFECT_ON_THE_ANSWER = {
-    "access_programs",
-    "client_metadata",
-    "max_tool_calls",  # It counts only the calls of built-in tools.
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "storage_routing",
-    "store",
-    "user",
+HARMLESS_HERE: HarmlessValues = {
+    "access_programs": ANY,
+    "client_metadata": ANY,
+    "storage_routing": ANY,
+    "max_tool_calls": ANY,  # It counts only the calls of built-in tools.
+    "enable_response_messages": [False],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
 }
+OWN_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort"}
+"""This API's names for fields that the rest of the gateway names as a chat completion does."""
 SEND_THE_CONVERSATION = "send the whole conversation as input, with the earlier output items"
 UNSUPPORTED_UNLESS_EMPTY = {
     "previous_response_id": f"nothing is stored; {SEND_THE_CONVERSATION}",
@@ -40,7 +39,6 @@ UNSUPPORTED_UNLESS_EMPTY = {
     "context_management": "pdmesh doesn't compact a conversation; shorten input in the client",
     "moderation": "pdmesh has no moderation model; leave it out",
 }
-TOKEN_ID = re.compile("[0-9]{1,9}")
 LOGPROBS = "message.output_text.logprobs"
 Include = Literal[
     "message.output_text.logprobs",
@@ -56,11 +54,7 @@ Include = Literal[
 Summary = Literal["auto", "concise", "detailed"]
 
 
-class Options(BaseModel, strict=True, extra="forbid"):
-    """A body, or an object within one."""
-
-
-class TextFormat(Options):
+class TextFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
@@ -72,7 +66,7 @@ class TextFormat(Options):
             raise invalid("text.format", "a schema goes with the type json_schema")
         if self.schema_ is not None:
             return JsonSchema(self.schema_, bool(self.strict))
-        return JsonSchema({"type": "object"}) if self.type == "json_object" else None
+        return JSON_OBJECT if self.type == "json_object" else None
 
     def echo(self) -> Json:
         if self.schema_ is None:
@@ -85,12 +79,12 @@ class TextFormat(Options):
         }
 
 
-class TextOptions(Options):
+class TextOptions(StrictModel):
     format: TextFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class ReasoningOptions(Options):
+class ReasoningOptions(StrictModel):
     effort: str | None = None
     summary: Summary | None = None
     generate_summary: Summary | None = None
@@ -99,16 +93,19 @@ class ReasoningOptions(Options):
     mode: Literal["standard"] | None = None
 
 
-class StreamOptions(Options):
-    """Every stream ends with its usage, no event is padded, and a summary streams as it comes."""
+class EventOptions(StreamOptions):
+    """Every stream has its usage in its last event, and a summary streams as it is written."""
 
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None
+    continuous_usage_stats: Unsupported = None
     reasoning_summary_delivery: str | None = None
 
 
-class ResponsesBody(Options):
-    model: str | None = None
+class ResponsesBody(GenerateBody):
+    """The fields that it inherits mean what they do in a chat completion."""
+
+    id_prefix = "resp"
+    harmless: ClassVar[HarmlessValues] = {**HARMLESS, **HARMLESS_HERE}
+
     input: Objects = Field(default_factory=list)
     instructions: str | None = None
     tools: Objects = Field(default_factory=list)
@@ -117,46 +114,25 @@ class ResponsesBody(Options):
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: Logprobs = 0
     include: Annotated[list[Include], Field(fail_fast=True)] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
-    truncation: Literal["disabled", "auto"] = "disabled"
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    # OpenAI's API lacks the rest, which mean what they do in a chat completion.
-    seed: int | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict)
-    min_tokens: int = 0
-    stop: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] = Field(default_factory=list)
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    truncation: str = "disabled"
+    stream_options: EventOptions = Field(default_factory=EventOptions)
     chat_template_kwargs: Json = Field(default_factory=dict)
-    cache_salt: str = ""
-    priority: int = 0
+    n: Literal[1] = 1
+    return_token_ids: Literal[False] = False
 
+    @model_validator(mode="before")
     @classmethod
-    def parse(cls, data: Data) -> Self:
-        # In OpenAI's API, null means the default.
-        body = {
-            name: value
-            for name, value in load_object(data).items()
-            if value is not None and name not in NO_EFFECT_ON_THE_ANSWER
-        }
+    def _refuse_with_remedy(cls, body: Json) -> Json:
         for name, remedy in UNSUPPORTED_UNLESS_EMPTY.items():
             if body.pop(name, None):
                 raise invalid(name, f"it is not supported, since {remedy}")
-        if "messages" in body:
-            raise invalid("input", "send it in place of messages, or use /v1/chat/completions")
-        return validate(cls, body)
+        for name, own_name in OWN_NAMES.items():
+            if name in body:
+                raise invalid(own_name, f"send it in place of {name}, or use /v1/chat/completions")
+        return body
 
     @field_validator("input", mode="before")
     @classmethod
@@ -164,11 +140,6 @@ class ResponsesBody(Options):
         if not isinstance(value, str | list):
             raise ValueError("must be a string or a list of items")
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many_stops(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("truncation")
     @classmethod
@@ -200,44 +171,26 @@ class ResponsesBody(Options):
         )
 
     def to_request(self, defaults: SamplingDefaults) -> Request:
-        if not all(map(TOKEN_ID.fullmatch, self.logit_bias)):
-            raise invalid("logit_bias", "each key must be a token id")
         wants_logprobs = self.top_logprobs > 0 or LOGPROBS in self.include
-        sampling = defaults.complete(
-            seed=self.seed,
-            temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
-            logprobs=self.top_logprobs if wants_logprobs else None,
-        )
-        return Request(
-            id=f"resp_{uuid.uuid4().hex}",
-            model=self.model,
-            prompts=[self.to_chat()],
-            sampling=sampling,
-            has_own_seed=self.seed is not None,
-            max_tokens=self.max_output_tokens,
-            min_tokens=self.min_tokens,
-            stop=list(filter(None, self.stop)),
-            stop_token_ids=self.stop_token_ids,
-            includes_stop=self.include_stop_str_in_output,
-            ignore_eos=self.ignore_eos,
-            skips_special_tokens=self.skip_special_tokens,
-            cache_salt=self.cache_salt,
-            constraint=self.text.format.to_constraint() if self.text.format else None,
-            priority=self.priority,
-            prompt_field="input",
-            max_tokens_field="max_output_tokens",
-            constraint_field="text.format",
-        )
+        if wants_logprobs and self.stream_interval not in (None, 1):
+            raise invalid("stream_interval", "it must be 1 in a response with logprobs")
+        sampling = self._sampling(defaults, self.top_logprobs if wants_logprobs else None)
+        request = self._request(sampling, prompts=[self.to_chat()], prompt_field="input")
+        return replace(request, id=request.id.replace("-", "_"))
+
+    def _max_tokens(self) -> tuple[str, int | None]:
+        field, max_tokens = super()._max_tokens()
+        if self.max_output_tokens is None and max_tokens is not None:
+            return field, max_tokens
+        return "max_output_tokens", self.max_output_tokens
+
+    def _constraints(self) -> Iterator[tuple[str, Constraint]]:
+        if self.text.format and (constraint := self.text.format.to_constraint()):
+            yield "text.format", constraint
+        yield from super()._constraints()
 
     def echo(self) -> Json:
-        """Returns the fields that a reply repeats, apart from those of sampling."""
+        """Returns the fields that a reply repeats, apart from those that a `Request` keeps."""
         text_format = self.text.format.echo() if self.text.format else {"type": "text"}
         return {
             "instructions": self.instructions,
@@ -246,7 +199,6 @@ class ResponsesBody(Options):
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": text_format},
             "reasoning": {"effort": self.reasoning.effort, "summary": self.summary},
-            "max_output_tokens": self.max_output_tokens,
             "top_logprobs": self.top_logprobs,
             "metadata": self.metadata,
         }

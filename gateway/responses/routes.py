@@ -14,13 +14,8 @@ from ..openai.routes import OpenAiApi
 from ..request import Json
 from . import jobs
 from .replies import ResponseWriter
-from .requests import SEND_THE_CONVERSATION
+from .requests import OWN_NAMES, SEND_THE_CONVERSATION
 
-FIELD_NAMES = {
-    "messages": "input",
-    "reasoning_effort": "reasoning.effort",
-}
-"""The rest of the gateway names these fields as a chat completion does."""
 FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 """A failed response has one of a few codes. For any other status it is `server_error`."""
 
@@ -30,23 +25,20 @@ class ResponsesApi(OpenAiApi):
         endpoints = self._endpoints
         count = endpoints.with_body(self, jobs.count_input_tokens)
         refuse = endpoints.without_body(self, _refuse_storage)
+        compact = endpoints.without_body(self, _refuse_compaction)
         any_method = ["GET", "POST", "DELETE"]
         return [
             Route("/v1/responses", endpoints.generating(self, jobs.create), methods=["POST"]),
             Route("/v1/responses/input_tokens", count, methods=["POST"]),
-            Route(
-                "/v1/responses/compact",
-                endpoints.without_body(self, _refuse_compaction),
-                methods=["POST"],
-            ),
+            Route("/v1/responses/compact", compact, methods=["POST"]),
             Route("/v1/responses/{id}", refuse, methods=any_method),
             Route("/v1/responses/{id}/{action}", refuse, methods=any_method),
             Route("/v1/conversations{rest:path}", refuse, methods=any_method),
         ]
 
     def error_body(self, failure: HttpFailure) -> Json:
-        if failure.field in FIELD_NAMES:
-            field = FIELD_NAMES[failure.field]
+        if failure.field in OWN_NAMES:
+            field = OWN_NAMES[failure.field]
             message = failure.message.replace(f"{failure.field}:", f"{field}:", 1)
             failure = replace(failure, field=field, message=message)
         return super().error_body(failure)

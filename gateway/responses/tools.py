@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from pdmesh.client.openai_shapes import Unsupported
 from pdmesh.errors import invalid
 
 from ..http.bodies import validate
@@ -26,7 +27,7 @@ class Function(BaseModel, strict=True, extra="forbid"):
     parameters: Json | None = None
     strict: bool | None = None
     """Without it the schema is not enforced, as in a chat completion, so any schema works."""
-    defer_loading: Literal[False] | None = None
+    defer_loading: Unsupported = None
     # The first two serve only built-in tools, and the last only Anthropic's cache.
     allowed_callers: object = None
     output_schema: object = None
@@ -115,7 +116,8 @@ def _check_function(given: Json, path: str) -> None:
         raise invalid(
             f"{path}.type",
             f"{kind[:MAX_QUOTED_CHARACTERS]} is not supported, since pdmesh has no built-in or "
-            "custom tools; turn it off in the client, or offer a function that the client runs",
+            "custom tools. Offer a function that the client runs, or turn the tool off, as "
+            'web_search="disabled" does in Codex',
         )
     if "function" in given:
         reason = "this API takes a function's name and parameters beside its type, not nested"

@@ -171,6 +171,7 @@ def test_the_fields_beyond_openais_mean_what_they_do_in_a_chat_completion(catalo
         {"text": {"verbosity": "low"}, "reasoning": {"effort": None, "summary": "auto"}},
         {"text": {"format": None}, "reasoning": None, "tools": [], "instructions": ""},
         {"stream_options": {"include_obfuscation": False, "include_usage": True}, "stop": [""]},
+        {"request_id": "r", "enable_response_messages": False, "include_reasoning": True},
     ],
 )
 def test_fields_that_cannot_change_the_answer_are_accepted_and_change_nothing(fields):
@@ -212,6 +213,9 @@ IMAGE = [{"type": "input_image", "image_url": "data:,"}]
         ({"reasoning": {"efort": "low"}}, "reasoning.efort", "not supported"),
         ({"include": ["everything"]}, "include[0]", "logprobs"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
+        ({"reasoning_effort": "low"}, "reasoning.effort", "in place of reasoning_effort"),
+        ({"n": 2}, "n", "1"),
+        ({"top_logprobs": 1, "stream_interval": 4}, "stream_interval", "logprobs"),
         ({"logit_bias": {"a": 1}}, "logit_bias", "token id"),
         ({"messages": [USER]}, "input", "/v1/chat/completions"),
         ({"metadata": {"a": "b" * (2 << 20)}}, "metadata", "2 MiB"),
