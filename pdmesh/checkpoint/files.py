@@ -160,12 +160,12 @@ def _download(model: str, weights: bool, revision: str | None) -> Path:
 
 def _complete_cache(model: str, folder: Path) -> None:
     """Fetches the metadata that another program, or a download that was cut short, left out."""
-    from huggingface_hub import model_info
+    from huggingface_hub import HfApi
 
     if uncached := _uncached_metadata(model, folder):
         try:
             # A download has no timeout, and would wait for ever on a network that drops packets.
-            model_info(model, revision=folder.name, timeout=HUB_TIMEOUT_S)
+            HfApi().model_info(model, revision=folder.name, timeout=HUB_TIMEOUT_S)
             _download(model, weights=False, revision=folder.name)
         except Exception as error:  # noqa: BLE001 - the hub's HTTP client has errors of its own
             message = "%s is used without %s: the cache has none, and the hub didn't answer (%s)"

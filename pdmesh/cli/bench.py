@@ -11,7 +11,9 @@ from typing import Annotated
 import typer
 
 from pdmesh.bench.load import Figures, LoadGenerator
+from pdmesh.cli.help import Group
 from pdmesh.cli.options import ApiKey, AsJson, Url
+from pdmesh.cli.parsing import Command
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient
 from pdmesh.config.settings import PrefillSettings, flag
 from pdmesh.config.sources import resolve
@@ -34,7 +36,9 @@ FIGURE_TITLES = {
     "long_prompt_first_token_s": "long prompts' TTFT, s",
 }
 
-app = typer.Typer(no_args_is_help=True, help="Measure a running server, or KV transfers.")
+app = typer.Typer(
+    cls=Group, no_args_is_help=True, help="Measure a running server, or KV transfers."
+)
 
 
 class Workload(enum.StrEnum):
@@ -43,25 +47,32 @@ class Workload(enum.StrEnum):
 
 
 def _chat_option(help: str, default: int) -> object:
-    return typer.Option(min=1, help=f"{help} (chat only).", show_default=str(default))
+    return typer.Option(
+        min=1, metavar="N", help=f"{help}, in the chat workload.", show_default=str(default)
+    )
 
 
-@app.command()
+@app.command(cls=Command)
 def serve(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     workload: Annotated[
         Workload,
         typer.Option(
-            help="chat measures throughput, and interference the ITL beside long prompts."
+            metavar="chat|interference",
+            help="`chat` measures throughput. `interference` measures the ITL beside long prompts.",
         ),
     ] = Workload.CHAT,
-    requests: Annotated[int | None, _chat_option("Requests in all", 24)] = None,
-    concurrency: Annotated[int | None, _chat_option("Requests at a time", 8)] = None,
-    input_len: Annotated[int | None, _chat_option("Tokens in each prompt", 256)] = None,
-    output_len: Annotated[int | None, _chat_option("Tokens in each answer", 64)] = None,
-    vocab_size: Annotated[int, typer.Option(min=2, help="Prompts use ids below this.")] = 32000,
-    seed: Annotated[int | None, typer.Option(help="Repeats the same prompts.")] = None,
+    requests: Annotated[int | None, _chat_option("Send this many requests", 24)] = None,
+    concurrency: Annotated[int | None, _chat_option("Run this many requests at once", 8)] = None,
+    input_len: Annotated[int | None, _chat_option("Give each prompt this many tokens", 256)] = None,
+    output_len: Annotated[int | None, _chat_option("Give each answer this many tokens", 64)] = None,
+    vocab_size: Annotated[
+        int, typer.Option(min=2, metavar="N", help="Prompts use token ids below this.")
+    ] = 32000,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The same seed gives the same prompts.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Send a workload to any server with OpenAI's completions API."""
@@ -94,14 +105,24 @@ class Cache(enum.StrEnum):
     SMALL = "small"
 
 
-@app.command()
+@app.command(cls=Command)
 def transfer(
-    transport: Annotated[str, typer.Option(help="The transport, as in the setting.")] = "auto",
+    transport: Annotated[
+        str, typer.Option(metavar="NAME", help="Move KV over this transport.")
+    ] = "auto",
     cache: Annotated[
-        Cache, typer.Option(help="Pages of 16 tokens are 2 MiB in large, and 128 KiB in small.")
+        Cache,
+        typer.Option(
+            metavar="large|small",
+            help="A page of 16 tokens has 2 MiB in `large`, and 128 KiB in `small`.",
+        ),
     ] = Cache.LARGE,
-    tokens: Annotated[int, typer.Option(min=1, help="Tokens in the prompt.")] = 8192,
-    runs: Annotated[int, typer.Option(min=1, help="Runs of each case.")] = 5,
+    tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The prompt has this many tokens.")
+    ] = 8192,
+    runs: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Run each case this many times.")
+    ] = 5,
     slices: Annotated[bool, typer.Option(help="Also time unequal TP without staging.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -28,13 +28,20 @@ async def print_answer(
 
 def chat(
     message: Annotated[
-        str | None, typer.Argument(help="One question. Without it, a conversation begins.")
+        str | None,
+        typer.Argument(metavar="MESSAGE", help="One question. Without it, a conversation begins."),
     ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.6,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Begin with this system prompt.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="An answer has at most this many tokens.")
+    ] = None,
+    temperature: Annotated[
+        float, typer.Option(help="Sample at this temperature. 0 is greedy.")
+    ] = 0.6,
 ) -> None:
     """Talk to the model."""
     history = [{"role": "system", "content": system}] if system else []

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from pdmesh.cli import bench, chat, doctor, jobs, render, run, status, up, validate
+from pdmesh.cli.help import Group
+from pdmesh.cli.options import SETTINGS_AS_FLAGS
+from pdmesh.cli.parsing import Command
 from pdmesh.config.settings import ROLES, WorkerSettings
 from pdmesh.config.sources import from_flags
 from pdmesh.errors import StartupError
@@ -18,7 +21,14 @@ from pdmesh.runtime.signals import raise_on_sigint, sigint_blocked
 INTERRUPTIBLE = ("bench", "eval", "chat", "status", "doctor")
 """These commands act on a KeyboardInterrupt. Ctrl-C ends any other, unless it runs a mesh."""
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]},
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,18 +70,18 @@ def _interpreter_of(role: str, flags: list[str]) -> str:
     return interpreter.find(settings, os.environ)
 
 
-app.command()(up.up)
-app.command()(validate.validate)
-app.command()(run.run)
-app.command()(render.render)
-app.command()(status.status)
-app.command()(chat.chat)
-app.command()(doctor.doctor)
+for takes_settings in (up.up, validate.validate, run.run, render.render):
+    app.command(cls=Command, epilog=SETTINGS_AS_FLAGS)(takes_settings)
+# This is vLLM's and SGLang's name for `up`.
+app.command("serve", cls=Command, epilog=SETTINGS_AS_FLAGS, hidden=True)(up.up)
+app.command(cls=Command)(status.status)
+app.command(cls=Command)(chat.chat)
+app.command(cls=Command)(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 own_flags: dict[str, Any] = {"add_help_option": False, "context_settings": jobs.OWN_FLAGS}
 bench.app.command("sweep", help=jobs.SweepFlags.__doc__, **own_flags)(jobs.sweep)
 app.command("eval", help=jobs.EvalFlags.__doc__, **own_flags)(jobs.evaluate)
-app.command()(jobs.compare)
+app.command(cls=Command)(jobs.compare)
 for role, kind in ROLES.items():
     app.command(
         role,

@@ -83,8 +83,13 @@ def evaluate(context: typer.Context) -> None:
 
 
 def compare(
-    folders: Annotated[list[Path], typer.Argument(metavar="RESULTS...", help="Results folders.")],
-    html: Annotated[Path | None, typer.Option(help="Also write one report of them all.")] = None,
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="RESULTS...", help="The runs' results folders.")
+    ],
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write one report of them all to this file."),
+    ] = None,
 ) -> None:
     """Show runs side by side. Exits with 1 if any evaluation's replies differ from the first's."""
     from pdmesh.bench import report, results

@@ -4,38 +4,62 @@ from typing import Annotated, Literal
 
 import typer
 
+SETTINGS_AS_FLAGS = (
+    "Each setting is also a flag, such as --tensor-parallel-size 2 or --api-key KEY, and goes to "
+    "every process that has it. `pdmesh gateway --help` and `pdmesh decode --help` list them."
+)
+
 
 def _first_key(keys: str | None) -> str | None:
     """Returns the first key, since the gateway reads the same variables and takes a list."""
     return keys and keys.partition(",")[0]
 
 
-Url = Annotated[str, typer.Option(envvar="PDMESH_URL", help="Address of the gateway.")]
+Url = Annotated[
+    str, typer.Option(envvar="PDMESH_URL", metavar="URL", help="The gateway's address.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ApiKey = Annotated[
     str | None,
-    typer.Option(envvar="PDMESH_API_KEY", callback=_first_key, help="The gateway's key."),
+    typer.Option(
+        envvar="PDMESH_API_KEY", metavar="KEY", callback=_first_key, help="The gateway's key."
+    ),
 ]
 AdminKey = Annotated[
     str | None,
     typer.Option(
-        envvar="PDMESH_ADMIN_API_KEY", callback=_first_key, help="The gateway's admin key."
+        envvar="PDMESH_ADMIN_API_KEY",
+        metavar="KEY",
+        callback=_first_key,
+        help="The gateway's admin key.",
     ),
 ]
 RecipeFile = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A recipe of pdmesh's, or one of srt-slurm's.")
 ]
-Model = Annotated[str | None, typer.Option(help="A Hugging Face model name, or a folder.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Use this Hugging Face model or folder in place of the recipe's."
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
-        metavar="ROLE.KEY=VALUE",
-        help="Any setting, or any key of a recipe; may be repeated.",
+        metavar="[ROLE.]KEY=VALUE",
+        help="Change a setting, as in decode.page_size=32, or a recipe's key. May be repeated.",
     ),
 ]
-Variant = Annotated[str | None, typer.Option(help="One of the recipe's overrides or sweep points.")]
+Variant = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Take only this one of the recipe's overrides or sweep points."
+    ),
+]
 LauncherName = Annotated[
     Literal["local", "ray"],
-    typer.Option(help="Where workers run: here, or on the Ray cluster that this machine is in."),
+    typer.Option(
+        metavar="local|ray", help="Run the workers on this machine, or on its Ray cluster."
+    ),
 ]

@@ -13,7 +13,10 @@ from pdmesh.telemetry.logs import configure_logs
 
 
 def render(
-    target: Annotated[Literal["slurm", "kubernetes"], typer.Argument()],
+    target: Annotated[
+        Literal["slurm", "kubernetes"],
+        typer.Argument(metavar="slurm|kubernetes", help="The system that will run the recipe."),
+    ],
     file: RecipeFile,
     model: Model = None,
     overrides: Overrides = None,

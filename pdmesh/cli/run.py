@@ -52,7 +52,12 @@ def run(
     variant: Variant = None,
     launcher: LauncherName = "local",
     output: Annotated[
-        Path | None, typer.Option(help="The results folder.", show_default="a new one in results/")
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Write the results to this folder.",
+            show_default="a new one in results/",
+        ),
     ] = None,
 ) -> None:
     """Launch a recipe, run its benchmark and evaluation, record them, and tear it down."""

@@ -26,10 +26,10 @@ def status(
     admin_api_key: AdminKey = None,
     as_json: AsJson = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Keep it up to date, with recent requests.")
+        bool, typer.Option("--watch", help="Keep the view up to date, and add recent requests.")
     ] = False,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Only wait until it is ready, which needs no key.")
+        bool, typer.Option("--wait", help="Only wait until the mesh is ready. This needs no key.")
     ] = False,
 ) -> None:
     """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,44 +29,81 @@ from pdmesh.telemetry.logs import STDOUT_FD, configure_logs
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 128
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def up(
-    file: Annotated[
+    source: Annotated[
         str | None,
-        typer.Argument(metavar="[RECIPE]", help="A recipe to serve. The options win over it."),
+        typer.Argument(
+            metavar="MODEL|RECIPE",
+            help="A Hugging Face name such as ORG/MODEL, a model's folder, or a recipe file. "
+            "Options override what a recipe says.",
+        ),
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="A Hugging Face model name, or a folder.", show_default=DEFAULT_MODEL),
+        typer.Option(
+            metavar="NAME",
+            help="Serve this Hugging Face model, or this folder.",
+            show_default=DEFAULT_MODEL,
+        ),
     ] = None,
     host: Annotated[
         str | None,
-        typer.Option(help="Address that the gateway listens on.", show_default="127.0.0.1"),
+        typer.Option(
+            metavar="HOST", help="The gateway listens on this address.", show_default="127.0.0.1"
+        ),
     ] = None,
     port: Annotated[
-        int | None, typer.Option(help="Port of the HTTP API.", show_default=str(DEFAULT_HTTP_PORT))
+        int | None,
+        typer.Option(
+            metavar="PORT",
+            help="The HTTP API listens on this port.",
+            show_default=str(DEFAULT_HTTP_PORT),
+        ),
     ] = None,
     prefill: Annotated[
-        int | None, typer.Option(min=0, help="Prefill workers. 0 is aggregated.", show_default="1")
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Start this many prefill workers. With 0, decode workers compute the prompts.",
+            show_default="1",
+        ),
     ] = None,
     decode: Annotated[
-        int | None, typer.Option(min=1, help="Decode workers.", show_default="1")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Start this many decode workers.", show_default="1"),
     ] = None,
     transport: Annotated[
         str | None,
-        typer.Option(help="auto, mooncake, mooncake_tcp, nixl, grpc or fake.", show_default="auto"),
+        typer.Option(
+            metavar="NAME",
+            help="Move KV over this transport: auto, mooncake, mooncake_tcp, nixl, grpc or fake.",
+            show_default="auto",
+        ),
     ] = None,
     overrides: Overrides = None,
     variant: Variant = None,
     launcher: LauncherName = "local",
     sample: Annotated[
-        str | None, typer.Option(metavar="QUESTION", help="Stream an answer to this once ready.")
+        str | None,
+        typer.Option(
+            metavar="QUESTION", help="Stream an answer to this question once the mesh is ready."
+        ),
     ] = None,
 ) -> None:
     """Start a whole mesh, and serve until Ctrl-C."""
     started = time.monotonic()
     configure_logs("up", "info")
+    file = source
+    if source and _is_model(source):
+        if model not in (None, source):
+            raise StartupError(f"two models were given, {source} and --model {model}; give one")
+        model = source
+        file = None
     if file:
         values = {
             "gateway.host": host,
@@ -97,6 +136,22 @@ def up(
     # If printing blocked, `up` would neither restart its processes nor stop them.
     with contextlib.redirect_stdout(LogWriter(STDOUT_FD)):
         asyncio.run(until_signal(Supervisor(chosen, on_ready).run(drain), drain))
+
+
+def _is_model(source: str) -> bool:
+    """A name on the hub looks like a path, but its first part is no folder here."""
+    path = Path(source)
+    if os.path.isdir(path):
+        if not os.path.isfile(path / "config.json"):
+            raise StartupError(f"{source} is no recipe file, and no model: it has no config.json")
+        return True
+    if os.path.lexists(path) or path.suffix.lower() in RECIPE_SUFFIXES:
+        return False
+    if HUB_NAME.fullmatch(source) and not os.path.isdir(path.parent):
+        return True
+    raise StartupError(
+        f"{source}: no such file or folder; check the path, or give a model on the hub as --model"
+    )
 
 
 def _print_addresses(mesh: RunningMesh, model_name: str, elapsed_s: float) -> None:

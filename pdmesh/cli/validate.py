@@ -16,7 +16,9 @@ JSON_VERSION = 1
 
 
 def validate(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Recipes, or folders.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Recipes, or folders of them.")
+    ],
     model: Model = None,
     overrides: Overrides = None,
     keys: Annotated[

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from pdmesh.config.names import is_flag
+
 
 def to_words(options: Mapping[str, Any]) -> list[str]:
     """Spells options as flags. True is a bare flag, and false is its `--no-` form."""
@@ -42,16 +44,12 @@ def flags_in(engine_args: str | None) -> dict[str, str | None]:
     """Returns each flag with its first value, and with dashes for underscores as vLLM reads it."""
     flags: dict[str, str | None] = {}
     for word, following in pairwise([*shlex.split(engine_args or ""), ""]):
-        if _is_flag(word):
+        if is_flag(word):
             name, equals, value = word.partition("=")
-            if not (equals or _is_flag(following)):
+            if not (equals or is_flag(following)):
                 value = following
             flags[name.partition(".")[0].replace("_", "-")] = value or None
     return flags
-
-
-def _is_flag(word: str) -> bool:
-    return word.startswith("-") and word.lstrip("-")[:1].isalpha()
 
 
 def _to_line(value: object) -> object:

@@ -1,4 +1,4 @@
-"""How a setting's name is spelled as a flag, as a variable, and by SGLang."""
+"""How a setting's name is spelled as a flag, as a variable, and by vLLM and SGLang."""
 
 VARIABLE_PREFIX = "PDMESH_"
 
@@ -10,13 +10,49 @@ ALIASES = {
     "dp_size": "data_parallel_size",
     "ep_size": "expert_parallel_size",
     "disaggregation_decode_extra_slots": "decode_extra_slots",
+    "disaggregation_enable_kv_checksum": "kv_checksum",
     "watchdog_timeout": "watchdog_timeout_s",
+    "mamba_radix_cache_strategy": "mamba_scheduler_strategy",
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "ep": "expert_parallel_size",
+    "max_model_len": "context_length",
+    "max_num_seqs": "max_running_requests",
+    "max_num_batched_tokens": "chunked_prefill_size",
+    "gpu_memory_utilization": "mem_fraction_static",
+    "block_size": "page_size",
+    "enable_prefix_caching": "prefix_cache",
+    "async_scheduling": "overlap_scheduling",
+    "hf_overrides": "json_model_override_args",
+    "mamba_ssm_cache_dtype": "mamba_ssm_dtype",
+    "ssl_certfile": "tls_cert",
+    "ssl_keyfile": "tls_key",
 }
-"""SGLang's names for settings, where they differ from pdmesh's."""
+"""SGLang's and vLLM's names for settings, where they differ from pdmesh's."""
+
+SHORT_FLAGS = {
+    "-h": "--help",
+    "-tp": "--tp",
+    "-dp": "--dp",
+    "-ep": "--enable-expert-parallel",
+    "-pp": "--pipeline-parallel-size",
+    "-q": "--quantization",
+}
+"""vLLM has these."""
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_flag(word: str) -> bool:
+    return word.startswith("-") and word.lstrip("-")[:1].isalpha()
+
+
+def usual_flag(word: str) -> str:
+    """Respells a flag that is short, or has underscores as vLLM allows. Any `=VALUE` is kept."""
+    name, equals, value = word.partition("=")
+    return SHORT_FLAGS.get(name, name.replace("_", "-")) + equals + value
 
 
 def variable(name: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pydantic.fields import FieldInfo
 
 from pdmesh.config.fields import choices, description, shown_default
+from pdmesh.config.hints import is_switch
 from pdmesh.config.names import spellings
 from pdmesh.config.settings import ROLES
 from pdmesh.config.topics import Topic, topic_of
@@ -33,12 +34,13 @@ A setting such as `page_size` can be given in three ways. The first two win over
 
 | Way | Example |
 |---|---|
-| A flag of one process | `pdmesh decode --page-size 32` |
-| `--set ROLE.KEY=VALUE` with `pdmesh up` | `pdmesh up --set workers.page_size=32` |
+| A flag of one process, or of `pdmesh up` | `pdmesh decode --page-size 32` |
+| `--set ROLE.KEY=VALUE` with `pdmesh up` | `pdmesh up --set decode.page_size=32` |
 | A variable, which every process that has the setting reads | `PDMESH_PAGE_SIZE=32` |
 
-ROLE is `bootstrap`, `gateway`, `prefill`, `decode`, or `workers` for the last two. A second name
-in a table is SGLang's, and works in all three ways. Each setting is also a key of a
+ROLE is `bootstrap`, `gateway`, `prefill`, `decode`, or `workers` for the last two. A flag of `up`,
+or a `--set` without a role, goes to every process that has the setting. Further names in a table
+are vLLM's and SGLang's, and work in all three ways. Each setting is also a key of a
 [recipe](recipes.md). [Flags of vLLM and SGLang](flags.md) gives the settings that match theirs.
 
 A setting that can have no effect, such as `prefill.heartbeat_s`, is accepted with a warning that
@@ -62,7 +64,8 @@ class _Entry:
             roles = "all"
         default = shown_default(self.declaration)
         meaning = description(self.declaration)
-        if self.declaration.annotation is not bool and (values := choices(self.declaration)):
+        values = choices(self.declaration)
+        if values and not is_switch(self.name):
             meaning += " Values: " + ", ".join(f"`{value}`" for value in values) + "."
         return f"| {names} | {roles} | {default and f'`{default}`'} | {meaning} |\n"
 

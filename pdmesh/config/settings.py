@@ -23,6 +23,7 @@ __all__ = [
     "DEFAULT_MODEL",
     "ROLES",
     "SECRETS",
+    "SETTING_NAMES",
     "BootstrapSettings",
     "ClusterSettings",
     "DecodeSettings",
@@ -41,3 +42,4 @@ ROLES: dict[str, type[Settings]] = {
     "prefill": PrefillSettings,
     "decode": DecodeSettings,
 }
+SETTING_NAMES = frozenset(name for kind in ROLES.values() for name in kind.model_fields)

@@ -1,8 +1,7 @@
 """Builds settings from flags, `PDMESH_` variables and `ROLE.KEY=VALUE` overrides."""
 
 import argparse
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
@@ -10,14 +9,22 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pdmesh.config.fields import choices, description, shown_default
-from pdmesh.config.names import VARIABLE_PREFIX, canonical, flag, spellings, variable
+from pdmesh.config.hints import as_flag, as_override, hint
+from pdmesh.config.names import (
+    VARIABLE_PREFIX,
+    canonical,
+    flag,
+    is_flag,
+    spellings,
+    usual_flag,
+    variable,
+)
 from pdmesh.config.settings import ROLES, SECRETS, ClusterSettings, GatewaySettings, Settings
+from pdmesh.config.targets import OVERRIDE_TARGETS, with_roles
 from pdmesh.config.topics import Topic, topic_of
 from pdmesh.errors import StartupError
 
 S = TypeVar("S", bound=BaseModel)
-
-OVERRIDE_TARGETS = {role: [role] for role in ROLES} | {"workers": ["prefill", "decode"]}
 
 
 def set_variables(kind: type[BaseModel], environ: Mapping[str, str]) -> dict[str, str]:
@@ -84,13 +91,15 @@ def _parser(kind: type[BaseModel], command: str) -> _Parser:
     groups = {topic: parser.add_argument_group(topic.value) for topic in Topic}
     for name, field in kind.model_fields.items():
         text = description(field)
+        if aliases := spellings(name)[1:]:
+            text += f" Also {', '.join(map(flag, aliases))}."
         if default := shown_default(field):
             text += f" [default: {default}]"
-        is_switch = field.annotation is bool
+        is_switch = field.annotation in (bool, bool | None)
         topic = topic_of(field)
         group = groups[topic] if topic else parser
         group.add_argument(
-            *map(flag, spellings(name)),
+            flag(name),
             nargs="?" if is_switch else None,
             const="true" if is_switch else None,
             metavar="|".join(choices(field)) or "VALUE",
@@ -99,23 +108,40 @@ def _parser(kind: type[BaseModel], command: str) -> _Parser:
     return parser
 
 
-def _with_engine_args_joined(argv: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--engine-args --enforce-eager` for a flag of pdmesh's."""
-    joined: list[str] = []
+def _for_argparse(argv: Sequence[str], known: Collection[str]) -> list[str]:
+    """Gives each known flag its setting's own name."""
+    words: list[str] = []
     for word in argv:
-        if joined and joined[-1] == flag("engine_args"):
-            joined[-1] += f"={word}"
+        typed, equals, value = usual_flag(word).partition("=")
+        name = canonical(typed.removeprefix("--"))
+        if words and words[-1] == flag("engine_args"):
+            # argparse would take the value in `--engine-args --enforce-eager` for a flag.
+            words[-1] += f"={word}"
+        elif is_flag(word):
+            words.append((flag(name) if name in known else typed) + equals + value)
         else:
-            joined.append(word)
-    return joined
+            words.append(word)
+    return words
 
 
 def from_flags(kind: type[S], command: str, argv: Sequence[str], environ: Mapping[str, str]) -> S:
-    given, unknown = _parser(kind, command).parse_known_args(_with_engine_args_joined(argv))
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        raise StartupError(f"unknown flag {name}{_suggest(name, map(flag, kind.model_fields))}")
+    known = kind.model_fields
+    given, rest = _parser(kind, command).parse_known_args(_for_argparse(argv, known))
+    if unknown := [word.partition("=")[0] for word in rest if is_flag(word)]:
+        raise unknown_flags(unknown, known, f"pdmesh {command}")
+    if rest:  # The word isn't shown, since it may be a second API key.
+        example = ", as in --model ORG/MODEL" if "model" in known else ""
+        raise StartupError(f"a value has no flag; give each value its own{example}")
     return resolve(kind, vars(given), environ)
+
+
+def unknown_flags(typed: Iterable[str], known: Collection[str], command: str) -> StartupError:
+    """Names them all, so that a command that was copied from another server is mended at once."""
+    fallback = f"see `{command} --help`"
+    if "engine_args" in known:
+        fallback += ", and give a vLLM worker its own flags in --engine-args"
+    lines = [f"unknown flag {name}; {hint(name, known, as_flag) or fallback}" for name in typed]
+    return StartupError("\n".join(lines))
 
 
 def to_flags(settings: Settings) -> list[str]:
@@ -139,19 +165,42 @@ class _Override:
     """The target's roles that have this setting."""
 
 
+def _unknown_key(path: str, problem: str, roles: Iterable[str]) -> StartupError:
+    known = {name for role in roles for name in ROLES[role].model_fields}
+    advice = hint(path.rpartition(".")[2], known, as_override) or "see docs/settings.md"
+    return StartupError(f"--set {path}: {problem}; {advice}")
+
+
 def _parse_override(text: str) -> _Override:
     path, equals, value = text.partition("=")
     target, dot, key = path.partition(".")
-    if not (equals and dot):
-        raise StartupError(f"--set {path}: expected ROLE.KEY=VALUE")
+    if not equals:
+        raise StartupError(f"--set {path}: expected KEY=VALUE or ROLE.KEY=VALUE")
+    if not dot:
+        raise _unknown_key(path, "no process has that setting", ROLES)
     if target not in OVERRIDE_TARGETS:
         raise StartupError(f"--set {path}: ROLE must be one of {', '.join(OVERRIDE_TARGETS)}")
     setting = canonical(key)
     roles = [role for role in OVERRIDE_TARGETS[target] if setting in ROLES[role].model_fields]
     if not roles:
-        known = [name for role in OVERRIDE_TARGETS[target] for name in ROLES[role].model_fields]
-        raise StartupError(f"--set {path}: {target} has no {setting}{_suggest(setting, known)}")
+        raise _unknown_key(path, f"{target} has no {setting}", OVERRIDE_TARGETS[target])
     return _Override(target, setting, value, roles)
+
+
+def with_sections(overrides: Iterable[str], other_keys: Collection[str] = ()) -> list[str]:
+    """Gives its roles to each setting that has none. Those come first, so that a role's value wins.
+
+    `other_keys` have a meaning of their own without a role.
+    """
+    shared = []
+    others = []
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if equals and canonical(key) not in other_keys and (placed := with_roles(key, value)):
+            shared += placed
+        else:
+            others.append(text)
+    return shared + others
 
 
 def workers_first(overrides: Iterable[str]) -> list[str]:
@@ -162,7 +211,7 @@ def workers_first(overrides: Iterable[str]) -> list[str]:
 def parse_overrides(overrides: Iterable[str]) -> dict[str, dict[str, str]]:
     """Groups `ROLE.KEY=VALUE` overrides by role."""
     values: dict[str, dict[str, str]] = {role: {} for role in ROLES}
-    for override in map(_parse_override, workers_first(overrides)):
+    for override in map(_parse_override, workers_first(with_sections(overrides))):
         for role in override.roles:
             values[role][override.setting] = override.value
     return values
@@ -172,11 +221,6 @@ def override_origins(overrides: Iterable[str], role: str) -> dict[str, str]:
     """Returns, by setting, the path of the override that a role takes its value from."""
     return {
         override.setting: f"{override.target}.{override.setting}"
-        for override in map(_parse_override, workers_first(overrides))
+        for override in map(_parse_override, workers_first(with_sections(overrides)))
         if role in override.roles
     }
-
-
-def _suggest(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""

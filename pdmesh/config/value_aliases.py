@@ -27,10 +27,18 @@ class ValueAliases:
         return core_schema.no_info_before_validator_function(self.resolve, handler(source))
 
 
+DTYPE_ALIASES = ValueAliases(
+    dict.fromkeys(["half", "fp16"], "float16")
+    | dict.fromkeys(["float", "fp32"], "float32")
+    | {"bf16": "bfloat16"}
+)
+KV_DTYPE_ALIASES = ValueAliases({**DTYPE_ALIASES.choices, "fp8": "fp8_e4m3"})
+SPECULATION_ALIASES = ValueAliases({"mtp": "nextn", "ngram": "ngram"})
+"""SGLang writes these in capitals."""
 TOOL_CALL_ALIASES = ValueAliases(
-    dict.fromkeys(["qwen", "qwen25", "granite4"], "hermes")
+    dict.fromkeys(["qwen", "qwen25", "qwen3_json", "granite4"], "hermes")
     | dict.fromkeys(["qwen3_coder", "mimo"], "qwen3_xml")
-    | dict.fromkeys(["llama3"], "llama3_json")
+    | {"llama3": "llama3_json"}
     | dict.fromkeys(["deepseekv3", "deepseekv31", "deepseek_v31"], "deepseek_v3")
     | dict.fromkeys(["deepseekv32", "deepseek_v32", "deepseekv4", "deepseek_v4"], "deepseek_dsml")
 )

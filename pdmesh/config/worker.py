@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from pdmesh.config.common import ServingSettings
 from pdmesh.config.engine_args import EngineArgs
 from pdmesh.config.topics import Topic
+from pdmesh.config.value_aliases import DTYPE_ALIASES, KV_DTYPE_ALIASES, SPECULATION_ALIASES
 from pdmesh.config.values import (
     Count,
     CpuList,
@@ -35,6 +36,7 @@ VerifiedTokens = Annotated[int, Field(gt=1, le=65)]
 TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc", "fake"]
 Backend = Literal["auto", "torch", "native", "triton"]
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
+Speculation = Literal["none", "ngram", "nextn"]
 StateStrategy = Literal["auto", "no_buffer", "extra_buffer"]
 
 DEFAULT_DRAFT_TOKENS = {"none": 0, "nextn": 3, "ngram": 7}
@@ -75,7 +77,7 @@ class WorkerSettings(ServingSettings):
     device: Annotated[Text, Topic.HARDWARE] = "cpu"
     """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a GPU,
     and is the default for vLLM."""
-    dtype: Annotated[FloatType, Topic.MODEL] = "auto"
+    dtype: Annotated[FloatType, DTYPE_ALIASES, Topic.MODEL] = "auto"
     """The model computes in this type. `auto` is float32 on a CPU and bfloat16 elsewhere."""
     weight_dtype: Annotated[Literal["auto", "int8"], Topic.MODEL] = "auto"
     """`auto` keeps the weights as they are stored. `int8` quantises float weights as they load,
@@ -116,7 +118,9 @@ class WorkerSettings(ServingSettings):
     default."""
     kv_layout: Annotated[Literal["nhd", "hnd", "vectorized_5d"], Topic.KV_CACHE] = "nhd"
     """A page of the KV cache keeps its elements in this order."""
-    kv_cache_dtype: Annotated[Literal[FloatType, "fp8_e4m3"], Topic.KV_CACHE] = "auto"
+    kv_cache_dtype: Annotated[Literal[FloatType, "fp8_e4m3"], KV_DTYPE_ALIASES, Topic.KV_CACHE] = (
+        "auto"
+    )
     """The KV cache is stored in this type. `auto` follows `dtype`."""
     mem_fraction_static: Annotated[Fraction | None, Topic.KV_CACHE] = None
     """A rank's weights and pools fill this fraction of its memory. By default they stay within
@@ -143,7 +147,7 @@ class WorkerSettings(ServingSettings):
     default is 256, rounded up to whole pages."""
     mamba_ssm_dtype: Annotated[FloatType, Topic.STATES] = "auto"
     """The recurrent state is stored in this type. `auto` is the checkpoint's type, or float32."""
-    speculative_algorithm: Annotated[Literal["none", "ngram", "nextn"], Topic.SPECULATION] = "none"
+    speculative_algorithm: Annotated[Speculation, SPECULATION_ALIASES, Topic.SPECULATION] = "none"
     """`ngram` looks draft tokens up in the request's own text, and `nextn` takes them from the
     checkpoint's MTP head. Only decode workers draft, and prefill workers need no setting for it."""
     speculative_num_steps: Annotated[DraftSteps | None, Topic.SPECULATION] = None

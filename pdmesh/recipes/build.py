@@ -1,6 +1,5 @@
 """Builds a typed recipe from a tree, and finds every key and value that doesn't fit the schema."""
 
-import difflib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,8 +10,10 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from pdmesh.config.fields import choices
+from pdmesh.config.hints import as_key, hint
 from pdmesh.config.settings import (
     SECRETS,
+    SETTING_NAMES,
     BootstrapSettings,
     ClusterSettings,
     DecodeSettings,
@@ -77,6 +78,17 @@ def build(tree: Node, name: str, environ: Mapping[str, str], findings: Findings)
 
 def _recipe_settings(kind: type[BaseModel]) -> list[str]:
     return [name for name in kind.model_fields if name not in SET_BY_LAUNCHER]
+
+
+def _remedy(unknown_key: str, known: set[str]) -> str:
+    if unknown_key in SET_BY_LAUNCHER:
+        return "remove it, since the launcher sets it"
+    advice = hint(unknown_key, known, as_key)
+    if "version" in known:  # A setting that `--set` gives without a role lands at the top level.
+        advice = advice or hint(unknown_key, SETTING_NAMES, as_key)
+    is_process = "log_level" in known
+    keys = "see docs/settings.md" if is_process else f"its keys are {', '.join(sorted(known))}"
+    return advice or keys
 
 
 def _of_kind(keys: Keys, kind: type[BaseModel]) -> Keys:
@@ -175,9 +187,8 @@ class _Builder:
             if name in MISSING_FEATURES:
                 check_missing_feature(self._findings, name, node)
             elif name not in names and not name.startswith("x_"):
-                nearest = difflib.get_close_matches(name, names, 1, cutoff=0)[0]
                 message = f"{owner} has no key {node.key}"
-                self._findings.error("unknown-key", node.line, message, f"did you mean {nearest}?")
+                self._findings.error("unknown-key", node.line, message, _remedy(name, names))
         return {name: node for name, node in given.items() if name in names}
 
     def _known_settings(self, section: str, *kinds: type[BaseModel]) -> Keys:

@@ -4,14 +4,14 @@ import logging
 import typing
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pdmesh.config.names import canonical
-from pdmesh.config.sources import workers_first
+from pdmesh.config.sources import with_sections, workers_first
 from pdmesh.errors import StartupError
 from pdmesh.recipes import rules, srt_slurm, variants
-from pdmesh.recipes.build import GROUP_ROLES, build
+from pdmesh.recipes.build import GROUP_ROLES, TOP_LEVEL_KEYS, build
 from pdmesh.recipes.findings import Findings, KeyStatus, UnreadableError, report
 from pdmesh.recipes.recipe import VERSION, Recipe
 from pdmesh.recipes.tree import Node, parse
@@ -25,7 +25,7 @@ class RecipeOptions:
 
     model: str | None = None
     overrides: Sequence[str] = ()
-    """Each override is PATH=VALUE. An empty value removes the key."""
+    """Each override is PATH=VALUE, or SETTING=VALUE. An empty value removes the key."""
     variant: str | None = None
 
 
@@ -77,16 +77,18 @@ def _load(loaded: LoadedFile, options: RecipeOptions, environ: Mapping[str, str]
     path = Path(loaded.file)
     findings = loaded.findings
     root = _read(path)
+    options = replace(options, overrides=with_sections(options.overrides, TOP_LEVEL_KEYS))
     is_srt_slurm = srt_slurm.is_srt_slurm(root)
     if is_srt_slurm:
         trees = dict(variants.of_srt_slurm(root))
     else:
         _check_version(root)
-        fixed = {canonical(override.partition("=")[0]) for override in options.overrides}
+        fixed = {override.partition("=")[0] for override in options.overrides}
         trees = dict(variants.of_pdmesh(root, fixed))
     for label, tree in _chosen(trees, options.variant).items():
         if is_srt_slurm:
             tree = srt_slurm.translate(tree, findings)
+        tree = _without_replaced_revision(tree, options, findings)
         tree = variants.with_variables(_with_options(tree, options), environ, findings)
         name = str(tree.get("name").value or path.stem)
         if recipe := build(tree, f"{name} {label}" if label else name, environ, findings):
@@ -121,6 +123,28 @@ def _chosen(trees: Mapping[str, Node], variant: str | None) -> dict[str, Node]:
         remedy = f"it has {', '.join(filter(None, trees)) or 'only the one'}"
         raise UnreadableError("variant", 0, f"it has no variant {variant}", remedy)
     return chosen
+
+
+def _without_replaced_revision(tree: Node, options: RecipeOptions, findings: Findings) -> Node:
+    """The file's `model_revision` holds only while the command line keeps it and its model."""
+    paths = [override.partition("=")[0] for override in options.overrides]
+    is_given = any(canonical(path) == "model_revision" for path in paths)
+    sections = [tree.get(name) for name in ("gateway", "workers", *GROUP_ROLES)]
+    owners = [tree, *(group for section in sections for group in section.items)]
+    pinned = [owner.get("model_revision") for owner in owners if "model_revision" in owner.entries]
+    is_other_model = options.model and all(
+        owner.get("model").value != options.model for owner in owners
+    )
+    if not (pinned and (is_given or is_other_model)):
+        return tree
+    if not any(canonical(path).endswith("model_revision") for path in paths):
+        message = (
+            f"model_revision {pinned[0].plain()} is left out, since --model replaces the model"
+        )
+        findings.warn("no-effect", pinned[0].line, message, "give --model-revision to pin that one")
+    for path in ("model_revision", "gateway.model_revision", "workers.model_revision"):
+        tree = _with_override(tree, f"{path}=")
+    return tree
 
 
 def _with_options(tree: Node, options: RecipeOptions) -> Node:

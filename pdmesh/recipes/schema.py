@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pdmesh.config.fields import description
+from pdmesh.config.fields import choice_aliases, description
 from pdmesh.config.names import spellings
 from pdmesh.config.settings import (
     BootstrapSettings,
@@ -58,6 +58,8 @@ def _properties(kind: type[BaseModel], definitions: Json) -> Json:
             "description": description(kind.model_fields[name]),
             "anyOf": [*_alternatives(field_schema), _ref("spelled")],
         }
+        if aliases := choice_aliases(kind.model_fields[name]):
+            value["anyOf"] = [*value["anyOf"], {"enum": aliases}]
         if name == "engine_args":
             value["anyOf"] = [{"type": ["string", "array", "object", "null"]}]
         key = name if definitions.get(name, value) == value else f"{kind.__name__}.{name}"

@@ -34,6 +34,8 @@ class SglangBackend:
             self._translation.irrelevant(leaf, "it is where the container mounts model.path")
         elif name == "decode_extra_slots" and role == "prefill":
             self._translation.irrelevant(leaf, "only decode workers have them")
+        elif name == "mamba_scheduler_strategy" and leaf.text == "extra_buffer_lazy":
+            self._translation.unsupported(leaf)
         elif name in keys.SAME_OPTIONS or name == "model":
             self._translation.map(leaf, f"{role}.{name}")
         elif name in ("dtype", "kv_cache_dtype"):
@@ -50,7 +52,7 @@ class SglangBackend:
             self._translation.map(leaf, f"{role}.prefix_cache")
         elif name == "stream_interval" and role == "prefill":
             self._translation.irrelevant(leaf, "a prefill worker gives one token")
-        elif name == "stream_interval" or (name == "reasoning_parser" and leaf.text == "qwen3"):
+        elif name == "stream_interval":
             self._translation.map(leaf, f"gateway.{name}")
         else:
             self._translation.unsupported(leaf)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from pdmesh.recipes import srt_gateway
 from pdmesh.recipes import srt_keys as keys
 from pdmesh.recipes.findings import Findings, UnreadableError
 from pdmesh.recipes.srt_sglang import SglangBackend
@@ -41,7 +42,6 @@ def translate(source: Node, findings: Findings) -> Node:
 
 class _Translator:
     def __init__(self, source: Node, engine: str, findings: Findings) -> None:
-        self._engine = engine
         self._translation = Translation(source, engine, findings)
         self._backend = BACKENDS[engine](self._translation)
 
@@ -72,15 +72,15 @@ class _Translator:
         options = self._translation.options_section
         match path:
             case ("backend", section, role, name) if section == options and role in roles:
-                self._backend.option(leaf, role, name)
+                self._option(leaf, role, name)
             case ("backend", section, _) if section.removesuffix("_environment") in roles:
                 self._backend.variable(leaf, section.removesuffix("_environment"))
             case ("environment", _):
                 for role in roles:
                     self._backend.variable(leaf, role)
-            case ("backend", "type") if self._engine == "vllm":
+            case ("backend", "type") if self._translation.engine == "vllm":
                 self._translation.report(leaf, "mapped", "engine: vllm")
-            case ("backend", "connector") if self._engine == "vllm":
+            case ("backend", "connector") if self._translation.engine == "vllm":
                 for role in roles:
                     translate_connector(self._translation, leaf, role)
             case ("backend", "type"):
@@ -103,6 +103,18 @@ class _Translator:
                 self._translation.irrelevant(leaf, reason)
             case _:
                 self._translation.unsupported(leaf)
+
+    def _option(self, leaf: Leaf, role: str, name: str) -> None:
+        if name == "revision" and self._has_local_model(role):
+            self._translation.irrelevant(leaf, "the model is a folder, which has no revisions")
+        elif not srt_gateway.translate_option(self._translation, leaf, role, name):
+            self._backend.option(leaf, role, name)
+
+    def _has_local_model(self, role: str) -> bool:
+        own = str(self._translation.options(role).get("model").value or "/model")
+        path = Leaf("model.path", self._translation.source.get("model", "path"))
+        model = self._model(path) if own.rstrip("/") == "/model" else own
+        return model.startswith(("/", ".", "~"))
 
     def _model(self, leaf: Leaf) -> str:
         """`model.path` is usually an alias in a cluster's own file, so look for a hub name."""

@@ -54,6 +54,7 @@ class Backend(Protocol):
 class Translation:
     def __init__(self, source: Node, engine: str, findings: Findings) -> None:
         self.source = source
+        self.engine = engine
         self.options_section = f"{engine}_config"
         self.findings = findings
         self.tree = Node({}, source.line)

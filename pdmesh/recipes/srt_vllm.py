@@ -30,7 +30,7 @@ class VllmBackend:
     def option(self, leaf: Leaf, role: str, name: str) -> None:
         translation = self._translation
         is_negated = name.startswith("no_")
-        name = name.removeprefix("no_")
+        name = canonical(name.removeprefix("no_"))
         if name in CONNECTOR_OPTIONS:
             translate_connector(translation, leaf, role)
         elif flag(name) in vllm.UNSUPPORTED_PARALLELISM:
@@ -39,8 +39,6 @@ class VllmBackend:
             translation.irrelevant(leaf, "a prefill worker gives one token")
         elif name == "stream_interval":
             translation.map(leaf, "gateway.stream_interval")
-        elif name in ("reasoning_parser", "dyn_reasoning_parser") and leaf.text == "qwen3":
-            translation.map(leaf, "gateway.reasoning_parser")
         elif reason := reason_for(keys.IRRELEVANT_OPTIONS, name):
             translation.irrelevant(leaf, reason)
         elif remedy := reason_for(keys.UNSUPPORTED_OPTIONS, name):
@@ -49,7 +47,7 @@ class VllmBackend:
             self._experts(leaf, role, is_on=leaf.node.is_on != is_negated)
         elif name == "enforce_eager" and role != "prefill":
             self._switch(leaf, f"{role}.cuda_graphs", is_on=leaf.node.is_on == is_negated)
-        elif name not in SETTINGS or (name == "async_scheduling" and role == "prefill"):
+        elif name not in SETTINGS or (name == "overlap_scheduling" and role == "prefill"):
             self._pass_on(leaf, role)
         elif SETTINGS[name] in SWITCHES:
             self._switch(leaf, f"{role}.{SETTINGS[name]}", is_on=leaf.node.is_on != is_negated)

@@ -1,7 +1,8 @@
 """What vLLM's options and variables in an srt-slurm recipe mean in pdmesh.
 
-A pattern must match a whole name, without its `no_`. An option that no table names is passed on to
-vLLM, so the tables must name every option of `vllm serve` that vLLM's engine doesn't take.
+A pattern must match a whole name, without its `no_` and with any alias resolved. An option that no
+table names is passed on to vLLM, so the tables must name every option of `vllm serve` that vLLM's
+engine doesn't take, other than those in srt_gateway.py.
 """
 
 # These settings take a plain number or one of these names. vLLM gets any other value, such as 32k.
@@ -38,12 +39,10 @@ IRRELEVANT_OPTIONS = {
     r"data_parallel_(address|rpc_port|rank|start_rank|size_local|backend|.*_lb)": LAUNCHER,
     r"data_parallel_supervisor_port|dp_supervisor_.*|device|device_ids": LAUNCHER,
     r"skip_tokenizer_init|tokenizer_mode|renderer_num_workers": "only the gateway tokenizes",
-    r"(dyn_)?tool_call_parser|enable_auto_tool_choice": (
-        "the chat template decides the form of calls"
-    ),
+    r"enable_auto_tool_choice": "tool calls are always on",
     r"kv_events_config": "workers always tell the gateway what they have cached",
     r"disaggregation_mode|is_(prefill|decode)_worker": "the section says the role",
-    r"dyn_(?!reasoning_parser).*|namespace|endpoint(_types)?|migration_limit": "it is Dynamo's",
+    r"dyn_.*|namespace|endpoint(_types)?|migration_limit": "it is Dynamo's",
     r"(request|event)_plane|store_kv|discovery_backend|durable_kv_events": "it is Dynamo's",
     r"use_vllm_tokenizer|enable_local_indexer|dump_config_to|enable_multimodal": "it is Dynamo's",
     r"disable_log_requests|disable_frontend_multiprocessing|swap_space": "vLLM has removed it",
@@ -59,13 +58,13 @@ IRRELEVANT_OPTIONS = {
 GATEWAY = "it is for vLLM's HTTP server, and the gateway runs without it"
 UNSUPPORTED_OPTIONS = {
     r"api_key": "the gateway is open without it; set gateway.api_key",
-    r"ssl_.*|enable_ssl_refresh": "the gateway has no TLS without it; set gateway.tls_cert",
-    r"chat_template.*|default_chat_template_kwargs|custom_jinja_template|response_role": GATEWAY,
+    r"(ssl|tls)_.*|enable_ssl_refresh": "the gateway has no TLS without it; set gateway.tls_cert",
+    r"chat_template_.*|default_chat_template_kwargs|response_role": GATEWAY,
     r"allow_credentials|allowed_(origins|methods|headers)|middleware|lora_modules": GATEWAY,
     r"tool_(server|parser_plugin|strict_level)|exclude_tools_when_tool_choice_none": GATEWAY,
     r"return_tokens_as_token_ids|enable_force_include_usage|cohere_.*|anthropic_.*": GATEWAY,
-    r"(dyn_)?reasoning_parser(_plugin)?|(override_)?generation_config": GATEWAY,
-    r"tokenizer|(tokenizer_|code_)?revision|hf_config_path": (
+    r"reasoning_parser_plugin|(override_)?generation_config": GATEWAY,
+    r"tokenizer|(tokenizer|code)_revision|hf_config_path": (
         "the gateway and the workers read the model's own files; give a folder as the model"
     ),
     r"hf_token": "a command line is no place for it; export HF_TOKEN",

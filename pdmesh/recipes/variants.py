@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 
+from pdmesh.config.names import canonical
 from pdmesh.recipes.findings import Findings, UnreadableError
 from pdmesh.recipes.tree import Node
 
@@ -29,11 +30,19 @@ def of_pdmesh(root: Node, fixed: Set[str]) -> Iterator[Variant]:
         yield from _swept(override.key, base.merged(override), fixed)
 
 
+def _is_fixed(path: str, fixed: Set[str]) -> bool:
+    """A value for all workers also fixes that of each role."""
+    given = {tuple(map(canonical, each.split("."))) for each in fixed}
+    section, *keys = map(canonical, path.split("."))
+    sections = [section, "workers"] if section in ("prefill", "decode", "aggregated") else [section]
+    return "sweep" in fixed or any((each, *keys) in given for each in sections)
+
+
 def _swept(label: str, tree: Node, fixed: Set[str]) -> Iterator[Variant]:
     if not isinstance(tree.value, dict):
         raise UnreadableError("bad-value", tree.line, f"{label} is no mapping", "indent its keys")
     sweep = tree.get("sweep")
-    axes = [axis for path, axis in _mapping(sweep).items() if not {path, "sweep"} & fixed]
+    axes = [axis for path, axis in _mapping(sweep).items() if not _is_fixed(path, fixed)]
     choices = [_axis_values(axis) for axis in axes]
     if math.prod(map(len, choices)) > MAX_VARIANTS:
         message = f"the sweep has over {MAX_VARIANTS} combinations"

@@ -12,6 +12,7 @@ import pytest
 
 from pdmesh.runtime.cores import this_machine
 from tests.support import tiny
+from tests.support.hub import MODEL, Hub, commit_of
 from tests.support.needs import quick
 from tests.support.processes import Cluster, Up, borrowed_threads, eventually, has_ended, run_cli
 
@@ -126,6 +127,18 @@ def test_up_restarts_a_worker_that_dies(model, reference):
         eventually(mesh.is_ready)
         assert mesh.workers()["decode-0"]["incarnation"] != first["incarnation"]
         assert mesh.tokens([5, 6], 4) == reference.greedy([5, 6], 4)
+
+
+@pytest.mark.slow
+def test_up_serves_a_revision_from_the_hub_with_settings_as_flags(model, reference, tmp_path):
+    hub = Hub({"v2": model})  # Without a main branch, a process that ignores the revision fails.
+    environ = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    flags = ["--model-revision", "v2", "--served-model-name", "tiny", "--max-model-len", "99"]
+    with Up(MODEL, "--transport=grpc", *flags, env=environ) as mesh:
+        assert mesh.tokens([5, 6], 4) == reference.greedy([5, 6], 4)
+        assert {worker["context_length"] for worker in mesh.workers().values()} == {99}
+    hub.stop()
+    assert [path.name for path in tmp_path.glob("*/snapshots/*")] == [commit_of("v2")]
 
 
 def test_up_with_mismatched_sides_exits_with_the_reason(model):

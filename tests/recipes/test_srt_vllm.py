@@ -112,7 +112,7 @@ def test_aggregated_workers_need_no_connector(read):
     ("options", "severity", "rule"),
     [
         ({"api-key": "k"}, "warning", "unsupported-key"),
-        ({"chat-template": "t.jinja"}, "warning", "unsupported-key"),
+        ({"chat-template-content-format": "string"}, "warning", "unsupported-key"),
         ({"rope-scaling": "{}"}, "warning", "unsupported-key"),
         ({"served-model-name": ["a", "b"]}, "warning", "unsupported-key"),
         ({"connector": "lmcache"}, "warning", "unsupported-key"),

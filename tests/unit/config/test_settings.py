@@ -119,7 +119,7 @@ def test_the_port_variable_is_for_the_gateway_alone():
 @pytest.mark.parametrize(
     ("override", "options", "message"),
     [
-        ("page_size=4", {}, "expected ROLE.KEY=VALUE"),
+        ("page_size", {}, "expected KEY=VALUE"),
         ("router.port=4", {}, "ROLE must be one of"),
         ("decode.page_sise=4", {}, "did you mean page_size"),
         ("gateway.local_prefill=never", {"prefill": 0}, "could serve nothing"),
