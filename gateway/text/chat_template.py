@@ -1,6 +1,7 @@
 """Renders a chat with the model's Jinja template, in a sandbox and without transformers."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ from pdmesh.errors import StartupError, invalid
 
 from ..limits import MAX_TEXT_CHARACTERS
 from ..request import Chat, Json
-from . import conversation
 from .parsers.model_format import ModelFormat
-from .sandbox import SandboxedTemplate, TemplateRefusedError
+from .replay import Replayer
+from .sandbox import SandboxedTemplate
 from .template_files import TemplateSources, read_sources
 from .template_options import TemplateOptions
 from .tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
 
 CUT_MARK = "PDMESH_CONTINUES_HERE"
 """A message that is continued ends with this and a space, which shows whether a template trims."""
@@ -45,6 +48,8 @@ class ChatTemplate:
         settings: ChatSettings = DEFAULT_SETTINGS,
         sources: TemplateSources | None = None,
     ) -> None:
+        """Only a background process gives `sources`, which the gateway has read."""
+        is_start_up = sources is None
         sources = sources or read_sources(folder, settings.chat_template)
         self._arguments = (folder, settings, sources)
         self.format = ModelFormat.choose(
@@ -64,6 +69,13 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             reason = f"can't read the chat template in {sources.origin}: {error}"
             raise StartupError(reason) from None
+        if is_start_up and self._default and (part := self._default.replayer.always_leaves_out):
+            log.warning(
+                "the chat template in %s won't show the model all of a chat: of a sample with "
+                "three turns it leaves out %s",
+                sources.origin,
+                part,
+            )
 
     def __reduce__(self) -> tuple[Callable[..., "ChatTemplate"], tuple[object, ...]]:
         """A job carries the templates' text, since their files may have changed since start-up."""
@@ -76,10 +88,7 @@ class ChatTemplate:
             raise invalid("messages", reason)
         if not chat.messages:
             raise invalid("messages", "is empty")
-        try:
-            return renderer.render(chat, max_characters)
-        except TemplateRefusedError as error:
-            raise invalid("messages", f"the chat template refused them: {error}") from None
+        return renderer.render(chat, max_characters)
 
 
 @functools.cache
@@ -91,7 +100,7 @@ def load_chat_template(
 
 class _Renderer:
     def __init__(self, template: SandboxedTemplate, model_format: ModelFormat) -> None:
-        self._template = template
+        self.replayer = Replayer(template, model_format)
         self._format = model_format
         self._options = TemplateOptions(template, model_format.reasoning)
 
@@ -127,9 +136,4 @@ class _Renderer:
         self, chat: Chat, messages: Sequence[Json], options: Json, max_characters: int
     ) -> str:
         tools = chat.tools.offered if chat.tools.callable else []
-        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if not (self._template.reads_tools and self._format.is_taught):
-            messages = conversation.as_plain_messages(messages, tools, self._format.calls)
-            tools = []
-        specs = conversation.for_template(tools)
-        return self._template.render(messages, specs, options, max_characters)
+        return self.replayer.render(messages, tools, options, max_characters)

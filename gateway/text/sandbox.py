@@ -78,7 +78,7 @@ class SandboxedTemplate:
     def render(
         self,
         messages: Sequence[Json],
-        tools: Sequence[Json],
+        tools: Sequence[Json] | None,
         options: Mapping[str, object],
         max_characters: int = MAX_TEXT_CHARACTERS,
     ) -> str:
@@ -86,7 +86,7 @@ class SandboxedTemplate:
             "documents": None,
             **options,
             "messages": messages,
-            "tools": tools or None,
+            "tools": tools,
             **self._special_tokens,
         }
         _num_steps.set(0)
@@ -98,7 +98,7 @@ class SandboxedTemplate:
             raise TemplateRefusedError(str(error)[:MAX_ERROR_CHARACTERS]) from None
 
     def try_render(
-        self, messages: Sequence[Json], tools: Sequence[Json], options: Mapping[str, object]
+        self, messages: Sequence[Json], tools: Sequence[Json] | None, options: Mapping[str, object]
     ) -> str | None:
         try:
             return self.render(messages, tools, options)

@@ -44,7 +44,8 @@ class TemplateOptions:
         """A switch may go by another name in this template, or ask for what the model does."""
         if name not in SWITCHES or not isinstance(value, bool):
             return False
-        return bool(self._switches) or NO_EFFORT in self._efforts or value == self._opens_thought
+        can_switch = bool(self._switches) or self._efforts.get(NO_EFFORT) in NO_EFFORT_SPELLINGS
+        return can_switch or value == self._opens_thought
 
     def _thinking_options(self, chat: Chat) -> Json:
         given = chat.template_options
@@ -57,7 +58,7 @@ class TemplateOptions:
         effort = chat.reasoning_effort
         if is_on and effort in (None, NO_EFFORT):
             # Without a switch, the effort is all that can turn thinking on.
-            effort = None if self._switches else "medium"
+            effort = None if self._switches or self._opens_thought else "medium"
         elif not is_on and (effort is not None or not self._switches):
             effort = NO_EFFORT
         if effort in self._efforts:
@@ -82,4 +83,4 @@ class TemplateOptions:
         return nearest
 
     def _greeting(self, options: Mapping[str, object]) -> str | None:
-        return self._template.try_render(GREETING, [], {"add_generation_prompt": True, **options})
+        return self._template.try_render(GREETING, None, {"add_generation_prompt": True, **options})

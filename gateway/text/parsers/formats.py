@@ -91,6 +91,10 @@ class ReasoningFormat:
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.start, self.end, self.answer_start, self.answer_end]))
 
+    def write(self, thought: str, answer: str) -> str:
+        answer = f"{self.answer_start}{answer}{self.answer_end}" if answer else ""
+        return f"{self.start}{thought}{self.end}{answer}"
+
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")
 

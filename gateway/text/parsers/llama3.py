@@ -21,7 +21,8 @@ class Llama3(CallFormat):
 
     @staticmethod
     def is_taught_by(template: str) -> bool:
-        return "<|start_header_id|>" in template and "ipython" in template
+        is_llama = "<|start_header_id|>" in template and "ipython" in template
+        return is_llama and "<function=" not in template  # Functionary has a format of its own.
 
     def read_calls(self, cursor: Cursor, calls: CallSink) -> Reading[None]:
         yield from read_call_object(cursor, calls, [OPENER])

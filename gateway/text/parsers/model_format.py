@@ -28,6 +28,8 @@ CALL_FORMATS: dict[ToolCallParser, type[CallFormat]] = {
     "llama3_json": Llama3,
 }
 """The first format that a template teaches is chosen. Hermes' templates may be based on Llama's."""
+FOREIGN_TAGS = ("<invoke name=", "<tool_calls>")
+"""MiniMax and Apriel teach formats that have no parser here, with tags that look like Hermes'."""
 PROMPT_ENDING_TOKENS = 64
 """This many tokens hold a thought's marker and the space after it, even at one character each."""
 
@@ -50,7 +52,8 @@ class ModelFormat:
         reasoning_parser: ReasoningParser,
     ) -> Self:
         taught = (each for each in CALL_FORMATS.values() if each.is_taught_by(template))
-        calls = CALL_FORMATS.get(tool_call_parser) or next(taught, None)
+        is_foreign = any(tag in template for tag in FOREIGN_TAGS)
+        calls = CALL_FORMATS.get(tool_call_parser) or (None if is_foreign else next(taught, None))
         reasoning = _reasoning_format(template, tokenizer, reasoning_parser)
         # A client could not find a thought in the text if its markers are left out of that.
         end_id = tokenizer.marker_ids.get(reasoning.end) if reasoning else None

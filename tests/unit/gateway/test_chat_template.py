@@ -71,7 +71,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(model):
 
 def test_a_template_that_knows_tools_is_given_them_as_objects(folder):
     (folder / "chat_template.jinja").write_text(
-        "{{ tools[0].function.name }}<tool_call>"
-        "{{ messages[0].tool_calls[0].function.arguments.n }}{{ messages[1].role }}"
+        "{{ tools[0].function.name }}<tool_call>{% set call = messages[0].tool_calls[0].function %}"
+        "{{ call.name }}{{ call.arguments.values() | join }}{{ messages[1].content }}"
     )
-    assert ChatTemplate(folder).render(chat_with_a_tool_call()) == "f<tool_call>1tool"
+    assert ChatTemplate(folder).render(chat_with_a_tool_call()) == "f<tool_call>f1done"
