@@ -11,6 +11,7 @@ from .conversation import THOUGHT, Conversation
 
 TAG = re.compile(r"pdmesh\d+x")
 PARAMETER = "pdmesh_parameter"
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "Text"}}}
 
 
 class Outline:
@@ -53,4 +54,8 @@ class Outline:
         return call | {"function": {"name": self._tag(part), "arguments": arguments}}
 
     def _tool(self, tool: Json) -> Json:
-        return tool | {"function": tool["function"] | {"name": self._tag("the tools")}}
+        """One small tool stands for all of them."""
+        function = tool["function"] | {"name": self._tag("the tools")}
+        if "parameters" in function:
+            function["parameters"] = SCHEMA
+        return tool | {"function": function}

@@ -15,7 +15,7 @@ from ..request import Json, Tool
 from . import conversation as rewrites
 from .conversation import Conversation, Rewrite, template_tool
 from .messages import template_call, template_message
-from .outline import Outline
+from .outline import SCHEMA, Outline
 from .parsers.model_format import ModelFormat
 from .sandbox import SandboxedTemplate, TemplateRefusedError
 
@@ -178,8 +178,7 @@ def _sample(words: Sequence[str], model_format: ModelFormat) -> Conversation:
         ),
         "tool": template_message("tool", "Text", tool_call_id="call_1"),
     }
-    schema = {"type": "object", "properties": {"a": {"type": "string", "description": "Text"}}}
-    tools = {"tools": Tool("f", "Text", schema), "bare_tools": Tool("f")}
+    tools = {"tools": Tool("f", "Text", SCHEMA), "bare_tools": Tool("f")}
     offered = [template_tool(tools[word]) for word in words if word in tools]
     messages = [
         answers.get(word) or template_message(word, "Text") for word in words if word not in tools
