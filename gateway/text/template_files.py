@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pdmesh.checkpoint import vocabulary
 from pdmesh.checkpoint.files import read_json
@@ -51,11 +52,11 @@ def _separate_files(folder: Path) -> dict[str, str]:
     return {name: _read_text(path) for name, path in paths.items() if path.exists()}
 
 
-def _named_in(config: dict[str, object], path: Path) -> dict[str, str]:
+def _named_in(config: dict[str, Any], path: Path) -> dict[str, str]:
     value = config.get("chat_template") or {}
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         value = {item.get("name"): item.get("template") for item in value}
-    named = value if isinstance(value, dict) else {"default": value}
+    named: dict[str, Any] = value if isinstance(value, dict) else {"default": value}
     if not all(isinstance(source, str) for source in named.values()):
         raise StartupError(f"chat_template in {path} is no text, and no list of named templates")
     return named

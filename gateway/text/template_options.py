@@ -35,7 +35,9 @@ class TemplateOptions:
         options = self._thinking_options(chat) | options
         adds_prompt = chat.adds_generation_prompt
         if adds_prompt is None:
-            adds_prompt = options.get("add_generation_prompt", not chat.continues_final_message)
+            adds_prompt = bool(
+                options.get("add_generation_prompt", not chat.continues_final_message)
+            )
         if adds_prompt and chat.continues_final_message:
             raise invalid("continue_final_message", "it can't be used with add_generation_prompt")
         return options | {"add_generation_prompt": adds_prompt}
