@@ -76,7 +76,7 @@ test-formats: $(INSTALLED)
 	$(BIN)/python -m tests.support.published
 	scripts/offline.sh $(BIN)/pytest tests/formats $(ARGS)
 
-# Drives a mesh with grpcurl, Jaeger, Prometheus, Chromium, Node's openai and the TypeScript client.
+# Drives a mesh with SDKs, agent frameworks, grpcurl, Jaeger, Prometheus and Chromium.
 test-clients: $(INSTALLED)
 	@scripts/install-clients.sh
 	scripts/offline.sh $(BIN)/pytest tests/clients $(ARGS)

@@ -49,14 +49,16 @@ SCRIPTS = {
 def save_scripted_model(folder, scripts=SCRIPTS, special_tokens=(), template=TEMPLATE):
     """A script's text is cut into tokens of a few characters, apart from any `special_tokens`.
 
-    A token has only one successor, so each of the special tokens may appear only once.
+    A script may also be a list of its tokens. A token has only one successor, so each of the
+    special tokens may appear only once.
     """
     openers = {name: f"<|say {name}|>" for name in scripts}
     specials = ["<|start|>", END, *openers.values(), *special_tokens]
     pieces = {}
     successors = {}
-    for name, text in scripts.items():
-        chain = [openers[name], *_cut(text, special_tokens, pieces), END]
+    for name, script in scripts.items():
+        to_tokens = _cut if isinstance(script, str) else _spell
+        chain = [openers[name], *to_tokens(script, special_tokens, pieces), END]
         for token, successor in pairwise(chain):
             assert successors.setdefault(token, successor) == successor, f"{token} appears twice"
     tokenizer = _save_tokenizer(folder, pieces, specials, template, list(scripts))
@@ -64,16 +66,26 @@ def save_scripted_model(folder, scripts=SCRIPTS, special_tokens=(), template=TEM
     return folder
 
 
+def _spelling(text):
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return "".join(each for each, _ in byte_level.pre_tokenize_str(text))
+
+
+def _spell(tokens, special_tokens, pieces):
+    for token in tokens:
+        if token not in special_tokens:
+            pieces[_spelling(token)] = None
+        yield token if token in special_tokens else _spelling(token)
+
+
 def _cut(text, special_tokens, pieces):
     """Yields the tokens' spellings. A piece grows until no other token has its text."""
-    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     for part in re.split(f"({'|'.join(map(re.escape, special_tokens)) or '(?!)'})", text):
         if part in special_tokens:
             yield part
             continue
-        spelling = "".join(each for each, _ in byte_level.pre_tokenize_str(part))
         own = [""]
-        for character in spelling:
+        for character in _spelling(part):
             if len(own[-1]) >= PIECE_CHARACTERS and _is_new(own, pieces):
                 own.append("")
             own[-1] += character
