@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from pdmesh.client.openai_shapes import Unsupported
 from pdmesh.errors import invalid
 
 from ..openai.dialects import ANY, HARMLESS, HarmlessValues
@@ -96,7 +95,7 @@ class ReasoningOptions(StrictModel):
 class EventOptions(StreamOptions):
     """Every stream has its usage in its last event, and a summary streams as it is written."""
 
-    continuous_usage_stats: Unsupported = None
+    continuous_usage_stats: Literal[False] | None = None
     reasoning_summary_delivery: str | None = None
 
 

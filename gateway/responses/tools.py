@@ -12,6 +12,9 @@ from ..http.bodies import validate
 from ..limits import MAX_QUOTED_CHARACTERS, MAX_TOOLS
 from ..request import Json, Tool, Tools
 
+MAX_NAMESPACE_DESCRIPTION_CHARACTERS = 1 << 14
+"""The description is copied for each function in the namespace."""
+
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
@@ -37,8 +40,7 @@ class Function(BaseModel, strict=True, extra="forbid"):
 class Namespace(BaseModel, strict=True, extra="forbid"):
     type: Literal["namespace"]
     name: str
-    description: Annotated[str, Field(max_length=1 << 14)] = ""
-    """It is repeated for each of the functions, and so is bounded."""
+    description: Annotated[str, Field(max_length=MAX_NAMESPACE_DESCRIPTION_CHARACTERS)] = ""
     tools: Objects
 
 

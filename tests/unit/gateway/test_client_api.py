@@ -21,6 +21,7 @@ from pdmesh.sampling.params import SamplingParams
 from pdmesh.v1.inference_pb2 import GenerateResponse
 
 KEY = {"x-key": "k"}
+TOO_MANY_BYTES = 1 << 40
 
 
 class PlainWriter(ReplyWriter):
@@ -28,11 +29,15 @@ class PlainWriter(ReplyWriter):
 
     def __init__(self, data, catalog):
         self.request = Request("plain-1", None, ["a"], SamplingParams(), cache_salt=data.decode())
+        if data.startswith(b"hoard"):
+            self.num_kept_bytes = TOO_MANY_BYTES
 
     def whole(self, outputs):
         raise NotImplementedError
 
     def events(self, output):
+        if output.text == "hoard":
+            self.num_kept_bytes = TOO_MANY_BYTES
         return f"<{output.text}>".encode()
 
     def closing_events(self):
@@ -84,6 +89,14 @@ async def test_a_second_api_streams_in_its_own_events(client, prompt, events):
     response = await client.post("/plain", content=prompt, headers=KEY)
     assert (response.status_code, response.text) == (200, events)
     assert response.headers["x-request-id"] == "plain-1"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply"), [("hoard a", '{"trouble":429}'), ("a hoard b", "<a><hoard>trouble 429")]
+)
+async def test_what_a_writer_keeps_counts_against_the_gateways_memory(client, prompt, reply):
+    assert (await client.post("/plain", content=prompt, headers=KEY)).text == reply
+    assert (await client.post("/plain", content="a", headers=KEY)).text == "<a>end"
 
 
 @pytest.mark.parametrize(
