@@ -67,9 +67,23 @@ class ToolUse(Block):
     input: Json
 
 
+class ToolReference(Block):
+    """A client's own search has found this tool, which is offered from now on even if deferred."""
+
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is now available."
+
+
+_RESULT_BLOCK = _one_of(text=Text, tool_reference=ToolReference)
+ResultContent = Annotated[Items[Annotated[Text | ToolReference, _RESULT_BLOCK]], TEXT_OR_BLOCKS]
+
+
 class ToolResult(Block):
     tool_use_id: str
-    content: Texts = Field(default_factory=list)
+    content: ResultContent = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 

@@ -14,6 +14,7 @@ from .content import (
     Text,
     Texts,
     Thinking,
+    ToolReference,
     ToolResult,
     ToolUse,
     UserContent,
@@ -85,6 +86,13 @@ def latest_effort(messages: Sequence[AnyMessage]) -> Effort | None:
     """Returns the effort that the conversation's system messages have last asked for."""
     configs = (each.output_config for each in reversed(messages) if isinstance(each, SystemMessage))
     return next((config.effort for config in configs if config and config.effort), None)
+
+
+def referenced_tools(messages: Sequence[AnyMessage]) -> set[str]:
+    """Returns the names of the tools that the conversation's results have loaded."""
+    blocks = (block for message in messages for block in message.content)
+    parts = (part for block in blocks if isinstance(block, ToolResult) for part in block.content)
+    return {part.tool_name for part in parts if isinstance(part, ToolReference)}
 
 
 def _without_billing_header(block: Text) -> Text:

@@ -12,7 +12,7 @@ from ..limits import Data, load_object
 from ..request import Chat, Json, JsonSchema, Request
 from ..sampling_defaults import SamplingDefaults
 from .content import Texts
-from .messages import EffortConfig, Message, for_template, latest_effort
+from .messages import EffortConfig, Message, for_template, latest_effort, referenced_tools
 from .schema import BodyPart, Items
 from .tools import ToolChoice, ToolSpec
 
@@ -120,7 +120,7 @@ class MessagesBody(BodyPart):
             raise invalid("messages", "a tool_use must be followed by a user's tool_result")
         return Chat(
             messages,
-            self.tool_choice.among(self.tools),
+            self.tool_choice.among(self.tools, referenced_tools(self.messages)),
             self.chat_template_kwargs,
             continues_final_message=messages[-1]["role"] == "assistant",
             reasoning_effort=self._reasoning_effort(),

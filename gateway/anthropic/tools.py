@@ -41,13 +41,6 @@ class ToolSpec(BodyPart):
             raise ValueError("must include direct, since code execution is not supported")
         return callers
 
-    @field_validator("defer_loading")
-    @classmethod
-    def _refuse_tool_search(cls, is_deferred: bool) -> bool:
-        if is_deferred:
-            raise ValueError("must be false, since tool search is not supported")
-        return is_deferred
-
     def to_tool(self) -> Tool:
         """Chat templates have no place for examples, so they follow the description."""
         examples = f"Example inputs: {dump(self.input_examples)}" if self.input_examples else ""
@@ -60,8 +53,14 @@ class ToolChoice(BodyPart):
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
-    def among(self, specs: Sequence[ToolSpec]) -> Tools:
+    def among(self, specs: Sequence[ToolSpec], referenced: set[str]) -> Tools:
+        """A deferred tool is offered only once a result has referred to it, or if it is chosen."""
         if (self.type == "tool") != (self.name is not None):
             raise invalid("tool_choice", "a name goes with the type tool, and with no other")
-        offered = [spec.to_tool() for spec in specs]
+        if unknown := referenced - {spec.name for spec in specs}:
+            raise invalid("messages", f"the tool_reference {quoted(min(unknown))} is not in tools")
+        loaded = {*referenced, self.name}
+        offered = [
+            spec.to_tool() for spec in specs if not spec.defer_loading or spec.name in loaded
+        ]
         return Tools(offered, MODES[self.type], self.name, not self.disable_parallel_tool_use)

@@ -20,6 +20,7 @@ FORMAT = {"type": "json_schema", "schema": SCHEMA}
 CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 TOOL_USE = {"type": "tool_use", "id": "toolu_1", "name": "f", "input": {"city": "Paris"}}
 RESULT = {"type": "tool_result", "tool_use_id": "toolu_1"}
+REFERENCE = {"type": "tool_reference", "tool_name": "g"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 
 
@@ -138,6 +139,18 @@ def test_each_tool_choice_has_its_mode(request_of, choice, expected):
     assert (tools.mode, tools.named, tools.is_parallel) == expected
 
 
+def test_a_deferred_tool_is_offered_once_a_result_refers_to_it_or_it_is_chosen(request_of):
+    tools = [TOOL, *(TOOL | {"name": name, "defer_loading": True} for name in "gh")]
+
+    def offered(**fields):
+        return [tool.name for tool in request_of(tools=tools, **fields).tools.offered]
+
+    found = [USER, said("assistant", TOOL_USE), said("user", RESULT | {"content": [REFERENCE]})]
+    assert offered() == ["f"]
+    assert offered(messages=found) == ["f", "g"]
+    assert offered(tool_choice={"type": "tool", "name": "h"}) == ["f", "h"]
+
+
 def test_a_tool_keeps_its_schema_strictness_and_examples(request_of):
     spec = TOOL | {"description": "Looks.", "strict": True, "input_examples": [{"city": "Köln"}]}
     (tool,) = request_of(tools=[spec]).tools.offered
@@ -242,7 +255,7 @@ def in_turn(role, block):
         ({"messages": [USER, said("assistant", TOOL_USE)]}, "messages", "tool_result"),
         ({"system": [IMAGE]}, "system[0]", "'image'"),
         ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0].type", "web_search"),
-        ({"tools": [TOOL | {"defer_loading": True}]}, "tools[0].defer_loading", "tool search"),
+        (in_turn("user", RESULT | {"content": [REFERENCE]}), "messages", "'g' is not in tools"),
         ({"tools": [TOOL | {"allowed_callers": []}]}, "tools[0].allowed_callers", "direct"),
         ({"tools": [TOOL | {"stirct": True}]}, "tools[0].stirct", "not supported"),
         ({"tools": [TOOL] * (limits.MAX_TOOLS + 1)}, "tools", "at most"),
