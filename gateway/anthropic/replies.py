@@ -99,7 +99,7 @@ class MessageWriter(ReplyWriter):
 
     def _message(self, output: GenerateResponse) -> Json:
         """Returns the message without its content and its ending."""
-        message = {
+        message: Json = {
             "id": self.request.id,
             "type": "message",
             "role": "assistant",
