@@ -58,17 +58,8 @@ class ChatTemplate:
             settings.tool_call_parser,
             settings.reasoning_parser,
         )
-        special_tokens = vocabulary.special_tokens(folder)
-        try:
-            self._default, self._tool_use = (
-                _Renderer(SandboxedTemplate(source, special_tokens), self.format)
-                if source
-                else None
-                for source in (sources.default, sources.tool_use)
-            )
-        except jinja2.TemplateError as error:
-            reason = f"can't read the chat template in {sources.origin}: {error}"
-            raise StartupError(reason) from None
+        self._default = self._renderer(sources.default, folder, sources.origin)
+        self._tool_use = self._renderer(sources.tool_use, folder, sources.origin)
         if is_start_up and self._default and (part := self._default.replayer.always_leaves_out):
             log.warning(
                 "the chat template in %s won't show the model all of a chat: of a sample with "
@@ -76,6 +67,15 @@ class ChatTemplate:
                 sources.origin,
                 part,
             )
+
+    def _renderer(self, source: str, folder: Path, origin: str) -> "_Renderer | None":
+        if not source:
+            return None
+        try:
+            template = SandboxedTemplate(source, vocabulary.special_tokens(folder))
+        except jinja2.TemplateError as error:
+            raise StartupError(f"can't read the chat template in {origin}: {error}") from None
+        return _Renderer(template, self.format)
 
     def __reduce__(self) -> tuple[Callable[..., "ChatTemplate"], tuple[object, ...]]:
         """A job carries the templates' text, since their files may have changed since start-up."""

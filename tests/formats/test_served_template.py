@@ -28,7 +28,7 @@ def prompt_of(mesh, **fields):
 @pytest.mark.parametrize("padding", [0, 100_000], ids=["in the gateway", "in the background"])
 def test_an_awkward_conversation_reaches_the_prompt_whole(llama, padding):
     messages = messages_of(AWKWARD)
-    messages[-1]["content"] += "." * padding
+    messages[-1]["content"] += " " * padding  # The template trims it.
     prompt = prompt_of(llama, messages=messages, tools=TOOLS)
     assert prompt.count("<|start_header_id|>ipython") == 3
     assert not words_missing(prompt, messages, TOOLS)
