@@ -33,18 +33,20 @@ def write_grammar(request: Request, output_format: OutputFormat, tokenizer: Toke
 
 
 def _body(request: Request, calls: CallFormat | None, writer: LarkWriter) -> str:
-    if calls is None:
-        assert request.constraint is not None
-        return constraint_rule(request.constraint, writer)
     tools = request.tools
+    answer = ""
+    if request.constraint is not None and not tools.is_forced:
+        answer = constraint_rule(request.constraint, writer)
+    if calls is None:
+        return answer
     is_single = tools.is_forced or not tools.is_parallel
     rest = writer.rule(calls.calls_rule(_call(calls, tools, writer), is_single, writer))
     openers = " | ".join(map(writer.literal, calls.openers))
     block = f"({openers})? {rest}" if calls.bare_start else f"({openers}) {rest}"
     if tools.is_forced:
         return block
-    if request.constraint is not None:
-        return f"{constraint_rule(request.constraint, writer)} | ({block} {GAP}?)+"
+    if answer:
+        return f"{answer} | ({block} {GAP}?)+"
     # Text can't begin as a call without an opener does.
     text = rf"/\s*([^\s\{calls.bare_start}](.|\n)*)?/" if calls.bare_start else ANY_TEXT
     openings = " | ".join(writer.text_until(opener, text) for opener in calls.openers)
@@ -53,7 +55,10 @@ def _body(request: Request, calls: CallFormat | None, writer: LarkWriter) -> str
 
 
 def _call(calls: CallFormat, tools: Tools, writer: LarkWriter) -> str:
-    rules = [calls.call_rule(tool, tools.is_enforced(tool), writer) for tool in tools.callable]
+    rules = []
+    for tool in tools.callable:
+        with writer.blaming("tools", f" in the parameters of {tool.name}"):
+            rules.append(calls.call_rule(tool, tools.is_enforced(tool), writer))
     return writer.rule(" | ".join(rules))
 
 

@@ -1,6 +1,7 @@
 """Checks that a request's grammar compiles within the limits, before any worker sees it."""
 
 import hashlib
+import re
 from collections import OrderedDict
 from pathlib import Path
 
@@ -8,8 +9,32 @@ from pdmesh.errors import GRAMMAR_FIELD, Code, RequestError, invalid
 from pdmesh.sampling.grammars import GATEWAY_POLICY, Grammars
 
 from ..request import Request
+from .constraints import GRAMMAR_RULE, subject_of
 
 MAX_REMEMBERED_GRAMMARS = 4096
+POSITIONS = re.compile(r"(?:(?:at )?(\d+)\(\d+\): )+")
+REWORDINGS = {
+    r"failed to compile JSON schema: ": "",
+    r"oneOf constraints are not supported.*": "one value may fit two options of a oneOf",
+    r"Unimplemented keys: (.*)": r"these keywords are not supported: \1",
+    r"Unsatisfiable schema: ": "no value fits it: ",
+    r"circular references with sibling keys.*": (
+        "a $ref that leads back to itself has other keywords beside it"
+    ),
+    r"patternProperty regexes (.*) are not disjoint": (
+        r"one key may match both \1 in patternProperties"
+    ),
+    r"min/maxProperties only supported.*": (
+        "minProperties or maxProperties is beside properties that are optional"
+    ),
+    r"^invalid regex (.*?)(?: \(in regex\): regex parse error:|(?<=.{250}) )": (
+        r"the pattern \1 is invalid:"
+    ),
+    r"regex parse error:": "a pattern is invalid:",
+    r"lexer error": "it has a character or an escape that the syntax doesn't allow",
+    r"NoExtension(?:Bias)?": "no text can follow, and it can't end here either",
+}
+"""llguidance's errors speak of its own options and workings."""
 
 
 def as_client_error(error: RequestError, request: Request) -> RequestError:
@@ -18,8 +43,20 @@ def as_client_error(error: RequestError, request: Request) -> RequestError:
         return error
     if error.code is not Code.INVALID:  # It is `non_finite_logits`.
         return RequestError(Code.INTERNAL, str(error))
-    reason = str(error).removeprefix(f"{GRAMMAR_FIELD}: ")
-    return invalid(request.constraint_field, f"the schema can't be enforced: {reason}")
+    grammar = request.sampling.grammar
+    reason = _reworded(str(error).removeprefix(f"{GRAMMAR_FIELD}: "), grammar)
+    return invalid(request.constraint_field, f"{subject_of(grammar)} can't be enforced: {reason}")
+
+
+def _reworded(reason: str, grammar: str) -> str:
+    """A position means something to the client only if it is in a grammar that the client wrote."""
+    position = POSITIONS.match(reason)
+    reason = reason[position.end() :] if position else reason
+    for pattern, words in REWORDINGS.items():
+        reason = re.sub(pattern, words, reason)
+    if position and grammar.startswith(f"{GRAMMAR_RULE}:"):
+        return f"line {position[1]}: {reason}"
+    return reason
 
 
 class GrammarChecker:

@@ -144,9 +144,16 @@ class _Helper:
         self._num_computed += 1
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            reason = matcher.get_error().partition("\n")[0].removesuffix(" <non-verbose/>")
-            raise _RefusedError(reason[:MAX_ERROR_CHARACTERS])
+            raise _RefusedError(_summary(matcher.get_error()))
         return mask
+
+
+def _summary(error: str) -> str:
+    """llguidance quotes the grammar after its first line. A regex's fault comes after a quote."""
+    first, *rest = error.split("\n")
+    faults = [line.removeprefix("error:") for line in rest if line.startswith("error: ")]
+    first = first.removesuffix(" <non-verbose/>")
+    return first[:MAX_ERROR_CHARACTERS] + "".join(faults[:1])[:MAX_ERROR_CHARACTERS]
 
 
 def _allows(mask: bytes, token: int) -> bool:

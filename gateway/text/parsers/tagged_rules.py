@@ -7,20 +7,17 @@ A parameter that needs more than a list is written as JSON, with any string in q
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import orjson
-
 from pdmesh.errors import invalid
 
 from ...limits import MAX_QUOTED_CHARACTERS
 from ...request import Json, Tool
 from ..lark import LarkWriter
+from ..schema_document import FORMS
+from ..schema_values import is_annotation
 from .value_types import ParameterTypes, ToolSchema, ValueType
 
-DEFINITIONS = ("$defs", "definitions")
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-BARE_KEYWORDS = ANNOTATIONS | {"type", "enum", "const"}
-OBJECT_KEYWORDS = ANNOTATIONS | {*DEFINITIONS, "type", "properties", "required"}
-OBJECT_KEYWORDS |= {"additionalProperties"}
+BARE_KEYWORDS = {"type", "enum", "const"}
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 MAX_BARE_OPTIONS = 4
 QUOTED_TYPES = ValueType.ANY & ~ValueType.STRING
 """The parser takes such a parameter for JSON, whatever that turns out to hold."""
@@ -44,9 +41,13 @@ def parameters_rule(
     if not is_enforced:
         return f"({free})*"
     schema = ToolSchema(tool.parameters or {"additionalProperties": False})
-    if tool.is_strict and (unknown := schema.top.keys() - OBJECT_KEYWORDS):
+    unknown = _keywords(schema.top) - OBJECT_KEYWORDS
+    unlisted = schema.top.get("additionalProperties", True)
+    if not schema.properties and isinstance(unlisted, dict) and _keywords(unlisted):
+        unknown.add("additionalProperties")
+    if tool.is_strict and unknown:
         reason = (
-            f"{min(unknown)[:MAX_QUOTED_CHARACTERS]} can't be enforced on the parameters of "
+            f"{min(unknown)} can't be enforced on the parameters of "
             f"{tool.name} in this model's format for calls; remove it, or turn strict off"
         )
         raise invalid("tools", reason)
@@ -54,7 +55,7 @@ def parameters_rule(
         tags(parameter) if parameter.is_required else f"({tags(parameter)})?"
         for parameter in _parameters(schema, tool.is_strict, writer)
     ]
-    if not rules and schema.top.get("additionalProperties", True) is True:
+    if not rules and (unlisted is not False or "patternProperties" in unknown):
         return f"({free})*"
     return " ".join(rules)
 
@@ -67,15 +68,25 @@ def enforced_types(schema: ToolSchema) -> ParameterTypes:
     }
 
 
+def _keywords(schema: Json) -> set[str]:
+    """Returns the keywords that can rule a value out."""
+    keywords = {keyword for keyword in schema if keyword in FORMS}
+    return keywords - {"format"} if is_annotation(schema.get("format")) else keywords
+
+
 def _parameters(schema: ToolSchema, is_strict: bool, writer: LarkWriter) -> Iterator[Parameter]:
     listed = schema.top.get("required")
     required = dict.fromkeys(map(str, listed) if isinstance(listed, list) else [])
+    json_rules = writer.json_rules(schema.root, is_strict)
     for key in schema.properties | required:
         each = schema.properties.get(key, {})
+        if not isinstance(each, dict | bool):
+            raise writer.error(f"the parameter {key[:MAX_QUOTED_CHARACTERS]} must have a schema")
+        if each is False and key not in required:
+            continue
         options = _bare_options(schema, each)
         if options is None:
-            rule = writer.json(_standalone(schema, each), is_strict)
-            yield Parameter(key, key in required, rule)
+            yield Parameter(key, key in required, writer.rule(json_rules.rule(each)))
         else:
             is_nullable = ValueType.NULL in schema.types_of(each)
             yield Parameter(key, key in required, None, _choices(options), is_nullable)
@@ -88,11 +99,11 @@ def _bare_options(schema: ToolSchema, parameter: object) -> list[Json] | None:
     top = schema.resolved(parameter)
     options = [top]
     listed = top.get("anyOf")
-    if top.keys() - ANNOTATIONS == {"anyOf"} and isinstance(listed, list):
+    if _keywords(top) == {"anyOf"} and isinstance(listed, list):
         if len(listed) > MAX_BARE_OPTIONS:
             return None
         options = list(map(schema.resolved, listed))
-    return options if all(option.keys() <= BARE_KEYWORDS for option in options) else None
+    return options if all(_keywords(option) <= BARE_KEYWORDS for option in options) else None
 
 
 def _choices(options: list[Json]) -> tuple[str, ...] | None:
@@ -105,11 +116,3 @@ def _choices(options: list[Json]) -> tuple[str, ...] | None:
         elif option.get("type") != "null":
             return None
     return tuple(choice for choice in choices if isinstance(choice, str))
-
-
-def _standalone(schema: ToolSchema, parameter: object) -> Json:
-    """Returns a parameter's schema with the definitions that it may refer to."""
-    own = parameter if isinstance(parameter, dict) else {"allOf": [parameter]}
-    if b'"$ref"' not in orjson.dumps(own):
-        return own
-    return {key: schema.root[key] for key in DEFINITIONS if key in schema.root} | own

@@ -1,10 +1,12 @@
 """A request's grammar allows the answers that fit its schema and tools, in the model's format."""
 
 import functools
+import re
 from contextlib import ExitStack, closing
 
 import pytest
-from pdmesh.gateway.request import JsonSchema, Tool, Tools
+from pdmesh.gateway.request import Choices, Grammar, JsonSchema, Regex, Tool, Tools
+from pdmesh.gateway.text.grammar_checker import as_client_error
 from pdmesh.gateway.text.parsers.model_format import CALL_FORMATS
 
 from pdmesh.errors import RequestError
@@ -61,6 +63,19 @@ class Model:
         await self._grammars.prepare(grammar)
         found = [text for text in allowed + forbidden if await self._allows(grammar, text)]
         assert found == allowed
+
+    async def first_answer(self, request):
+        """Takes the lowest token that the grammar allows, until it allows the end."""
+        grammar = self.preprocessor.prepare(request).request.sampling.grammar
+        token_ids = []
+        with self._grammars.constrain(grammar) as constraint:
+            for _ in range(50):
+                (mask,) = await constraint.masks(token_ids, draft_tokens=[])
+                allowed = unpack_mask(mask, VOCAB_SIZE)
+                if allowed[tiny.EOS]:
+                    break
+                token_ids.append(int(allowed.argmax()))
+        return token_ids
 
     async def _allows(self, grammar, text):
         token_ids = self.preprocessor.tokenizer.encode(text)
@@ -123,6 +138,81 @@ async def test_with_a_schema_and_tools_the_answer_is_either(model):
 async def test_a_schema_applies_after_the_thought(model_with, ending, allowed, forbidden):
     model = model_with(ending, reasoning_parser="qwen3")
     await model.check(chat_request(constraint=INTEGER), allowed, forbidden)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        Choices(["a b", "{x}"]),
+        Regex(r"a b|\{x\}"),
+        Grammar('root ::= "a b" | "{" rule_0 "}"\nrule_0 ::= "x"'),
+        Grammar('start: "a" "b" | rule_0\nrule_0: "{x}"\n%ignore " "'),
+    ],
+    ids=["choices", "regex", "gbnf", "lark"],
+)
+async def test_any_constraint_follows_the_thought_and_leaves_calls_open(model_with, constraint):
+    model = model_with(tool_call_parser="hermes", reasoning_parser="qwen3")
+    call = model.call({"n": 1})
+    allowed = ["a b", "{x}", "<think>hm</think>\n\na b", call, f"<think>hm</think>{call}"]
+    forbidden = ["a", "text", f"a b{call}", f" {call}", model.call({})]
+    await model.check(chat_request(Tools([STRICT]), constraint=constraint), allowed, forbidden)
+
+
+@pytest.mark.parametrize("text", ["<|end|>", "a<think>b</think>"])
+async def test_a_constraint_that_spells_a_special_token_is_written_as_text(model_with, text):
+    model = model_with("<think></think>")
+    for constraint, expected in (
+        (Choices([text]), text),
+        (Regex(re.escape(text)), text),
+        (JsonSchema({"const": text}), f'"{text}"'),
+    ):
+        request = chat_request(constraint=constraint)
+        token_ids = await model.first_answer(request)
+        assert parts_of(outputs_of(model.preprocessor, request, token_ids)).text == expected
+
+
+@pytest.mark.parametrize(
+    ("constraint", "reason"),
+    [
+        (
+            Regex("a(b"),
+            'the regex can\'t be enforced: the pattern "a(b" is invalid: unclosed group',
+        ),
+        (Grammar("start: a\na: b"), 'the grammar can\'t be enforced: line 2: unknown name: "b"'),
+        (Grammar('# Note.\n\nroot ::= ("a"'), "the grammar can't be enforced: line 3: Expected"),
+        (Grammar('root ::= root "a"'), "the grammar can't be enforced: no text can follow"),
+        (JsonSchema({"enum": []}), "the schema can't be enforced: no value fits it"),
+        (JsonSchema({"pattern": "("}), "the schema can't be enforced: a pattern is invalid: uncl"),
+        (
+            JsonSchema({"patternProperties": {"^a+$": {}, "^[ab]$": {}}}),
+            "the schema can't be enforced: one key may match both /^a+$/ and /^[ab]$/",
+        ),
+        (
+            Grammar('start: %json {"oneOf": [{"minimum": 1}, {"maximum": 2}]}'),
+            "the grammar can't be enforced: line 1: one value may fit two options of a oneOf",
+        ),
+    ],
+)
+async def test_what_llguidance_refuses_is_told_in_the_clients_terms(model_with, constraint, reason):
+    model = model_with("<think></think>")
+    request = chat_request(constraint=constraint, constraint_field="own")
+    with pytest.raises(RequestError) as raised:
+        await model.check(request, [], [])
+    error = as_client_error(raised.value, model.preprocessor.prepare(request).request)
+    assert (error.field, str(error)[: len(reason) + 5]) == ("own", f"own: {reason}")
+
+
+async def test_a_tools_schema_is_loosened_when_forced_and_refused_when_strict(model):
+    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    parameters = {"properties": {"at": {"type": "string", "format": "path"}, "tags": tags}}
+    arguments = {"at": "a/b", "tags": ["x"]}
+    forced = chat_request(Tools([Tool("f", None, parameters)], "required"))
+    await model.check(forced, [model.call(arguments)], [model.call({"tags": [1]})])
+    assert model.read(forced, model.call(arguments)).calls == (("f", arguments),)
+    strict = chat_request(Tools([Tool("f", None, parameters, is_strict=True)]), constraint=PERSON)
+    reason = "^tools: uniqueItems at #/properties/tags in the parameters of f can't be enforced"
+    with pytest.raises(RequestError, match=reason):
+        model.preprocessor.prepare(strict)
 
 
 async def test_a_bare_string_that_needs_a_pattern_is_written_in_quotes(model_with):
