@@ -6,7 +6,7 @@ import hashlib
 import json
 
 from pdmesh.bench.datasets import TASKS, Question
-from pdmesh.bench.load import served_context
+from pdmesh.bench.load import ModelCard
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.recipes.sections import Evaluation
 
@@ -18,11 +18,10 @@ class Evaluator:
         self.settings = settings
         self._task = TASKS[settings.task](settings)
 
-    async def run(self, gateway: GatewayClient, model: str) -> Json:
+    async def run(self, gateway: GatewayClient, model: ModelCard) -> Json:
         """Returns the accuracy and every item, in the form that result.json has."""
         settings = self.settings
         concurrency = asyncio.Semaphore(settings.concurrency)
-        context_length = await served_context(gateway)
 
         async def score(index: int, question: Question, seed: int) -> Json:
             digest = hashlib.sha256(json.dumps(self._prompt(question)).encode()).hexdigest()
@@ -34,7 +33,9 @@ class Evaluator:
             }
             try:
                 async with concurrency:
-                    choice = await self._ask(gateway, model, context_length, question, seed)
+                    choice = await self._ask(
+                        gateway, model.name, model.context_length, question, seed
+                    )
             except GatewayError as error:
                 return item | {"error": str(error), "is_right": False}
             text = (choice["message"]["content"] or "") if self._task.is_chat else choice["text"]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pdmesh.bench import report
 from pdmesh.bench.evaluate import Evaluator
-from pdmesh.bench.load import served_context
+from pdmesh.bench.load import ModelCard
 from pdmesh.bench.sweep import Sweep
 from pdmesh.client.gateway import GatewayClient, Json
 from pdmesh.errors import ExitError, StartupError
@@ -53,6 +53,8 @@ class Jobs:
     """
 
     def __init__(self, benchmark: Benchmark | None, evaluation: Evaluation | None) -> None:
+        job = benchmark or evaluation
+        self.model_name = job.model if job else None
         self._sweep = Sweep(benchmark) if benchmark else None
         self._evaluator = Evaluator(evaluation) if evaluation else None
 
@@ -61,20 +63,19 @@ class Jobs:
         if self._sweep:
             self._sweep.replay(context_length)
 
-    async def run(self, gateway: GatewayClient, result: Json) -> None:
+    async def run(self, gateway: GatewayClient, model: ModelCard, result: Json) -> None:
         """Adds to `result` as it goes. Raises at the end if any request failed."""
-        model = await gateway.model_name()
-        result["model"] = model
+        result["model"] = model.name
         measurements: list[Json] = []
         if self._sweep:
-            replay = self._sweep.replay(await served_context(gateway))
+            replay = self._sweep.replay(model.context_length)
             points: list[Json] = []
             settings = json.loads(self._sweep.settings.model_dump_json())
             result["benchmark"] = {"settings": settings, "points": points}
             if replay:
                 result["benchmark"]["trace"] = replay.summary
                 show(report.describe_trace(result["benchmark"]))
-            async for point in self._sweep.points(gateway, model, replay):
+            async for point in self._sweep.points(gateway, model.name, replay):
                 points.append(point)
                 show(report.describe_point(point))
             measurements += points

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.bench.load import Figures, LoadGenerator
+from pdmesh.bench.load import Figures, LoadGenerator, find_model
 from pdmesh.cli.help import Group
-from pdmesh.cli.options import ApiKey, AsJson, Url
+from pdmesh.cli.options import ApiKey, AsJson, ServedName, Url
 from pdmesh.cli.parsing import Command
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient
 from pdmesh.config.settings import PrefillSettings, flag
@@ -56,6 +56,7 @@ def _chat_option(help: str, default: int) -> object:
 def serve(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    model: ServedName = None,
     workload: Annotated[
         Workload,
         typer.Option(
@@ -88,7 +89,8 @@ def serve(
 
     async def measure() -> Figures:
         async with GatewayClient(url, api_key) as gateway:
-            load = LoadGenerator(gateway, await gateway.model_name(), vocab_size, seed)
+            card = await find_model(gateway, model)
+            load = LoadGenerator(gateway, card.name, vocab_size, seed)
             await load.request(WARM_UP_INPUT_LEN, WARM_UP_OUTPUT_LEN)
             return await (load.chat(**given) if workload is Workload.CHAT else load.interference())
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pdmesh.cli.options import ApiKey, Url
+from pdmesh.bench.load import find_model
+from pdmesh.cli.options import ApiKey, ServedName, Url
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
 
 
@@ -33,6 +34,7 @@ def chat(
     ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    model: ServedName = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Begin with this system prompt.")
     ] = None,
@@ -45,13 +47,12 @@ def chat(
 ) -> None:
     """Talk to the model."""
     history = [{"role": "system", "content": system}] if system else []
+    options = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
 
     async def ask(text: str) -> None:
         question = {"role": "user", "content": text}
         async with GatewayClient(url, api_key) as gateway:
-            answer = await print_answer(
-                gateway, [*history, question], max_tokens=max_tokens, temperature=temperature
-            )
+            answer = await print_answer(gateway, [*history, question], **options)
         history.extend([question, {"role": "assistant", "content": answer}])
 
     if message is not None or not sys.stdin.isatty():
@@ -60,7 +61,8 @@ def chat(
 
     async def greet() -> None:
         async with GatewayClient(url, api_key) as gateway:
-            print(f"{await gateway.model_name()}. Ctrl-C stops an answer; Ctrl-D leaves.")
+            card = await find_model(gateway, model)
+            print(f"{card.name}. Ctrl-C stops an answer; Ctrl-D leaves.")
 
     asyncio.run(greet())
     with contextlib.suppress(ImportError):

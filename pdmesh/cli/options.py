@@ -34,6 +34,12 @@ AdminKey = Annotated[
         help="The gateway's admin key.",
     ),
 ]
+ServedName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Ask for this one of the served models.", show_default="the first"
+    ),
+]
 RecipeFile = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A recipe of pdmesh's, or one of srt-slurm's.")
 ]

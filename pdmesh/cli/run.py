@@ -13,9 +13,10 @@ from typing import Annotated
 
 import typer
 
+from pdmesh.bench.load import find_model
 from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
 from pdmesh.client.gateway import Json
-from pdmesh.config.settings import Settings
+from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import launchers
 from pdmesh.launch.plan import (
@@ -124,9 +125,11 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
     plan = launcher.plan
     benchmark = recipe.benchmark
     if benchmark and benchmark.vocab_size is None:
-        benchmark = benchmark.model_copy(update={"vocab_size": launcher.vocab_size})
+        vocab_size = launcher.vocab_sizes[recipe.measured_model]
+        benchmark = benchmark.model_copy(update={"vocab_size": vocab_size})
     jobs = results.Jobs(benchmark, recipe.evaluation)
-    if benchmark and benchmark.trace and (context_length := _longest_context(plan)):
+    workers = plan.workers_of(recipe.measured_model)
+    if benchmark and benchmark.trace and (context_length := _longest_context(workers)):
         jobs.check_fit(context_length)
     has_admin_routes = plan.gateway.admin_api_key or not plan.gateway.api_key
     with results.recording(folder, recipe.name) as result:
@@ -137,7 +140,7 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
         async def on_ready(mesh: RunningMesh) -> None:
             nonlocal is_finished
             log.info("%s is ready at %s", recipe.name, mesh.gateway.url)
-            await jobs.run(mesh.gateway, result)
+            await jobs.run(mesh.gateway, await find_model(mesh.gateway, jobs.model_name), result)
             if has_admin_routes:
                 result["workers"] = (await mesh.gateway.get("/mesh"))["workers"]
             is_finished = True
@@ -163,16 +166,16 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
         _check_profiles(plan)
 
 
-def _longest_context(plan: LaunchPlan) -> int | None:
+def _longest_context(workers: list[WorkerSettings]) -> int | None:
     """Returns a bound that is known before the launch. Memory may make the real context shorter."""
     from pdmesh.checkpoint.files import locate
     from pdmesh.checkpoint.limits import read_limits
 
-    model = plan.gateway.model
-    folder = locate(model, weights=False, revision=plan.gateway.model_revision)
+    model = workers[0].model
+    folder = locate(model, weights=False, revision=workers[0].model_revision)
     lengths = [
         worker.context_length or read_limits(folder, model, worker.model_overrides).context_length
-        for worker in plan.workers
+        for worker in workers
         if role_of(worker) == "decode"
     ]
     return max(filter(None, lengths)) if all(lengths) else None

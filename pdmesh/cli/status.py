@@ -32,7 +32,7 @@ def status(
         bool, typer.Option("--wait", help="Only wait until the mesh is ready. This needs no key.")
     ] = False,
 ) -> None:
-    """Show a mesh's workers and how they are paired. Exits with 1 unless it is ready."""
+    """Show a mesh's workers and how they are paired. Exits with 1 unless all is ready."""
     gateway = GatewayClient(url, admin_api_key)
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
@@ -55,7 +55,8 @@ def status(
             output.show(json.dumps(mesh, indent=2))
         else:
             console.print(mesh_view(mesh, why_not_ready, console.width))
-        return 1 if why_not_ready else 0
+        are_all_ready = all(model["ready"] for model in mesh.get("models", []))
+        return 0 if are_all_ready and not why_not_ready else 1
 
     raise typer.Exit(asyncio.run(show()))
 

@@ -42,8 +42,39 @@ def _plain(text: str) -> Text:
 def mesh_view(
     mesh: Json, why_not_ready: str | None, width: int, requests: Sequence[Json] = ()
 ) -> RenderableType:
+    models = mesh.get("models", [])  # Older gateways report no such list.
+    has_several = len(models) > 1
+    if has_several:
+        parts = [part for model in models for part in _model_view(model, mesh["workers"], width)]
+        names = [model["name"] for model in models]
+        if strays := [worker for worker in mesh["workers"] if worker["model"] not in names]:
+            parts += ["", "Workers of no served model:", _workers(strays, width)]
+    else:
+        parts = ["", _workers(mesh["workers"], width)]
+    notes = [_plain(note) for worker in mesh["workers"] for note in _notes(worker)]
+    if notes:
+        parts += ["", *notes]
+    if requests:
+        parts += ["", _requests(requests, has_several)]
+    return Group(
+        _state(f"{len(models)} models" if has_several else mesh["model"], why_not_ready),
+        _plain(f"gRPC {mesh['grpc']}, bootstrap {mesh['bootstrap']}"),
+        *parts,
+    )
+
+
+def _state(name: str, why_not_ready: str | None) -> Text:
+    return _plain(f"{name}: not ready, {why_not_ready}" if why_not_ready else f"{name}: ready")
+
+
+def _model_view(model: Json, workers: Sequence[Json], width: int) -> list[RenderableType]:
+    own = [worker for worker in workers if worker["model"] == model["name"]]
+    return ["", _state(model["name"], model["reason"]), *([_workers(own, width)] if own else [])]
+
+
+def _workers(workers: Sequence[Json], width: int) -> Table:
     table = Table(*COLUMNS, box=None, pad_edge=False, collapse_padding=width < ROOMY_WIDTH)
-    for worker in mesh["workers"]:
+    for worker in workers:
         cells = [
             *(worker[name] for name in ("id", "state", "address", "requests_active")),
             f"{worker['pages_in_use']}/{worker['pages_total']}",
@@ -53,20 +84,7 @@ def mesh_view(
             worker.get("engine", "pdmesh"),  # Older gateways report no engine.
         ]
         table.add_row(*(_plain(str(cell)) for cell in cells))
-    notes = [_plain(note) for worker in mesh["workers"] for note in _notes(worker)]
-    parts: list[RenderableType] = [
-        _plain(
-            f"{mesh['model']}: " + (f"not ready, {why_not_ready}" if why_not_ready else "ready")
-        ),
-        _plain(f"gRPC {mesh['grpc']}, bootstrap {mesh['bootstrap']}"),
-        "",
-        table,
-    ]
-    if notes:
-        parts += ["", *notes]
-    if requests:
-        parts += ["", _requests(requests)]
-    return Group(*parts)
+    return table
 
 
 def _notes(worker: Json) -> Iterator[str]:
@@ -90,9 +108,11 @@ def _notes(worker: Json) -> Iterator[str]:
         yield f"{name} has {worker['pages_quarantined']} pages in quarantine"
 
 
-def _requests(requests: Sequence[Json]) -> Table:
+def _requests(requests: Sequence[Json], shows_models: bool) -> Table:
     columns = "trace", "tokens", "TTFT", "total", "outcome", "queue prefill transfer decode"
     table = Table(*columns, box=None, pad_edge=False)
+    if shows_models:
+        table.add_column("model")
     for request in requests[:SHOWN_REQUESTS]:
         ttft_s = request["first_token_s"]
         table.add_row(
@@ -102,6 +122,7 @@ def _requests(requests: Sequence[Json]) -> Table:
             f"{request['duration_s']:.2f} s",
             ", ".join([request["outcome"], *request["failovers"]]),
             _waterfall(request),
+            *([_plain(request["model"])] if shows_models else []),
         )
     return table
 

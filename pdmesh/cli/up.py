@@ -128,7 +128,8 @@ def up(
     chosen = launchers.choose(launcher, for_supervisor(expand(recipe)), recipe.resources)
 
     async def on_ready(mesh: RunningMesh) -> None:
-        _print_addresses(mesh, recipe.gateway.model_name, time.monotonic() - started)
+        names = [settings.model_name for settings in recipe.gateway.for_each_model()]
+        _print_addresses(mesh, ", ".join(names), time.monotonic() - started)
         if sample:
             await _print_sample(mesh.gateway, sample)
 
@@ -154,10 +155,10 @@ def _is_model(source: str) -> bool:
     )
 
 
-def _print_addresses(mesh: RunningMesh, model_name: str, elapsed_s: float) -> None:
+def _print_addresses(mesh: RunningMesh, served: str, elapsed_s: float) -> None:
     token = f", with the token in {mesh.token_path}" if mesh.token_path else ""
     print(
-        f"pdmesh is ready after {elapsed_s:.1f} s, serving {model_name}\n"
+        f"pdmesh is ready after {elapsed_s:.1f} s, serving {served}\n"
         f"  page        {mesh.gateway.url}/\n"
         f"  OpenAI API  {mesh.gateway.url}/v1\n"
         f"  gRPC        {mesh.grpc_address}\n"

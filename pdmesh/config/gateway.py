@@ -1,12 +1,13 @@
 """The gateway's settings."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
 from pdmesh.config.common import ServingSettings
-from pdmesh.config.model_list import MODEL_IDENTITY, ModelList
+from pdmesh.config.model_list import ENTRY_KEYS, MODEL_IDENTITY, ModelList
 from pdmesh.config.topics import Topic
 from pdmesh.config.value_aliases import REASONING_ALIASES, TOOL_CALL_ALIASES
 from pdmesh.config.values import Count, Port, Seconds, Secret, Text
@@ -103,6 +104,17 @@ class GatewaySettings(ServingSettings):
             return [self]
         shared = self.model_dump(exclude_unset=True, exclude={"models", *MODEL_IDENTITY})
         return [self._for_model(shared | entry) for entry in json.loads(self.models)]
+
+    def with_models(self, by_model: Sequence[Self]) -> Self:
+        """Undoes `for_each_model`, after a change to what each model has of its own."""
+        if len(by_model) == 1:
+            return by_model[0]
+        entries = [
+            {"model": each.model} | each.model_dump(include=set(ENTRY_KEYS), exclude_unset=True)
+            for each in by_model
+        ]
+        shared = self.model_dump(exclude_unset=True, exclude=set(MODEL_IDENTITY))
+        return self.model_validate(shared | {"models": entries})
 
     @classmethod
     def _for_model(cls, values: dict[str, object]) -> Self:

@@ -16,10 +16,15 @@ MODEL_OPTIONS = (
     "sampling_defaults",
     "local_prefill",
     "routing_policy",
-    "max_queued_requests",
 )
-"""For each of these settings, a model has the gateway's value unless it is given its own."""
-ENTRY_KEYS = (*MODEL_IDENTITY, *MODEL_OPTIONS, "expect_prefill", "expect_decode")
+"""A recipe's groups may give their model its own value of these settings of the gateway."""
+ENTRY_KEYS = (
+    *MODEL_IDENTITY,
+    *MODEL_OPTIONS,
+    "max_queued_requests",
+    "expect_prefill",
+    "expect_decode",
+)
 
 
 def _entry(given: object) -> dict[str, object]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from pdmesh.config.settings import Settings, WorkerSettings
+from pdmesh.config.settings import GatewaySettings, Settings, WorkerSettings
 from pdmesh.errors import StartupError
 from pdmesh.launch import interpreter
 from pdmesh.launch.child import Child
@@ -20,7 +20,8 @@ from pdmesh.runtime.cores import this_machine
 @dataclass(frozen=True)
 class Launcher:
     plan: LaunchPlan
-    vocab_size: int
+    vocab_sizes: Mapping[str, int]
+    """The size of each model's vocabulary, by its served name."""
     log_folder: Path | None
     """Without a folder, every process logs to the supervisor's standard error."""
     make_worker: Callable[..., Child] = Child
@@ -48,15 +49,15 @@ def choose(
     except OSError as error:
         raise StartupError(f"{error.strerror}; see --host and --port") from None
     if name == "ray":
-        return _on_ray(Launcher(plan, _check_model(plan), log_folder), resources)
+        return _on_ray(Launcher(plan, _check_models(plan), log_folder), resources)
     _check_interpreters(plan)
-    vocab_size = _check_model(plan)
+    vocab_sizes = _check_models(plan)
     if any(worker.num_nodes > 1 for worker in plan.workers):
         raise StartupError("ranks_per_node puts a worker on several nodes; add --launcher ray")
     _download_models(plan)
     placed = place(plan, this_machine())
     core_sharing = arrange(placed.core_sharing_workers)
-    return Launcher(placed, vocab_size, log_folder, core_sharing=core_sharing)
+    return Launcher(placed, vocab_sizes, log_folder, core_sharing=core_sharing)
 
 
 def _check_interpreters(plan: LaunchPlan) -> None:
@@ -69,17 +70,24 @@ def _check_interpreters(plan: LaunchPlan) -> None:
             checked.add(case)
 
 
-def _check_model(plan: LaunchPlan) -> int:
+def _check_models(plan: LaunchPlan) -> dict[str, int]:
+    return {
+        gateway.model_name: _check_model(gateway, plan.workers_of(gateway.model_name))
+        for gateway in plan.gateway.for_each_model()
+    }
+
+
+def _check_model(gateway: GatewaySettings, workers: list[WorkerSettings]) -> int:
     """Returns the vocabulary's size. Only the built-in engine needs a family for the model."""
     # These load numpy, which other commands don't need.
     from pdmesh.checkpoint.files import locate, read_config
     from pdmesh.checkpoint.limits import read_limits
     from pdmesh.models.families import FAMILIES, read_spec
 
-    model = plan.gateway.model
-    overrides = plan.gateway.model_overrides
-    folder = locate(model, weights=False, revision=plan.gateway.model_revision)
-    if all(worker.engine != "pdmesh" for worker in plan.workers):
+    model = gateway.model
+    overrides = gateway.model_overrides
+    folder = locate(model, weights=False, revision=gateway.model_revision)
+    if all(worker.engine != "pdmesh" for worker in workers):
         return read_limits(folder, model, overrides).vocab_size
     try:
         return read_spec(folder, model, overrides).config.vocab_size

@@ -56,6 +56,9 @@ class LaunchPlan:
     core_sharing_workers: Sequence[WorkerSettings] = ()
     """The workers that use each other's idle cores."""
 
+    def workers_of(self, model_name: str) -> list[WorkerSettings]:
+        return [worker for worker in self.workers if worker.model_name == model_name]
+
 
 def with_values(settings: S, **values: object) -> S:
     """Returns a copy with these values. A value of None leaves its setting as it is."""
@@ -94,6 +97,11 @@ def default_recipe(options: UpOptions, environ: Mapping[str, str]) -> Recipe:
     )
     listener = _without_none(host=options.host, port=options.port)
     gateway = resolve(GatewaySettings, {**shared, **listener, **overrides["gateway"]}, environ)
+    if gateway.models:
+        raise StartupError(
+            "`models` is only for a gateway that is started by hand; give `up` a recipe whose "
+            "groups each have their own model"
+        )
     if len({gateway.model_name, *served_names}) > 1:
         raise StartupError(f"served_model_name differs between roles: {', '.join(served_names)}")
 
@@ -146,13 +154,14 @@ def _origins(overrides: Sequence[str], environ: Mapping[str, str]) -> dict[str, 
 
 
 def started_groups(recipe: Recipe) -> list[Group]:
-    """Gives every group one served name, so a worker with another model is refused, not ignored."""
-    groups = recipe.of_role("decode") if recipe.is_fake else recipe.groups
-    name = recipe.gateway.model_name
-    return [
-        replace(group, settings=with_values(group.settings, served_model_name=name))
-        for group in groups
-    ]
+    """Gives each group its model's name, so a worker with other weights is refused, not ignored."""
+    started = []
+    for of_model in recipe.by_model():
+        name = of_model.gateway.model_name
+        for group in of_model.of_role("decode") if of_model.is_fake else of_model.groups:
+            settings = with_values(group.settings, served_model_name=name)
+            started.append(replace(group, settings=settings))
+    return started
 
 
 def expand(recipe: Recipe) -> LaunchPlan:
@@ -169,11 +178,15 @@ def expand(recipe: Recipe) -> LaunchPlan:
             # The port becomes a flag even if it is 0, so that PDMESH_PORT doesn't reach a worker.
             workers.append(with_values(settings, worker_id=worker_id, port=settings.port))
             environments[worker_id] = {**recipe.environment, **group.environment}
-    roles = [role_of(worker) for worker in workers]
-    gateway = with_defaults(
-        recipe.gateway, expect_prefill=roles.count("prefill"), expect_decode=roles.count("decode")
+    by_model = [_expecting(settings, workers) for settings in recipe.gateway.for_each_model()]
+    return LaunchPlan(recipe.bootstrap, recipe.gateway.with_models(by_model), workers, environments)
+
+
+def _expecting(gateway: GatewaySettings, workers: Sequence[WorkerSettings]) -> GatewaySettings:
+    roles = [role_of(worker) for worker in workers if worker.model_name == gateway.model_name]
+    return with_defaults(
+        gateway, expect_prefill=roles.count("prefill"), expect_decode=roles.count("decode")
     )
-    return LaunchPlan(recipe.bootstrap, gateway, workers, environments)
 
 
 def for_supervisor(plan: LaunchPlan) -> LaunchPlan:
@@ -200,9 +213,11 @@ def with_profiling(recipe: Recipe, folder: str | None) -> Recipe:
         return recipe
     by_role = {"prefill": profiling.prefill, "decode": profiling.decode or profiling.aggregated}
 
+    measured = [group for each in recipe.by_model() if each.profiling for group in each.groups]
+
     def profiled(group: Group) -> Group:
         steps = by_role[group.role]
-        if not steps or group.settings.engine != "pdmesh":
+        if not steps or group.settings.engine != "pdmesh" or group not in measured:
             return group
         settings = with_values(
             group.settings,

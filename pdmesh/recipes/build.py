@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -11,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from pdmesh.config.fields import choices
 from pdmesh.config.hints import as_key, hint
+from pdmesh.config.model_list import MODEL_IDENTITY, MODEL_OPTIONS
 from pdmesh.config.settings import (
     SECRETS,
     SETTING_NAMES,
@@ -20,9 +20,12 @@ from pdmesh.config.settings import (
     GatewaySettings,
     PrefillSettings,
     WorkerSettings,
+    variable,
 )
 from pdmesh.config.sources import from_environment, set_variables
+from pdmesh.recipes import models
 from pdmesh.recipes.findings import Findings
+from pdmesh.recipes.models import GroupNode, Keys, ModelNodes
 from pdmesh.recipes.recipe import Group, Recipe
 from pdmesh.recipes.sections import (
     SECTIONS,
@@ -36,7 +39,6 @@ from pdmesh.recipes.sections import (
 from pdmesh.recipes.tree import Node
 
 M = TypeVar("M", bound=BaseModel)
-Keys = dict[str, Node]
 
 GROUP_ROLES: dict[str, type[WorkerSettings]] = {
     "prefill": PrefillSettings,
@@ -47,15 +49,9 @@ TEXT_KEYS = ("version", "name", "description", "model", "model_revision", "conta
 MAPPING_KEYS = ("environment", "workers", "gateway", "bootstrap", *SECTIONS)
 TOP_LEVEL_KEYS = (*TEXT_KEYS, *MAPPING_KEYS, *GROUP_ROLES, "overrides", "sweep")
 MISSING_FEATURES = {"pipeline_parallel_size": "pipeline parallelism", "enable_hisparse": "HiSparse"}
-SET_BY_LAUNCHER = ("bootstrap", "worker_id", "profiler", "profile_steps", "profile_dir")
-MESH_WIDE = (
-    "model",
-    "model_revision",
-    "served_model_name",
-    "json_model_override_args",
-    *ClusterSettings.model_fields,
-)
-"""If one process is given one of these, it also holds for the processes that are not."""
+SET_BY_LAUNCHER = ("bootstrap", "models", "worker_id", "profiler", "profile_steps", "profile_dir")
+MESH_WIDE = (*MODEL_IDENTITY, *ClusterSettings.model_fields)
+"""One process's value of these also holds for others that have none: see `models.split`."""
 
 
 def needs_missing_feature(name: str, node: Node) -> bool:
@@ -81,6 +77,8 @@ def _recipe_settings(kind: type[BaseModel]) -> list[str]:
 
 
 def _remedy(unknown_key: str, known: set[str]) -> str:
+    if unknown_key == "models":
+        return "give each group its own model"
     if unknown_key in SET_BY_LAUNCHER:
         return "remove it, since the launcher sets it"
     advice = hint(unknown_key, known, as_key)
@@ -113,12 +111,6 @@ def _engine_options(mapping: Node) -> dict[str, object]:
     return options
 
 
-@dataclass(frozen=True)
-class _GroupNode:
-    role: str
-    node: Node
-
-
 class _Builder:
     def __init__(self, tree: Node, environ: Mapping[str, str], findings: Findings) -> None:
         self._tree = tree
@@ -133,6 +125,13 @@ class _Builder:
         tree = self._tree
         self._check_top_level()
         group_nodes = self._group_nodes()
+        model_nodes = models.split(tree, group_nodes)
+        for finding in models.check(tree, model_nodes):
+            self._findings.add([finding])
+            self._is_valid = False
+        if self._environ.get(variable("models")):
+            message = f"{variable('models')} is only for a gateway that is started by hand"
+            self._refuse("bad-value", Node(None), message, "unset it")
         if not self._is_valid:
             return None
 
@@ -144,9 +143,13 @@ class _Builder:
         group_keys = [group.node.entries for group in group_nodes]
         mesh_wide = self._mesh_wide([*group_keys, worker_keys, bootstrap_keys, gateway_keys])
 
-        groups = [self._group(group, mesh_wide | worker_keys) for group in group_nodes]
+        identities = {group: model.identity for model in model_nodes for group in model.groups}
+        groups = {
+            group: self._group(group, mesh_wide | identities[group] | worker_keys)
+            for group in group_nodes
+        }
         bootstrap = self._process(BootstrapSettings, "bootstrap", tree, mesh_wide, bootstrap_keys)
-        gateway = self._process(GatewaySettings, "gateway", tree, mesh_wide, gateway_keys)
+        gateway = self._gateway(model_nodes, mesh_wide, gateway_keys)
         environment = self._environment(tree.get("environment"), "environment")
         resources = self._section("resources", Resources) or Resources()
         benchmark = self._section("benchmark", Benchmark)
@@ -157,7 +160,7 @@ class _Builder:
         return Recipe(
             bootstrap,
             gateway,
-            [group for group in groups if group],
+            [group for group in groups.values() if group],
             name,
             tree.get("container").plain(),
             environment,
@@ -196,13 +199,30 @@ class _Builder:
         return self._known(self._tree.get(section).entries, known, section)
 
     def _mesh_wide(self, sections: Iterable[Keys]) -> Keys:
-        """A later section wins over an earlier one, and the recipe's own keys over them all."""
+        """Returns the cluster's credentials. A later section wins over an earlier one."""
         found: Keys = {}
         for section in sections:
-            found |= {name: node for name, node in section.items() if name in MESH_WIDE}
-        return found | {
-            name: node for name, node in self._tree.entries.items() if name in MESH_WIDE
-        }
+            found |= _of_kind(section, ClusterSettings)
+        return found
+
+    def _gateway(
+        self, model_nodes: list[ModelNodes], shared: Keys, own: Keys
+    ) -> GatewaySettings | None:
+        """Types the settings for each model, and puts them together."""
+        by_model = []
+        for model in model_nodes:
+            for_model = shared | model.identity
+            keys = own | model.options
+            by_model.append(self._process(GatewaySettings, "gateway", self._tree, for_model, keys))
+        # A variable can give all models one name. The rules then report that they differ.
+        by_name = {settings.model_name: settings for settings in by_model if settings}
+        if not by_name:
+            return None
+        if len(by_name) == 1:
+            return next(iter(by_name.values()))
+        own = {name: node for name, node in own.items() if name not in MODEL_IDENTITY}
+        gateway = self._process(GatewaySettings, "gateway", self._tree, shared, own)
+        return gateway and gateway.with_models(list(by_name.values()))
 
     def _process(self, kind: type[M], name: str, at: Node, shared: Keys, own: Keys) -> M | None:
         """Types one process's settings. Its own keys win, then shared ones, then variables."""
@@ -262,24 +282,19 @@ class _Builder:
             self._lines[f"{path}.{entry.key}"] = entry.line
         return {entry.key: str(entry.value) for entry in node.entries.values()}
 
-    def _group_nodes(self) -> list[_GroupNode]:
+    def _group_nodes(self) -> list[GroupNode]:
         groups = []
         for role in GROUP_ROLES:
             if role not in self._tree.entries:
                 continue
             for node in self._tree.get(role).items:
                 if isinstance(node.value, dict):
-                    groups.append(_GroupNode(role, node))
+                    groups.append(GroupNode(role, node))
                 else:
                     self._refuse("bad-value", node, f"{role} is no group", "write {count: 1}")
-        roles = {group.role for group in groups}
-        if roles not in ({"prefill", "decode"}, {"decode"}, {"aggregated"}):
-            message = "a recipe has prefill and decode workers, or else aggregated ones"
-            remedy = "give such groups, as in decode: {count: 1}"
-            self._refuse("bad-value", self._tree, message, remedy)
         return groups
 
-    def _group_name(self, group: _GroupNode, given: str | None) -> str:
+    def _group_name(self, group: GroupNode, given: str | None) -> str:
         taken = self._group_names
         name = given or (f"{group.role}{len(taken)}" if group.role in taken else group.role)
         if name in (*taken, "gateway", "bootstrap"):
@@ -289,9 +304,9 @@ class _Builder:
         self._lines[name] = group.node.line
         return name
 
-    def _group(self, group: _GroupNode, shared: Keys) -> Group | None:
+    def _group(self, group: GroupNode, shared: Keys) -> Group | None:
         kind = GROUP_ROLES[group.role]
-        known = [*_recipe_settings(kind), *GroupKeys.model_fields, "environment"]
+        known = [*_recipe_settings(kind), *GroupKeys.model_fields, *MODEL_OPTIONS, "environment"]
         given = self._known(group.node.entries, known, group.role)
         keys = self._typed(GroupKeys, _of_kind(given, GroupKeys), group.role, group.node)
         name = self._group_name(group, keys.name if keys else None)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pdmesh.config.model_list import MODEL_OPTIONS
 from pdmesh.config.names import canonical
 from pdmesh.config.sources import with_sections, workers_first
 from pdmesh.errors import StartupError
@@ -88,6 +89,7 @@ def _load(loaded: LoadedFile, options: RecipeOptions, environ: Mapping[str, str]
     for label, tree in _chosen(trees, options.variant).items():
         if is_srt_slurm:
             tree = srt_slurm.translate(tree, findings)
+        _warn_of_replaced_models(tree, options, findings)
         tree = _without_replaced_revision(tree, options, findings)
         tree = variants.with_variables(_with_options(tree, options), environ, findings)
         name = str(tree.get("name").value or path.stem)
@@ -123,6 +125,15 @@ def _chosen(trees: Mapping[str, Node], variant: str | None) -> dict[str, Node]:
         remedy = f"it has {', '.join(filter(None, trees)) or 'only the one'}"
         raise UnreadableError("variant", 0, f"it has no variant {variant}", remedy)
     return chosen
+
+
+def _warn_of_replaced_models(tree: Node, options: RecipeOptions, findings: Findings) -> None:
+    default = tree.get("workers", "model").value or tree.get("model").value
+    groups = [group for role in GROUP_ROLES for group in tree.get(role).items if group.value]
+    named = {str(model) for group in groups if (model := group.get("model").value or default)}
+    if options.model and len(named) > 1:
+        message = f"--model replaces all {len(named)} of the recipe's models"
+        findings.warn("no-effect", 0, message, "to replace one, use --set GROUP.model=NAME")
 
 
 def _without_replaced_revision(tree: Node, options: RecipeOptions, findings: Findings) -> Node:
@@ -165,7 +176,8 @@ def _with_override(tree: Node, override: str) -> Node:
     if section in ("sweep", "overrides") and (key or value):
         message = f"--set can only remove {section}"
         raise UnreadableError("bad-value", 0, message, "change the file, or see --variant")
-    if section == "workers":  # The override also wins over the value that the file gives a group.
+    if section == "workers" or (section == "gateway" and canonical(key) in MODEL_OPTIONS):
+        # The override also wins over the value that the file gives a group.
         for role in GROUP_ROLES.keys() & tree.entries.keys():
             tree = tree.with_value([role, canonical(key)], Node(None))
     literal = value.replace("${", "$${")  # Only the file's own values take variables.

@@ -18,8 +18,10 @@ def in_mesh(recipe: Recipe) -> Iterator[Finding]:
     """A value that reaches several processes is reported once, and only if none of them uses it."""
     unused: dict[str, Finding] = {}
     used: set[str] = set()
+    of_model = {group.name: each for each in recipe.by_model() for group in each.groups}
     for process, settings in recipe.processes.items():
-        reasons = {each.setting: each for each in _find_in_mesh(recipe, settings)}
+        found = _find_in_mesh(of_model.get(process, recipe), settings)
+        reasons = {each.setting: each for each in found}
         for setting in sorted(settings.model_fields_set):
             path = f"{process}.{setting}"
             origin = recipe.origins.get(path, path)

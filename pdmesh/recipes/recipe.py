@@ -1,7 +1,7 @@
 """One deployment, with every setting typed. It says nothing of the machine that it will run on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pdmesh.config.settings import BootstrapSettings, GatewaySettings, Settings, WorkerSettings
 from pdmesh.recipes.sections import Benchmark, Evaluation, Profiling, Resources
@@ -52,6 +52,29 @@ class Recipe:
         """The settings of the bootstrap, the gateway and each group, by name."""
         workers = {group.name: group.settings for group in self.groups}
         return {"bootstrap": self.bootstrap, "gateway": self.gateway, **workers}
+
+    @property
+    def measured_model(self) -> str:
+        """The name of the model that the jobs are sent to."""
+        job = self.benchmark or self.evaluation
+        return (job and job.model) or self.gateway.for_each_model()[0].model_name
+
+    def by_model(self) -> list["Recipe"]:
+        """Returns a recipe for each model alone. Only that of the measured model has the jobs."""
+        if self.gateway.models is None:
+            return [self]
+        without_jobs = replace(self, benchmark=None, evaluation=None, profiling=None)
+        measured_model = self.measured_model
+        return [
+            replace(
+                self if gateway.model_name == measured_model else without_jobs,
+                gateway=gateway,
+                groups=[
+                    each for each in self.groups if each.settings.model_name == gateway.model_name
+                ],
+            )
+            for gateway in self.gateway.for_each_model()
+        ]
 
     @property
     def is_fake(self) -> bool:

@@ -29,11 +29,14 @@ CONCURRENCY_IN_NAME = re.compile(r"(?<![a-z])(?:conc|cc)[-_]?(\d+(?:x\d+)*)")
 
 def check(recipe: Recipe) -> Iterator[Finding]:
     """Checks a whole mesh."""
-    for group in recipe.groups:
-        yield from _group(recipe, group)
+    for of_model in recipe.by_model():
+        for group in of_model.groups:
+            yield from _group(of_model, group)
+        for rule in (_models, _pairs, _context, _profiling):
+            yield from rule(of_model)
     yield from _timeouts(recipe, "gateway", recipe.gateway)
     yield from _timeouts(recipe, "bootstrap", recipe.bootstrap)
-    for rule in (_models, _pairs, _gpus, _context, _container, _name, _profiling):
+    for rule in (_measured_model, _gpus, _container, _name):
         yield from rule(recipe)
     yield from no_effect.in_mesh(recipe)
 
@@ -162,7 +165,8 @@ def _models(recipe: Recipe) -> Iterator[Finding]:
                     f"{setting} is {value} on {one.name} and {theirs[setting]} on {other.name}"
                 )
                 line = recipe.line_of(other, setting)
-                yield Finding.error("different-models", line, message, "make them alike")
+                remedy = "make them alike, or give each model its own served_model_name"
+                yield Finding.error("different-models", line, message, remedy)
 
 
 def _model_identity(settings: WorkerSettings) -> dict[str, object]:
@@ -173,6 +177,21 @@ def _model_identity(settings: WorkerSettings) -> dict[str, object]:
         identity["served_model_name"] = settings.served_model_name
     identity["json_model_override_args"] = settings.model_overrides
     return identity
+
+
+def _measured_model(recipe: Recipe) -> Iterator[Finding]:
+    served = [settings.model_name for settings in recipe.gateway.for_each_model()]
+    for section, job in {"benchmark": recipe.benchmark, "evaluation": recipe.evaluation}.items():
+        if job is None:
+            continue
+        line = recipe.line(f"{section}.model")
+        name = job.model or served[0]
+        if name not in served:
+            message = f"{section}.model is {name}, and the recipe serves {', '.join(served)}"
+            yield Finding.error("bad-value", line, message, "name one of those")
+        elif name != recipe.measured_model:
+            message = f"the benchmark is for {recipe.measured_model}, and the {section} for {name}"
+            yield Finding.error("bad-value", line, message, "give both the same model")
 
 
 def _pairs(recipe: Recipe) -> Iterator[Finding]:
@@ -189,7 +208,8 @@ def _pairs(recipe: Recipe) -> Iterator[Finding]:
                 yield from _pair_staging(recipe, prefill, decode)
     needs_prefill = recipe.gateway.local_prefill == "never" and not recipe.is_fake
     if needs_prefill and not recipe.of_role("prefill"):
-        message = "with no prefill workers and local_prefill never, nothing can be served"
+        name = recipe.gateway.model_name
+        message = f"with no prefill workers and local_prefill never, {name} can't be served"
         line = recipe.line("gateway.local_prefill")
         yield Finding.error("bad-value", line, message, "remove local_prefill")
 

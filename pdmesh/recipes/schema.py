@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from pdmesh.config.fields import choice_aliases, description
-from pdmesh.config.names import spellings
+from pdmesh.config.model_list import MODEL_OPTIONS
+from pdmesh.config.names import canonical, spellings
 from pdmesh.config.settings import (
     BootstrapSettings,
     DecodeSettings,
@@ -75,6 +76,8 @@ def _definitions() -> Json:
     prefill = _properties(PrefillSettings, definitions)
     decode = _properties(DecodeSettings, definitions)
     group = _properties(GroupKeys, definitions) | {"environment": ENVIRONMENT}
+    gateway = _properties(GatewaySettings, definitions)
+    group |= {key: value for key, value in gateway.items() if canonical(key) in MODEL_OPTIONS}
     definitions |= {"Prefill": _object(group | prefill), "Decode": _object(group | decode)}
     sections: dict[str, type[BaseModel]] = {
         **SECTIONS,

@@ -55,6 +55,8 @@ class Resources(Section):
 class Benchmark(Section):
     """A load of random prompts at each concurrency and rate, or a recorded trace."""
 
+    model: Text | None = None
+    """The requests ask for the model of this name. The default is the first that is served."""
     input_len: Count = 256
     """Each prompt has this many tokens."""
     output_len: Count = 64
@@ -116,6 +118,8 @@ class Evaluation(Section):
 
     task: Literal["gsm8k", "gpqa", "longbench_v2"]
     """The questions come from GSM8K, GPQA Diamond or LongBench v2."""
+    model: Text | None = None
+    """The requests ask for the model of this name. The default is the first that is served."""
     data: Text | None = None
     """The questions are read from this .jsonl, .json, .csv, .tsv or .parquet file, which has the
     data set's own columns. By default they come from the Hugging Face hub."""

@@ -59,7 +59,7 @@ def _swept(label: str, tree: Node, fixed: Set[str]) -> Iterator[Variant]:
 def with_setting(tree: Node, path: str, node: Node) -> Node:
     """Sets a dotted path, which may start with a group's name. `decode` also means `aggregated`."""
     first, *rest = path.split(".")
-    if first == "decode" and "aggregated" in tree.entries:
+    if first == "decode" and "aggregated" in tree.entries and "decode" not in tree.entries:
         first = "aggregated"
     for role in ("prefill", "decode", "aggregated"):
         groups = tree.get(role).value

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support import tiny
 from tests.support.observers import browser_page
+from tests.support.processes import Cluster
 
 MARKUP = '<img src=x onerror="window.ran = 1"><b>bold</b>'
 expect.set_options(timeout=30_000)
@@ -25,6 +26,12 @@ def page(mesh_with_keys):
         yield page
         assert not errors
         assert all(url.startswith(mesh_with_keys.url + "/") for url in fetched)
+
+
+@pytest.fixture
+def cluster(model):
+    with Cluster(model) as cluster:
+        yield cluster
 
 
 def enter_key(page, key):
@@ -116,3 +123,19 @@ def test_the_page_renders_markup_from_a_model_or_a_worker_as_text(page):
     assert page.locator("img").count() == 0
     assert page.evaluate("window.ran") is None
     page.unroute_all(behavior="ignoreErrors")
+
+
+def test_the_page_shows_each_of_several_models_and_chats_with_the_chosen_one(cluster):
+    cluster.bootstrap()
+    models = [{"model": str(cluster.model), "served_model_name": name} for name in ("a", "b")]
+    cluster.gateway(models=json.dumps(models), local_prefill="fallback")
+    cluster.worker("decode-0", served_model_name="b")
+    with browser_page() as page:
+        page.goto(cluster.url)
+        expect(page.locator("#models .badge")).to_have_text(["not ready", "ready"])
+        expect(page.locator(".worker .model")).to_have_text("b")
+        say(page, "hello")
+        expect(page.locator(".error")).to_contain_text("no decode worker is available")
+        page.get_by_label("Model").select_option("b")
+        say(page, "hello")
+        expect(page.locator("#requests .faint")).to_have_text(["b", "a"])

@@ -186,6 +186,13 @@ class Up(Process, Client):
         sets = [f"--set={key.replace('__', '.')}={value}" for key, value in settings.items()]
         super().__init__([*program, "up", "--model", model, "--port=0", *sets, *options], env, cwd)
 
+    @classmethod
+    def of_recipe(cls, recipe, *options):
+        """Runs `pdmesh up` with only what the recipe and the options say."""
+        mesh = cls.__new__(cls)
+        Process.__init__(mesh, [*PDMESH, "up", recipe, "--port=0", *options])
+        return mesh
+
     def __enter__(self):
         try:
             self.url = self.expect(r"OpenAI API +(\S+)/v1")[1]

@@ -10,7 +10,7 @@ import pytest
 
 from pdmesh.bench import datasets
 from pdmesh.bench.evaluate import Evaluator
-from pdmesh.bench.load import Timing
+from pdmesh.bench.load import ModelCard, Timing
 from pdmesh.bench.sweep import Sweep, figures
 from pdmesh.bench.traces import PlannedRequest
 from pdmesh.client.gateway import GatewayError
@@ -211,9 +211,6 @@ def test_a_rate_spaces_requests_and_a_ratio_varies_their_lengths():
 
 async def test_accuracy_counts_a_failed_request_as_a_wrong_answer(tmp_path):
     class Server:
-        async def get(self, path):
-            return {"data": [{}]}
-
         async def post(self, path, body):
             n = int(body["prompt"].split()[3])
             if n == 3:
@@ -221,6 +218,6 @@ async def test_accuracy_counts_a_failed_request_as_a_wrong_answer(tmp_path):
             return {"choices": [{"text": f" ${min(n, 1) * 2000:,}.", "finish_reason": "stop"}]}
 
     settings = Evaluation(task="gsm8k", data=str(save(tmp_path / "data.json", SUMS)), shots=0)
-    scores = await Evaluator(settings).run(Server(), "model")
+    scores = await Evaluator(settings).run(Server(), ModelCard("model", None))
     assert [item["is_right"] for item in scores["items"]] == [True, True, False, False]
     assert (scores["accuracy"], scores["failed"], scores["error"]) == (0.5, 1, "lost")

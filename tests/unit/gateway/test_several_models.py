@@ -19,7 +19,9 @@ from pdmesh.gateway.served_model import ServedModel
 from pdmesh.gateway.serving import Serving
 from pdmesh.gateway.text.tokenizer import load_tokenizer
 from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
 
+from pdmesh.cli.status_view import mesh_view
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.config.sources import from_flags, to_flags
 from pdmesh.errors import Code, RequestError, StartupError
@@ -164,6 +166,18 @@ async def test_a_worker_of_no_served_model_is_listed_once_and_named_in_refusals(
     assert await gateway.series("pdmesh_worker_ready", "model") == {"": 0}
     gateway.leave("stray")
     assert [model.router.workers for model in gateway.serving.models] == [{}, {}]
+
+
+async def test_status_lists_each_worker_under_its_model_with_that_models_state(gateway):
+    gateway.join("b-0", "b", pb.WORKER_STATE_STARTING)
+    gateway.join("stray", "c", pb.WORKER_STATE_STARTING)
+    mesh = (await gateway.http.get("/mesh")).json()
+    console = Console(width=200, color_system=None)
+    with console.capture() as capture:
+        console.print(mesh_view(mesh, None, console.width))
+    first_words = [line.split()[0] for line in capture.get().splitlines() if line.strip()]
+    assert first_words[2:] == ["a:", "b:", "worker", "b-0", "Workers", "worker", "stray"]
+    assert "a: not ready, no decode worker is available" in capture.get()
 
 
 async def test_errors_count_for_their_model_and_no_client_can_add_a_label(gateway):
