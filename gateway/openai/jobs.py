@@ -2,8 +2,11 @@
 
 from itertools import filterfalse
 
+from pdmesh.errors import Code, RequestError
+
 from ..catalog import Catalog
 from ..limits import Data
+from ..preprocessor import Preprocessor
 from ..request import Json
 from .replies import ChatWriter, CompletionWriter
 from .requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -11,12 +14,22 @@ from .requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 
 def completion(data: Data, catalog: Catalog) -> CompletionWriter:
     body = CompletionBody.parse(data)
-    return CompletionWriter(body, catalog.select(body.model))
+    return CompletionWriter(body, _model_to_read_with(body.model, catalog))
 
 
 def chat(data: Data, catalog: Catalog) -> ChatWriter:
     body = ChatBody.parse(data)
-    return ChatWriter(body, catalog.select(body.model))
+    return ChatWriter(body, _model_to_read_with(body.model, catalog))
+
+
+def _model_to_read_with(name: str | None, catalog: Catalog) -> Preprocessor:
+    """`Catalog.prepare` refuses a model that isn't served, once the request has its id."""
+    try:
+        return catalog.select(name)
+    except RequestError as error:
+        if error.code is not Code.NOT_FOUND:
+            raise
+    return catalog.models[0]
 
 
 def tokenize(data: Data, catalog: Catalog) -> Json:

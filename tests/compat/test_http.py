@@ -30,6 +30,8 @@ TOOL_CALL = MESSAGES | {
     "tool_choice": "required",
     "parallel_tool_calls": False,
 }
+REPLY = {"role": "assistant", "content": [{"text": "hi"}], "refusal": None, "own_field": 1}
+REPLAYED = {"messages": [*MESSAGES["messages"], REPLY, *MESSAGES["messages"]]}
 SAMPLED = {
     "model": "tiny",
     "max_tokens": 6,
@@ -66,6 +68,7 @@ REQUESTS = {
     ),
     "tool call": (CHAT_COMPLETIONS, TOOL_CALL, 200),
     "streamed tool call": (CHAT_COMPLETIONS, TOOL_CALL | STREAMED, 200),
+    "replayed reply": (CHAT_COMPLETIONS, REPLAYED | GREEDY, 200),
     "bad field": (COMPLETIONS, PROMPT | {"top_p": 2}, 400),
     "prompt beyond the context": (COMPLETIONS, {"prompt": tiny.prompt_of(5000)}, 400),
     "another model": (COMPLETIONS, PROMPT | {"model": "other"}, 404),
