@@ -39,9 +39,14 @@ class ThinkingSwitch(StrictModel):
     @model_validator(mode="before")
     @classmethod
     def _as_object(cls, value: object) -> object:
-        if isinstance(value, bool):
-            return {"enabled": value}
-        return {"effort": value} if isinstance(value, str) else value
+        match value:
+            case bool():
+                return {"enabled": value}
+            case str():
+                return {"effort": value}
+            case dict():
+                return value
+        raise ValueError("must be a boolean, an effort or an object")
 
     def to_effort(self) -> str | None:
         if self.enabled is False or self.type == "disabled":

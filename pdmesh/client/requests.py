@@ -1,6 +1,7 @@
 """Builds the gRPC requests from a caller's arguments, which have pdmesh's shapes or OpenAI's."""
 
 import json
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -73,14 +74,16 @@ def _fill(request: Request, arguments: Json) -> Request:
     """Sets one argument at a time, so that an error can name the one at fault."""
     for name, value in arguments.items():
         try:
-            if name in ENTRY_READERS:
-                fields = {name: _entries(name, value)}
-            else:
-                fields = OPTION_READERS[name](value) if name in OPTION_READERS else {name: value}
-            request.MergeFrom(type(request)(**fields))
-        except (TypeError, ValueError) as error:
+            request.MergeFrom(type(request)(**_fields(name, value)))
+        except (TypeError, ValueError, OverflowError) as error:
             raise _invalid(name, error) from None
     return request
+
+
+def _fields(name: str, value: object) -> Json:
+    if name in ENTRY_READERS:
+        return {name: _entries(name, value)}
+    return OPTION_READERS[name](value) if name in OPTION_READERS else {name: value}
 
 
 def _entries(name: str, values: Any) -> list[ProtoMessage]:
@@ -111,7 +114,7 @@ def _as_dict(value: object) -> Json:
     if isinstance(value, BaseModel):  # The openai package's replies are such objects.
         return value.model_dump(warnings=False)
     if not isinstance(value, Mapping):
-        raise ValueError(f"must be a dict, and is a {type(value).__name__}")
+        raise ValueError(f"must be a dict, and is {reprlib.repr(value)}")
     return dict(value)
 
 
@@ -133,17 +136,17 @@ def _message(given: Json) -> pb.ChatMessage:
         raise ValueError(f"it has no content, and has {min(unknown)}")
     calls = [
         pb.ToolCall(
-            id=call.id, name=call.function.name, arguments=_as_text(call.function.arguments)
+            id=call.id or "", name=call.function.name, arguments=_as_text(call.function.arguments)
         )
         for call in message.tool_calls or ()
     ]
     return pb.ChatMessage(
         role=message.role,
-        content=message.text,
-        name=message.author,
+        content=message.text or "",
+        name=message.author or "",
         reasoning=message.thought,
         tool_calls=calls,
-        tool_call_id=message.tool_call_id,
+        tool_call_id=message.tool_call_id or "",
     )
 
 
@@ -163,9 +166,9 @@ def _tool(given: Json) -> pb.Tool:
         function = ToolSpec.model_validate(given, strict=False).function
     return pb.Tool(
         name=function.name,
-        description=function.description,
+        description=function.description or "",
         parameters=_as_text(function.parameters),
-        strict=function.strict,
+        strict=bool(function.strict),
     )
 
 

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 import torch
 
+from pdmesh.client import Client
 from tests.support import openapi, tiny
 from tests.support.processes import Cluster, events, eventually
 
@@ -175,6 +176,27 @@ def test_reasoning_is_split_off_and_the_template_takes_its_options(mesh, model, 
             plain.json()["choices"]
             == mesh.post("/v1/chat/completions", **request).json()["choices"]
         )
+
+
+def test_a_request_that_names_no_sampling_takes_the_checkpoints(mesh, model, tmp_path):
+    def first_tokens(gateway, **fields):
+        request = {"max_tokens": 1, "n": 16, "seed": 0} | fields
+        choices = gateway.post(prompt=PROMPT, return_token_ids=True, **request).json()["choices"]
+        with Client(gateway.get("/mesh").json()["grpc"]) as client:
+            answers = client.generate_all([PROMPT], **request)
+        tokens = {choice["token_ids"][0] for choice in choices}
+        assert {answer.tokens[0].id for answer in answers} == tokens
+        return tokens
+
+    folder = shutil.copytree(model, tmp_path / "narrow")
+    (folder / "generation_config.json").write_text('{"top_k": 1}')
+    with Cluster(folder) as other:
+        other.address = mesh.get("/mesh").json()["bootstrap"]
+        other.gateway().expect("the sampling defaults are top_k=1")
+        eventually(other.is_ready)
+        assert first_tokens(other) == set(mesh.tokens(PROMPT, 1))
+        assert len(first_tokens(mesh)) > 1
+        assert first_tokens(other, top_k=0) == first_tokens(mesh)
 
 
 def test_replies_validate_against_openais_openapi_document(mesh):

@@ -37,6 +37,12 @@ def test_models_are_listed(client):
         client.models.retrieve("other/model")
 
 
+def test_a_request_for_a_model_that_is_not_served_is_refused_with_its_id(mesh):
+    response = mesh.post(CHATS, messages=CHAT, model="other")
+    assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found")
+    assert response.headers["x-request-id"].startswith("chatcmpl-")
+
+
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_a_completion_matches_transformers_whole_and_streamed(client, reference, as_ids):
     ids = reference.tokenizer.encode("the lazy dog")
@@ -144,8 +150,21 @@ def test_a_stop_string_cuts_the_text_and_frees_the_pages(mesh, reference):
     mesh.await_idle()
 
 
-def test_a_request_may_fill_the_context_exactly(mesh):
-    assert len(mesh.tokens(tiny.prompt_of(4090), 6)) == 6
+@pytest.mark.parametrize("max_tokens", [6, -1])
+def test_a_request_may_fill_the_context_exactly(mesh, max_tokens):
+    assert len(mesh.tokens(tiny.prompt_of(4090), max_tokens)) == 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("num_tokens", "max_tokens"), [(5000, 1), (4000, 100)])
+def test_a_context_overflow_has_the_words_that_client_libraries_look_for(
+    mesh, num_tokens, max_tokens, stream
+):
+    response = mesh.request(tiny.prompt_of(num_tokens), max_tokens, stream=stream)
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (400, "invalid")
+    assert "maximum context length is 4096 tokens" in error["message"]
+    assert "context_length_exceeded" in error["message"]
 
 
 def test_parameters_that_change_nothing_are_accepted(mesh):
