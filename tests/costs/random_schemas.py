@@ -63,6 +63,13 @@ KINDS = {
         "allOf": [pattern_schema(f"{index}.") for index in range(size)]
     },
     "alternatives": lambda size: pattern_schema("|".join(f"{index}.*x" for index in range(size))),
+    "overlapping_one_of": lambda size: {"oneOf": [{"required": [f"p{i}"]} for i in range(size)]},
+    "conditions": lambda size: {
+        "allOf": [{"if": {"required": [f"p{i}"]}, "then": {"required": ["q"]}} for i in range(size)]
+    },
+    "negated_enum": lambda size: {"not": {"enum": [f"v{index * 7919}" for index in range(size)]}},
+    "listed_keys": lambda size: {"propertyNames": {"enum": [f"p{i}" for i in range(size)]}},
+    "lookaheads": lambda size: pattern_schema("^" + "".join(f"(?=.*{i})" for i in range(size))),
     "groups": lambda size: pattern_schema("(" * size + "a" + ")*" * size),
     # The length of the rest doesn't grow with their size.
     "repeat": lambda size: pattern_schema(f"^a{{{size}}}$"),

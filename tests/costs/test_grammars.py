@@ -164,6 +164,30 @@ def test_ten_times_the_size_costs_at_most_about_ten_times_as_much(mesh, build, s
     assert costs[1] < 15 * max(costs[0], 0.05)
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"choice": [""] * 2**20},
+        {"regex": "(a{10000}){10000}"},
+        {"regex": "(" * 100000 + ")" * 100000},
+        {"grammar": "root ::= " + "." * 250000},
+        {
+            "grammar": 'root ::= a0\na14000 ::= "b"\n'
+            + "".join(f"a{i} ::= a{i + 1}?\n" for i in range(14000))
+        },
+        {"grammar": "start: " + "(" * 100000 + '"a"' + ")" * 100000},
+    ],
+    ids=["choices", "repeats", "groups", "dots", "chain", "nesting"],
+)
+def test_choices_a_regex_or_a_grammar_past_a_limit_is_refused_cheaply(mesh, constraint):
+    with mesh.meter.measuring() as cost:
+        response = mesh.post(
+            costly.CHAT_PATH, messages=costly.MESSAGES, max_tokens=6, structured_outputs=constraint
+        )
+    assert response.json()["error"]["param"] == "structured_outputs"
+    assert cost.cpu_s < MAX_REFUSAL_CPU_S
+
+
 def test_a_schema_with_thousands_of_properties_is_still_enforced(mesh):
     assert send(mesh, KINDS["required"](3000)) is None
 
