@@ -31,7 +31,9 @@ REWORDINGS = {
         r"the pattern \1 is invalid:"
     ),
     r"regex parse error:": "a pattern is invalid:",
-    r"lexer error": "it has a character or an escape that the syntax doesn't allow",
+    r"^lexer error$": "it has a character or an escape that the syntax doesn't allow",
+    r"^lexer error: too many.*": "its patterns are too complex",
+    r"Unable to determine if regex is empty.*": "the rules for one string are too complex together",
     r"NoExtension(?:Bias)?": "no text can follow, and it can't end here either",
 }
 """llguidance's errors speak of its own options and workings."""

@@ -22,6 +22,8 @@ PIECE = re.compile(
 CLASS_PIECE = re.compile(rf"\[:\^?[a-z]+:\]|(?:&&|--)\[[^\[\]]*\]|\\[dswDSW]-|{ESCAPE}|\[")
 FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")
 LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
+MAX_LOOKAHEADS = 5
+"""llguidance gives up on a string that must match many more patterns than this."""
 SPELLINGS = {
     r"\A": "^",
     r"\z": "$",
@@ -114,7 +116,9 @@ def _split_lookaheads(pieces: list[str]) -> Iterator[list[str]]:
         yield pieces
         return
     index = 1
-    while index in ends and pieces[index] == "(?=" and not _is_quantifier(pieces, ends[index] + 1):
+    for _ in range(MAX_LOOKAHEADS):
+        if index not in ends or pieces[index] != "(?=" or _is_quantifier(pieces, ends[index] + 1):
+            break
         yield ["^", "(?:", *pieces[index + 1 : ends[index] + 1]]
         index = ends[index] + 1
     yield ["^", *pieces[index:]]

@@ -15,8 +15,9 @@ from .schema_negation import Negator
 from .schema_overlap import Overlaps
 
 IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
+MAX_BRANCHES = 128
 MAX_BRANCH_WEIGHT = 2048
-"""This bounds the alternatives that conditions make of one value, times its properties."""
+"""These bound the alternatives that conditions make of a value, and those times its keys."""
 
 
 class UnenforceableError(Exception):
@@ -61,7 +62,7 @@ class Draft:
         parts = self.reasoner.overlaps.parts(self.context)
         weight = 1 + sum(len(part.get("properties", ())) for part in parts)
         num_branches = self.place.num_branches * _num_branches({"anyOf": options})
-        if num_branches > 2 and num_branches * weight > MAX_BRANCH_WEIGHT:
+        if num_branches > max(2, min(MAX_BRANCHES, MAX_BRANCH_WEIGHT // weight)):
             raise UnenforceableError("it makes too many alternatives")
         self.place.num_branches = num_branches
         self.place.has_added_keys = True

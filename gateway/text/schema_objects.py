@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from ..request import Json
-from .patterns import ANY_CHARACTER, translate_search
+from .patterns import ANY_CHARACTER, escaped, translate_search
 from .schema_document import Schema, type_names
 from .schema_draft import (
     IN_PLACE,
@@ -15,6 +15,9 @@ from .schema_draft import (
     unevaluated,
 )
 from .schema_values import FORMAT_PATTERNS, UUID, is_annotation
+
+MAX_LISTED_KEYS = 256
+"""A pattern for more keys is far cheaper than as many properties, though it lets a key repeat."""
 
 
 def _unevaluated_properties(draft: Draft, schema: Schema) -> None:
@@ -87,6 +90,9 @@ def _allows_any_name(keyword: str, value: object) -> bool:
 def _allow_only_names(draft: Draft, names: list[str]) -> None:
     keywords = draft.keywords
     draft.reasoner.effort.spend(sum(len(name) + 24 for name in names))
+    if len(names) > MAX_LISTED_KEYS and not keywords.get("properties"):
+        _set_key_pattern(keywords, f"^(?:{'|'.join(map(escaped, names))})$")
+        return
     # Every name has the same schema, which is written only once.
     rest = draft.reasoner.document.reference_to(keywords.get("additionalProperties", True))
     draft.place.has_added_keys = True
@@ -115,9 +121,13 @@ def _allow_only_pattern(draft: Draft, rules: list[tuple[str, object]]) -> list[s
         lengths = f"{by_keyword.get('minLength', 0)},{by_keyword.get('maxLength', '')}"
         pattern = f"^{ANY_CHARACTER}{{{lengths}}}$"
         met = ["minLength", "maxLength"]
+    _set_key_pattern(keywords, pattern)
+    return [key for key, value in rules if key not in met or value != by_keyword[key]]
+
+
+def _set_key_pattern(keywords: Json, pattern: str) -> None:
     keywords["patternProperties"] = {pattern: keywords.get("additionalProperties", True)}
     keywords["additionalProperties"] = False
-    return [key for key, value in rules if key not in met or value != by_keyword[key]]
 
 
 def _property_count(keyword: str) -> Callable[[Draft, int], None]:

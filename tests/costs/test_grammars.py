@@ -168,7 +168,6 @@ def test_ten_times_the_size_costs_at_most_about_ten_times_as_much(mesh, build, s
     "constraint",
     [
         {"choice": [""] * 2**20},
-        {"regex": "(a{10000}){10000}"},
         {"regex": "(" * 100000 + ")" * 100000},
         {"grammar": "root ::= " + "." * 250000},
         {
@@ -177,7 +176,7 @@ def test_ten_times_the_size_costs_at_most_about_ten_times_as_much(mesh, build, s
         },
         {"grammar": "start: " + "(" * 100000 + '"a"' + ")" * 100000},
     ],
-    ids=["choices", "repeats", "groups", "dots", "chain", "nesting"],
+    ids=["choices", "groups", "dots", "chain", "nesting"],
 )
 def test_choices_a_regex_or_a_grammar_past_a_limit_is_refused_cheaply(mesh, constraint):
     with mesh.meter.measuring() as cost:

@@ -60,6 +60,11 @@ EXACT = {
         [{}, {"b": 1}, {"a": 1, "b": 2}],
         [{"c": 1}, {"a": "x"}],
     ),
+    "many listed keys": (
+        {"propertyNames": {"enum": [f"k.{index}" for index in range(300)]}},
+        [{"k.299": 1, "k.0": 1}],
+        [{"k.300": 1}, {"kx1": 1}],
+    ),
     "enum keys": (of(dict[Color, int]), [{"red": 1}], [{"green": 1}]),
     "uuid keys": (of(dict[uuid.UUID, int]), [{UUID1: 1}], [{"a": 1}, {UUID1: "x"}]),
     "short keys": ({"propertyNames": {"maxLength": 2}}, [{"ab": 1}, 3], [{"abc": 1}]),
@@ -119,9 +124,9 @@ EXACT = {
         [{"b": 1}],
     ),
     "lookaheads at the start": (
-        matching(r"^(?=.*[A-Z])(?=.*\d)\w{3,}$"),
-        ["a1B"],
-        ["a1b", "abB", "1B"],
+        matching(r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!_])(?=\S+$).{5,64}$"),
+        ["a1B!!"],
+        ["a1b!!", "abB!!", "a1B!", "a1B! "],
     ),
     "JavaScript's spellings": (matching(r"^[^[\]]\<[^]{,2}{$"), ["a<\n{"], ["[<{", "a<abc{"]),
     "multipleOf": ({"type": "number", "multipleOf": 0.25}, [-1.75], [0.3]),
@@ -192,6 +197,11 @@ LOOSE = {
         {"oneOf": [matching("^a"), INTEGER, matching("b$")]},
         ["a", "b", 1],
         ["c"],
+    ),
+    "if at #/allOf/7 can't be enforced, because it makes too many alternatives": (
+        {"allOf": [{"if": {"required": [key]}, "then": {"required": ["z"]}} for key in "abcdefgh"]},
+        [{"a": 1, "z": 1}],
+        [{"a": 1}],
     ),
     "not at # can't": (STRING | {"not": {"pattern": "a"}}, ["b"], [1]),
     "if at # can't": (
