@@ -94,9 +94,9 @@ test-tools: $(INSTALLED)
 	$(BIN)/python -m tests.model.download
 	scripts/offline.sh $(BIN)/pytest tests/tools $(ARGS)
 
-# Compares the default model's answers with transformers', over every transport.
+# Compares the default model's answers with transformers', over every transport. Runs tool loops.
 test-model: $(INSTALLED)
-	$(BIN)/python -m tests.model.download
+	$(BIN)/python -m tests.model.download --all
 	scripts/offline.sh $(BIN)/pytest tests/model $(ARGS)
 
 # Runs real vLLM workers, and compares pdmesh's hooks with the newest vLLM release's source.

@@ -17,6 +17,8 @@ INSTRUCTION_ROLES = ("system", "developer")
 FILLER = " "
 """This is the text of a turn that only a template needs. Some templates refuse an empty one."""
 MALFORMED_ARGUMENTS = "malformed_arguments"
+AFTER_RESULTS = "If that is all you need, answer my question in plain words."
+"""A model that was never trained on results, such as SmolLM2, would otherwise repeat its call."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +237,7 @@ def results_as_text(chat: Conversation) -> Conversation:
     for is_result, group in groupby(chat.messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in group)
-            messages.append({"role": "user", "content": "\n".join(results)})
+            messages.append({"role": "user", "content": "\n".join([*results, AFTER_RESULTS])})
         else:
             messages += group
     return chat.with_messages(messages)

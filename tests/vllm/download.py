@@ -1,6 +1,6 @@
 """Fetches what the tests need, so that they can run without a network.
 
-That is the newest vLLM release's wheel and, with --models, two real models and torchvision.
+That is the newest vLLM release's wheel and, with --models, three real models and torchvision.
 """
 
 import subprocess
@@ -8,6 +8,7 @@ import sys
 
 from pdmesh.checkpoint.files import locate
 from pdmesh.config.settings import DEFAULT_MODEL
+from tests.support.published import GRANITE
 from tests.vllm.support import FOREIGN_MODEL, NEWEST_WHEELS, PYTHON, TORCHVISION
 
 NEWEST = ["--only-binary=:all:", "--dest", NEWEST_WHEELS, "vllm"]
@@ -23,5 +24,6 @@ if __name__ == "__main__":
     if "--models" in sys.argv:
         locate(DEFAULT_MODEL, weights=True)
         locate(FOREIGN_MODEL, weights=True)
+        locate(GRANITE, weights=True)
         if not TORCHVISION.exists():
             pip("install", "--target", TORCHVISION, "torchvision==0.28.0")

@@ -7,6 +7,8 @@ from pdmesh.config.settings import DEFAULT_MODEL
 from tests.support import pairs, tiny
 from tests.support.fault_mesh import FaultyMesh
 from tests.support.processes import Up
+from tests.support.published import GRANITE
+from tests.support.tool_loop import QUESTIONS, run_tool_loop
 from tests.vllm.support import (
     ENGINE,
     ENVIRONMENT,
@@ -75,3 +77,14 @@ def test_up_serves_an_architecture_that_pdmesh_has_no_family_for():
         prompt = reference.tokenizer.encode("The capital of France is")
         assert text == reference.tokenizer.decode(reference.greedy(prompt, 3))
         assert counters(mesh, "decode-0", "prompt_tokens_computed", "page_size") == [0, 128]
+
+
+def test_granite_finishes_tool_loops_in_its_own_format():
+    settings = {f"workers__{name}": value for name, value in ENGINE.items()}
+    settings |= {"workers__max_total_tokens": 4096, "workers__context_length": 2048}
+    with Up(GRANITE, env=ENVIRONMENT, **settings) as mesh:
+        assert "tool calls are read as granite" in mesh.output
+        for question, expected_calls, fact in QUESTIONS:
+            calls, answer = run_tool_loop(mesh, question)
+            assert calls == expected_calls
+            assert fact in answer

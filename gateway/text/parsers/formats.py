@@ -68,7 +68,9 @@ class CallFormat(ABC):
         """Returns a system prompt for a template that has no words of its own about tools."""
         listed = "\n".join(map(dump, functions))
         return (
-            f"You can call these functions:\n{listed}\nTo call one, write:\n{self.example_call()}"
+            f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"
+            "If one of them can help, or knows something that you do not, call it by writing "
+            f"only:\n{self.example_call()}\nOtherwise, answer in plain words."
         )
 
     def example_call(self) -> str:
