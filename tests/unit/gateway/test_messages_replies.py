@@ -41,7 +41,11 @@ class Model:
 
     def writer(self, served=None, **fields):
         body = {"messages": [USER], "max_tokens": 999, "tools": [TOOL]} | fields
-        return jobs.create(json.dumps(body).encode(), Catalog([served or self.served]))
+        catalog = Catalog([served or self.served])
+        writer = jobs.create(json.dumps(body).encode(), catalog)
+        max_tokens = catalog.prepare(writer.request).request.max_tokens
+        writer.request = replace(writer.request, max_tokens=max_tokens)
+        return writer
 
     def tokens(self, answer):
         return self.served.tokenizer.encode(answer, add_special_tokens=False)

@@ -193,7 +193,8 @@ def test_sampling_that_is_left_out_comes_from_the_models_defaults(served):
 def test_max_tokens_is_lowered_to_what_the_context_leaves(served, room, max_tokens):
     num_tokens = jobs.count_tokens(body_of(), Catalog([served]))["input_tokens"]
     catalog = Catalog([replace(served, served_context_length=num_tokens + room)])
-    assert jobs.create(body_of(), catalog).request.max_tokens == max_tokens
+    request = jobs.create(body_of(), catalog).request
+    assert catalog.prepare(request).request.max_tokens == max_tokens
 
 
 def test_a_prompt_that_fills_the_context_is_refused_in_anthropics_words_but_counted(served):
