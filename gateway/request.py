@@ -25,6 +25,8 @@ class Tool:
     parameters: Json | None = None
     is_strict: bool = False
     """Whether the tool's arguments must follow `parameters` even when the model chooses freely."""
+    written_keys: Sequence[str] = field(default=(), compare=False)
+    """The keys that the client gave the function, in its order, which a prompt keeps."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", self.name):

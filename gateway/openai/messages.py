@@ -79,8 +79,8 @@ class ChatFields(StrictModel):
 
     def _tools(self) -> Tools:
         offered = [
-            Tool(function.name, function.description, function.parameters, bool(function.strict))
-            for function in (spec.function for spec in self.tools)
+            Tool(each.name, each.description, each.parameters, bool(each.strict), each.written_keys)
+            for each in (spec.function for spec in self.tools)
         ]
         choice = self.tool_choice
         return Tools(offered, choice.mode, choice.named, self.parallel_tool_calls, choice.allowed)

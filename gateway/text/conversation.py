@@ -56,9 +56,10 @@ def template_tool(tool: Tool) -> Json:
         "name": tool.name,
         "description": tool.description,
         "parameters": tool.parameters,
-        "strict": tool.is_strict or None,
+        "strict": tool.is_strict if tool.is_strict or "strict" in tool.written_keys else None,
     }
-    function = {name: value for name, value in fields.items() if value is not None}
+    names = [name for name in (*tool.written_keys, *fields) if fields.get(name) is not None]
+    function = {name: fields[name] for name in names}
     return {"type": "function", "function": function}
 
 

@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     PlainValidator,
     ValidationInfo,
     model_validator,
@@ -45,6 +46,19 @@ class FunctionSpec(_ToolHints):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    _written_keys: tuple[str, ...] = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, value: object, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        spec = handler(value)
+        if isinstance(value, dict):
+            spec._written_keys = tuple(key for key in value if value[key] is not None)
+        return spec
+
+    @property
+    def written_keys(self) -> tuple[str, ...]:
+        return self._written_keys
 
 
 class ToolSpec(_ToolHints):

@@ -1,14 +1,17 @@
 """A conversation is reshaped as far as its template needs, and nothing of it is lost."""
 
 import functools
+import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pdmesh.gateway.openai.messages import ChatFields
 from pdmesh.gateway.request import Chat, Request
 from pdmesh.gateway.text.chat_template import ChatSettings, ChatTemplate
 from pdmesh.gateway.text.messages import template_call, template_message
 
+from pdmesh.client.openai_shapes import RequestMessage
 from pdmesh.errors import RequestError
 from pdmesh.sampling.params import SamplingParams
 from tests.support.answers import (
@@ -99,6 +102,13 @@ def test_each_of_several_calls_is_followed_by_its_own_result(render):
     call = '<tool_call>word900{"city": "word%d é", "days": 2}'
     expected = f"[user:word0][assistant:word1]{call % 2}[tool:word4]{call % 3}[tool:word5]"
     assert render(ONE_CALL, chat_of([user, calls, second, first])) == expected
+
+
+def test_a_tool_is_shown_with_the_clients_keys_in_the_clients_order(render):
+    function = {"name": "f", "strict": False, "parameters": {}, "description": "Does it."}
+    tools = [{"type": "function", "function": function}]
+    chat = ChatFields.model_validate({"tools": tools}).to_chat([RequestMessage(**USER)])
+    assert json.dumps(tools) in render("<tool_call>{{ tools | tojson }}" + PLAIN, chat)
 
 
 def test_earlier_calls_are_shown_when_no_tool_may_be_called(render):
