@@ -6,7 +6,7 @@ import hashlib
 import json
 
 from pdmesh.bench.datasets import TASKS, Question
-from pdmesh.bench.load import ModelCard
+from pdmesh.bench.load import NO_PENALTIES, ModelCard
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.recipes.sections import Evaluation
 
@@ -84,6 +84,10 @@ class Evaluator:
                 count = (await gateway.post("/tokenize", body))["count"]
                 max_tokens = max(1, min(max_tokens, context_length - count))
         body |= {"max_tokens": max_tokens, "temperature": settings.temperature, "seed": seed}
+        # A server that states its context is pdmesh, vLLM or SGLang. Each knows these fields, and
+        # would otherwise take them from the checkpoint.
+        if context_length:
+            body |= NO_PENALTIES | {"top_k": -1, "min_p": 0.0}
         optional = {"stop": list(task.stop), "top_k": settings.top_k, "top_p": settings.top_p}
         body |= {name: value for name, value in optional.items() if value}
         path = "/v1/chat/completions" if task.is_chat else "/v1/completions"

@@ -22,6 +22,8 @@ Figures = dict[str, float]
 
 FIRST_ORDINARY_TOKEN = 100
 BANNING_BIAS = -100
+NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+"""A server takes what a request leaves out from the checkpoint, even at temperature 0."""
 INTERFERENCE_STREAMS = 4
 INTERFERENCE_IN = 16
 INTERFERENCE_OUT = 200
@@ -98,6 +100,7 @@ class LoadGenerator:
             "prompt": prompt,
             "max_tokens": output_len,
             "temperature": 0,
+            **NO_PENALTIES,
             "ignore_eos": True,
             "stream_options": {"include_usage": True},
             **self._options,
