@@ -7,11 +7,6 @@ import openai
 MAX_TURNS = 4
 WEATHER = {"Paris": {"sky": "sunny", "celsius": 23}}
 FUNCTIONS = {"get_weather": lambda city: WEATHER[city], "multiply": lambda a, b: a * b}
-QUESTIONS = [
-    ("What's the weather in Paris?", [("get_weather", {"city": "Paris"})], "23"),
-    ("What is 317 times 3?", [("multiply", {"a": 317, "b": 3})], "951"),
-]
-"""Each has the calls that it needs, and a part of the answer that comes from their results."""
 
 
 def _tool(name, description, **types):

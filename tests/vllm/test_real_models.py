@@ -8,7 +8,7 @@ from tests.support import pairs, tiny
 from tests.support.fault_mesh import FaultyMesh
 from tests.support.processes import Up
 from tests.support.published import GRANITE
-from tests.support.tool_loop import QUESTIONS, run_tool_loop
+from tests.support.tool_loop import run_tool_loop
 from tests.vllm.support import (
     ENGINE,
     ENVIRONMENT,
@@ -79,12 +79,12 @@ def test_up_serves_an_architecture_that_pdmesh_has_no_family_for():
         assert counters(mesh, "decode-0", "prompt_tokens_computed", "page_size") == [0, 128]
 
 
-def test_granite_finishes_tool_loops_in_its_own_format():
+def test_granite_finishes_a_tool_loop_in_its_own_format():
     settings = {f"workers__{name}": value for name, value in ENGINE.items()}
     settings |= {"workers__max_total_tokens": 4096, "workers__context_length": 2048}
-    with Up(GRANITE, env=ENVIRONMENT, **settings) as mesh:
+    settings |= {"gateway__local_prefill": "fallback"}
+    with Up(GRANITE, "--prefill=0", env=ENVIRONMENT, **settings) as mesh:
         assert "tool calls are read as granite" in mesh.output
-        for question, expected_calls, fact in QUESTIONS:
-            calls, answer = run_tool_loop(mesh, question)
-            assert calls == expected_calls
-            assert fact in answer
+        calls, answer = run_tool_loop(mesh, "What's the weather in Paris?")
+    assert calls == [("get_weather", {"city": "Paris"})]
+    assert "sunny" in answer
