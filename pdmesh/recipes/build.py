@@ -143,9 +143,9 @@ class _Builder:
         group_keys = [group.node.entries for group in group_nodes]
         mesh_wide = self._mesh_wide([*group_keys, worker_keys, bootstrap_keys, gateway_keys])
 
-        identities = {group: model.identity for model in model_nodes for group in model.groups}
+        of_model = {group: model.shared for model in model_nodes for group in model.groups}
         groups = {
-            group: self._group(group, mesh_wide | identities[group] | worker_keys)
+            group: self._group(group, mesh_wide | of_model[group] | worker_keys)
             for group in group_nodes
         }
         bootstrap = self._process(BootstrapSettings, "bootstrap", tree, mesh_wide, bootstrap_keys)

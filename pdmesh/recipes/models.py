@@ -20,6 +20,8 @@ class GroupNode:
 class ModelNodes:
     groups: list[GroupNode]
     identity: Keys
+    """These keys say which model it is."""
+    shared: Keys
     """These keys hold for each of the groups that doesn't have its own."""
 
     @property
@@ -47,22 +49,29 @@ def split(tree: Node, groups: Sequence[GroupNode]) -> list[ModelNodes]:
     sections = [*(group.node for group in groups), workers, tree.get("gateway"), tree]
     mesh_wide = _merged(sections, MODEL_IDENTITY)
     by_group = [mesh_wide | workers.entries | group.node.entries for group in groups]
-    if len({(_text(keys, "model"), _text(keys, "served_model_name")) for keys in by_group}) < 2:
-        return [ModelNodes(list(groups), mesh_wide)]
+    named = {(_text(keys, "model"), _text(keys, "served_model_name")) for keys in by_group}
+    by_name = _by_served_name(tree, groups)
+    if len(named) < 2 or len(by_name) < 2:
+        return [ModelNodes(list(groups), identity=mesh_wide, shared=mesh_wide)]
+    return [_one_of_several(tree, members) for members in by_name.values()]
 
+
+def _by_served_name(tree: Node, groups: Sequence[GroupNode]) -> dict[str, list[GroupNode]]:
     by_name: dict[str, list[GroupNode]] = {}
     for group in sorted(groups, key=lambda group: group.node.line):
-        keys = _merged([tree, workers, group.node], MODEL_IDENTITY)
+        keys = _merged([tree, tree.get("workers"), group.node], MODEL_IDENTITY)
         name = _text(keys, "served_model_name") or _text(keys, "model")
         by_name.setdefault(name, []).append(group)
-    return [ModelNodes(members, _identity(tree, members)) for members in by_name.values()]
+    return by_name
 
 
-def _identity(tree: Node, groups: Sequence[GroupNode]) -> Keys:
-    sections = [*(group.node for group in groups), tree.get("workers")]
+def _one_of_several(tree: Node, groups: list[GroupNode]) -> ModelNodes:
+    sections = [tree.get("workers")]
     if any(_has_recipes_model(tree, group) for group in groups):
-        sections.append(tree)
-    return _merged(sections, MODEL_IDENTITY)
+        sections.insert(0, tree)
+    defaults = _merged(sections, MODEL_IDENTITY)
+    own = _merged([group.node for group in groups], MODEL_IDENTITY)
+    return ModelNodes(groups, identity=defaults | own, shared=own | defaults)
 
 
 def _has_recipes_model(tree: Node, group: GroupNode) -> bool:

@@ -81,7 +81,7 @@ def test_a_supervised_vllm_worker_runs_under_its_interpreter_on_any_architecture
         await child.start()
         return await child.wait()
 
-    assert (launcher.vocab_size, asyncio.run(run())) == (321, 0)
+    assert (*launcher.vocab_sizes.values(), asyncio.run(run())) == (321, 0)
     words = (tmp_path / "decode-0.log").read_text().splitlines()
     assert words[:3] == ["-P", "-m", "pdmesh.services.decode"]
     assert from_flags(DecodeSettings, "decode", words[3:], {}) == settings

@@ -60,6 +60,7 @@ def test_each_model_has_its_own_settings_workers_and_expected_counts(read):
         ("model: a\ndecode: [{served_model_name: x}, {}]", {"x": "a"}),
         ("model: a\ngateway: {model: tokenizer}\ndecode: {}", {"tokenizer": "tokenizer"}),
         ("decode: [{model: a}, {model: b}]", {"a": "a", "b": "b"}),
+        ("workers: {model: a}\ndecode: [{}, {model: b}]", {"a": "a", "b": "b"}),
         ("model: a\ndecode: [{model: b, served_model_name: x}, {}]", {"x": "b", "a": "a"}),
         (
             "model: a\ndecode: [{served_model_name: x}, {served_model_name: y}]",
