@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 
 from pdmesh.config.names import canonical
+from pdmesh.recipes.build import TOP_LEVEL_KEYS
 from pdmesh.recipes.findings import Findings, UnreadableError
 from pdmesh.recipes.tree import Node
 
@@ -62,8 +63,9 @@ def with_setting(tree: Node, path: str, node: Node) -> Node:
     if first == "decode" and "aggregated" in tree.entries and "decode" not in tree.entries:
         first = "aggregated"
     for role in ("prefill", "decode", "aggregated"):
-        groups = tree.get(role).value
-        if first == role or not isinstance(groups, list):
+        groups = tree.get(role).items
+        is_list = isinstance(tree.get(role).value, list)
+        if first == role or (first in TOP_LEVEL_KEYS and not is_list):
             continue
         if any(group.get("name").value == first for group in groups):
             changed = [

@@ -19,7 +19,7 @@ gateway: {reasoning_parser: auto}
 prefill: {count: 2}
 decode: {count: 3, tool_call_parser: mistral}
 aggregated:
-  - {name: b, model: org/b, sampling_defaults: openai, json_model_override_args: '{"x": 1}'}
+  {name: b, model: org/b, sampling_defaults: openai, json_model_override_args: '{"x": 1}'}
 """
 
 
