@@ -120,8 +120,8 @@ class LarkWriter:
     def _check_total(self, num_characters: int) -> None:
         if num_characters > MAX_GRAMMAR_CHARACTERS:
             raise self.error(
-                f"a request's schemas, choices, regex or grammar may have at most "
-                f"{MAX_GRAMMAR_CHARACTERS} characters, as sent and as they are enforced"
+                f"its schemas may have at most {MAX_GRAMMAR_CHARACTERS} characters, as sent and "
+                "as one grammar, and so may its choices, regex or grammar"
             )
         report_size(num_characters)
 

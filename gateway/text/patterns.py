@@ -11,15 +11,20 @@ from dataclasses import dataclass
 ANY_CHARACTER = r"[\s\S]"
 QUANTIFIER = re.compile(r"(?:[*+?]|\{ *\d+ *(?:, *\d* *)?\}|\{,\d+\})")
 ESCAPE = r"\\(?:[pPxuU]\{[^{}]*\}|[pP].|x..|u....|U.{8}|k<\w+>|[1-9]\d*|.?)"
+NESTED_CLASS = re.compile(
+    r"\[(?=(?:\\.|[^\[\]\\]){0,64}+\[)"
+    r"(?:\\.|[^\[\]\\]|\[(?:\\.|[^\[\]\\]){1,64}+\]){1,64}+\]"
+)
+"""pydantic's patterns are Rust's, whose classes nest. Elsewhere a `[` in a class is literal."""
 PIECE = re.compile(
-    rf"""{ESCAPE}
+    rf"""{ESCAPE} | {NESTED_CLASS.pattern}
     | \[\^\](?=[*+?{{$)]|\Z)
-    | \[\^?\]?(?:\\.?|\[:\^?[a-z]+:\]|(?:&&|--)\[[^\[\]]*\]|[^\]])*+\]?
+    | \[\^?\]?(?:\\.?|[^\]])*+\]?
     | \(\?P=\w+\) | \(\?[a-zA-Z-]+\) | \((?:\?(?:<?[=!]|P?<\w+>|[a-zA-Z-]*:|>))?
     | {QUANTIFIER.pattern.replace(" ", "[ ]")} | [\w ]+(?![*+?{{]) | .""",
     re.VERBOSE | re.DOTALL,
 )
-CLASS_PIECE = re.compile(rf"\[:\^?[a-z]+:\]|(?:&&|--)\[[^\[\]]*\]|\\[dswDSW]-|{ESCAPE}|\[")
+CLASS_PIECE = re.compile(rf"\\[dswDSW]-|{ESCAPE}|\[")
 FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")
 LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 MAX_LOOKAHEADS = 5
@@ -72,7 +77,7 @@ def _respelled(piece: str) -> str:
     """Returns Rust's spelling of what JavaScript or Python spells otherwise."""
     if piece in SPELLINGS:
         return SPELLINGS[piece]
-    if piece.startswith("["):
+    if piece.startswith("[") and not NESTED_CLASS.fullmatch(piece):
         return "[" + CLASS_PIECE.sub(_respelled_in_class, piece[1:])
     if piece.startswith("\\") and not piece.isascii():
         return piece[1:]

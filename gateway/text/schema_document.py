@@ -161,6 +161,8 @@ class SchemaDocument:
                 raise self.error(schema, keyword, f"must be {form.words}")
             if not set(map(type, _listed_schemas(keyword, value))).issubset(SCHEMA.classes):
                 raise self.error(schema, keyword, "must hold only schemas")
+            if form is TYPE_NAMES and isinstance(value, list):
+                value = list(dict.fromkeys(value))
             yield keyword, int(value) if form is COUNT else value
 
     def _index(self, value: object, base: str) -> None:

@@ -5,7 +5,6 @@ finds its keyword taken out, and puts back what can stay. If it gives the keywor
 schema looser, never tighter.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -61,20 +60,22 @@ class Draft:
         """Requires one of the options. llguidance copies the whole value's grammar for each."""
         parts = self.reasoner.overlaps.parts(self.context)
         weight = 1 + sum(len(part.get("properties", ())) for part in parts)
-        num_branches = self.place.num_branches * _num_branches({"anyOf": options})
+        num_branches = self.place.num_branches * self._num_branches({"anyOf": options})
         if num_branches > max(2, min(MAX_BRANCHES, MAX_BRANCH_WEIGHT // weight)):
             raise UnenforceableError("it makes too many alternatives")
         self.place.num_branches = num_branches
         self.place.has_added_keys = True
         self.extras.append({"anyOf": options})
 
-
-def _num_branches(schema: object) -> int:
-    if not isinstance(schema, dict):
-        return 1
-    num_options = sum(map(_num_branches, schema.get("anyOf", [True])))
-    product = num_options * math.prod(map(_num_branches, schema.get("allOf", ())))
-    return max(1, min(product, MAX_BRANCH_WEIGHT))
+    def _num_branches(self, schema: Schema) -> int:
+        self.reasoner.effort.spend()
+        if isinstance(schema, bool):
+            return 1
+        keywords = self.reasoner.document.keywords(schema)
+        num_branches = max(1, sum(map(self._num_branches, keywords.get("anyOf", ()))))
+        for part in keywords.get("allOf", ()):
+            num_branches = min(num_branches * self._num_branches(part), MAX_BRANCH_WEIGHT)
+        return num_branches
 
 
 Rewrites = dict[str, Callable[..., None]]

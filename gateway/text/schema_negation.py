@@ -51,8 +51,7 @@ class Negator:
         value = keywords[keyword]
         self._effort.spend()
         if keyword == "type":
-            names = type_names(schema)
-            self._effort.spend(len(names))
+            names = type_names(keywords)
             if "integer" in names and "number" not in names:
                 # If the integers are listed too, any other number breaks that list.
                 if not _lists_only_integers(keywords):

@@ -7,13 +7,7 @@ from collections.abc import Callable
 from ..request import Json
 from .patterns import ANY_CHARACTER, escaped, translate_search
 from .schema_document import Schema, type_names
-from .schema_draft import (
-    IN_PLACE,
-    Draft,
-    Rewrites,
-    UnenforceableError,
-    unevaluated,
-)
+from .schema_draft import IN_PLACE, Draft, Rewrites, UnenforceableError, unevaluated
 from .schema_values import FORMAT_PATTERNS, UUID, is_annotation
 
 MAX_LISTED_KEYS = 256

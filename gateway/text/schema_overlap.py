@@ -105,7 +105,7 @@ class Overlaps:
         )
 
     def types(self, parts: list[Json]) -> frozenset[str]:
-        self._effort.spend(sum(STEP_EFFORT // 4 + len(part.get("type", ())) for part in parts))
+        self._effort.spend(STEP_EFFORT // 2 * len(parts))
         types = frozenset(TYPES).intersection(*map(types_of, parts))
         values = self.listed_values(parts)
         return types if values is None else types & {kind for kind, _ in values}

@@ -112,8 +112,10 @@ class JsonRules:
 
     def _value(self, draft: Draft, keyword: str) -> object:
         value = draft.keywords[keyword]
-        if keyword in OPTION_LISTS:
+        if keyword == "allOf":
             return [self._rewritten(each, draft.context, draft.place) for each in value]
+        if keyword in OPTION_LISTS:
+            return self._options(value, draft)
         if keyword in SCHEMA_MAPS:
             return {key: self._rewritten(each) for key, each in value.items()}
         if keyword not in SUBSCHEMAS:
@@ -121,6 +123,15 @@ class JsonRules:
         if isinstance(value, list):
             return list(map(self._rewritten, value))
         return self._rewritten(value)
+
+    def _options(self, options: list[Schema], draft: Draft) -> list[Schema]:
+        """A value takes only one option, so their conditions don't multiply one another."""
+        place = draft.place
+        places = [Place(place.num_branches, place.has_added_keys) for _ in options]
+        pairs = zip(options, places, strict=True)
+        rewritten = [self._rewritten(option, draft.context, own) for option, own in pairs]
+        place.num_branches = max(each.num_branches for each in [place, *places])
+        return rewritten
 
     def _reference(self, target: Schema) -> Schema:
         if isinstance(target, bool):

@@ -113,6 +113,11 @@ EXACT = {
         [{"unit": "kg", "n": 1}, {"unit": "k"}],
         [{"unit": "kg"}],
     ),
+    "a condition in each of many options": (
+        {"anyOf": [object_of([k]) | {"dependentRequired": {k: ["z"]}} for k in "abcdefghij"]},
+        [{"j": 1, "z": 1}],
+        [{"j": 1}],
+    ),
     "dependentRequired": (
         object_of(a=INTEGER, b=INTEGER) | {"dependentRequired": {"a": ["b"]}},
         [{}, {"b": 1}, {"a": 1, "b": 1}],
@@ -129,6 +134,7 @@ EXACT = {
         ["a1b!!", "abB!!", "a1B!", "a1B! "],
     ),
     "JavaScript's spellings": (matching(r"^[^[\]]\<[^]{,2}{$"), ["a<\n{"], ["[<{", "a<abc{"]),
+    "Rust's classes": (matching("^[[:digit:][a-c]][a-z&&[^b]]$"), ["1a", "cc"], ["da", "1b"]),
     "multipleOf": ({"type": "number", "multipleOf": 0.25}, [-1.75], [0.3]),
     "a limit that nothing reaches": (STRING | {"maxLength": 2**53, "minLength": 1.0}, ["a"], [""]),
     "disjoint patternProperties": (
@@ -261,6 +267,7 @@ def test_a_keyword_that_cannot_be_enforced_is_loosened_or_under_strict_refused(r
         (object_of(a={"type": "text"}), "type at #/properties/a must be one or more of integer,"),
         ({"items": {"minLength": -1}}, "minLength at #/items must be a whole number"),
         ({"required": True}, "required at # must be a list of strings"),
+        ({"if": {}, "then": {"anyOf": 1}}, "anyOf at #/then must be a list"),
         (object_of(a=3), "properties at # must hold only schemas"),
         ({"anyOf": [{"$ref": "#/$defs/a"}]}, "$ref at #/anyOf/0 names no part of this schema"),
         ({"$ref": "https://example.com/a.json"}, "$ref at # names no part of this schema"),
