@@ -130,7 +130,9 @@ class Overlaps:
     def _property(self, parts: list[Json], key: str) -> Iterator[Schema]:
         self._effort.spend(STEP_EFFORT + len(parts))
         for part in parts:
-            if key in part.get("properties", ()):
+            if isinstance(constant := part.get("const"), dict) and key not in constant:
+                yield False
+            elif key in part.get("properties", ()):
                 yield part["properties"][key]
             elif not part.get("patternProperties"):
                 yield part.get("additionalProperties", True)

@@ -89,6 +89,11 @@ EXACT = {
         ["a", 1],
         [None],
     ),
+    "oneOf with an empty object": (
+        {"oneOf": [{"const": {}}, object_of(["a"])]},
+        [{}, {"a": 1}],
+        [{"b": 1}],
+    ),
     "oneOf of ranges": (
         INTEGER | {"oneOf": [{"maximum": 0}, {"exclusiveMinimum": 5}]},
         [0, 6],
