@@ -13,7 +13,6 @@ from pdmesh.tasks import together
 from .quotas import Quotas, Reservation
 from .routing.router import Router
 from .streaming.failover import FailoverStream
-from .telemetry.metrics import note_model
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +75,7 @@ class Admission:
             self._lobby.check_places(tenant, 1)
             yield reservation
         except RequestError as error:
-            note_model(error, reservation.model_name)
+            error.model_name = reservation.model_name
             raise
         finally:
             reservation.release()
@@ -89,7 +88,7 @@ class Admission:
             with reservation.answering():
                 yield
         except RequestError as error:
-            note_model(error, reservation.model_name)
+            error.model_name = reservation.model_name
             raise
 
     def why_full(self, reservation: Reservation) -> dict[str, str]:

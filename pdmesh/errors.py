@@ -46,6 +46,8 @@ class RequestError(Exception):
         super().__init__(message)
         self.code = code
         self.field = field
+        self.model_name = ""
+        """The gateway fills this in once it knows which served model the request is for."""
 
 
 def invalid(field: str, message: str) -> RequestError:

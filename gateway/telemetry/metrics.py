@@ -29,7 +29,6 @@ STEPS_IN_A_DECADE = (1, 1.5, 2, 3, 5, 7)
 SECONDS_BUCKETS = [float(f"{step}e{power}") for power in range(-3, 3) for step in STEPS_IN_A_DECADE]
 BYTES_BUCKETS = [4**power for power in range(6, 16)]
 FAILOVER_KINDS = ("worker_lost", "handoff_failed", "handed_over")
-MODEL_NOTE = "model: "
 
 WORKER_LABELS = ("worker", "role", "model")
 # The keys of these two tables are the figures' names in `/mesh`.
@@ -48,18 +47,6 @@ WORKER_COUNTERS = {
     "guesses_checked": "Draft tokens that were checked.",
     "guesses_accepted": "Draft tokens that were accepted.",
 }
-
-
-def note_model(error: RequestError, model_name: str) -> None:
-    """Has `count_error` count the error for this served model."""
-    error.add_note(MODEL_NOTE + model_name)
-
-
-def _noted_model(error: RequestError) -> str:
-    notes: list[str] = getattr(error, "__notes__", [])
-    return next(
-        (each.removeprefix(MODEL_NOTE) for each in notes if each.startswith(MODEL_NOTE)), ""
-    )
 
 
 class TokenCounts:
@@ -133,7 +120,7 @@ class Metrics:
         self._ready = gauge("ready", "1 while /ready answers 200.")
 
     def count_error(self, error: RequestError) -> None:
-        self._errors.labels(_noted_model(error), error.code.name.lower()).inc()
+        self._errors.labels(error.model_name, error.code.name.lower()).inc()
 
     def render(self, models: Sequence[Json], workers: Sequence[Json], is_ready: bool) -> bytes:
         """Takes the models' and the workers' entries in `/mesh`."""

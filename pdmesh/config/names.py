@@ -2,16 +2,8 @@
 
 VARIABLE_PREFIX = "PDMESH_"
 
-ALIASES = {
-    "model_path": "model",
-    "disaggregation_transfer_backend": "transport",
-    "disaggregation_ib_device": "rdma_devices",
-    "tp_size": "tensor_parallel_size",
-    "dp_size": "data_parallel_size",
-    "ep_size": "expert_parallel_size",
-    "disaggregation_decode_extra_slots": "decode_extra_slots",
+WEAK_ALIASES = {
     "disaggregation_enable_kv_checksum": "kv_checksum",
-    "watchdog_timeout": "watchdog_timeout_s",
     "mamba_radix_cache_strategy": "mamba_scheduler_strategy",
     "tp": "tensor_parallel_size",
     "dp": "data_parallel_size",
@@ -27,6 +19,17 @@ ALIASES = {
     "mamba_ssm_cache_dtype": "mamba_ssm_dtype",
     "ssl_certfile": "tls_cert",
     "ssl_keyfile": "tls_key",
+}
+"""A stored srt-slurm recipe may have one of these beside another spelling, which then wins."""
+ALIASES = WEAK_ALIASES | {
+    "model_path": "model",
+    "disaggregation_transfer_backend": "transport",
+    "disaggregation_ib_device": "rdma_devices",
+    "tp_size": "tensor_parallel_size",
+    "dp_size": "data_parallel_size",
+    "ep_size": "expert_parallel_size",
+    "disaggregation_decode_extra_slots": "decode_extra_slots",
+    "watchdog_timeout": "watchdog_timeout_s",
 }
 """SGLang's and vLLM's names for settings, where they differ from pdmesh's."""
 

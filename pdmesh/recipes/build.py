@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from pdmesh.config.fields import choices
 from pdmesh.config.hints import as_key, hint
 from pdmesh.config.model_list import MODEL_IDENTITY, MODEL_OPTIONS
+from pdmesh.config.names import canonical
 from pdmesh.config.settings import (
     SECRETS,
     SETTING_NAMES,
@@ -189,6 +190,9 @@ class _Builder:
         for name, node in given.items():
             if name in MISSING_FEATURES:
                 check_missing_feature(self._findings, name, node)
+            elif name not in names and (other := given.get(canonical(name), node)) is not node:
+                message = f"{node.key} is also given on line {other.line}, as {other.key}"
+                self._findings.error("duplicate-key", node.line, message, "remove one")
             elif name not in names and not name.startswith("x_"):
                 message = f"{owner} has no key {node.key}"
                 self._findings.error("unknown-key", node.line, message, _remedy(name, names))

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from pdmesh.config.names import canonical
+from pdmesh.config.names import WEAK_ALIASES, canonical
 from pdmesh.recipes.findings import UnreadableError
 
 MAX_NODES = 200_000
@@ -160,9 +160,22 @@ def _convert(source: yaml.Node, counter: Iterator[int], depth: int) -> Node:
                         "syntax", key_line, "<< has no mapping", "check its anchor"
                     )
                 inherited = base.value | inherited
-        elif first := own.get(canonical(key.value)):
-            message = f"{key.value} was already given on line {first.line}"
-            raise UnreadableError("duplicate-key", key_line, message, "remove one")
         else:
-            own[canonical(key.value)] = replace(node, line=key_line, key=key.value)
+            _add(own, replace(node, line=key_line, key=key.value))
     return Node(inherited | own, line)
+
+
+def _add(entries: dict[str, Node], node: Node) -> None:
+    """Beside another spelling of its setting, a weak alias goes by its own name."""
+    name = canonical(node.key)
+    first = entries.setdefault(name, node)
+    if first is node:
+        return
+    for weak, other in [(node, first), (first, node)]:
+        own_name = weak.key.replace("-", "_")
+        is_repeated = own_name in entries or own_name == other.key.replace("-", "_")
+        if own_name in WEAK_ALIASES and not is_repeated:
+            entries.update({name: other, own_name: weak})
+            return
+    message = f"{node.key} was already given on line {first.line}"
+    raise UnreadableError("duplicate-key", node.line, message, "remove one")

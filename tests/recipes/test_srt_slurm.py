@@ -85,6 +85,15 @@ def test_keys_aliases_and_variables_become_settings(read):
     assert read(RECIPE, model="small").recipes[""].groups[1].settings.model == "small"
 
 
+@pytest.mark.parametrize("options", [{"tp": 2, "tp-size": 4}, {"tp-size": 4, "tp": 2}])
+def test_a_weak_alias_beside_another_spelling_is_passed_over_with_a_warning(read, options):
+    recipe = copy.deepcopy(RECIPE)
+    recipe["backend"]["sglang_config"]["decode"] = options
+    loaded = read(recipe)
+    assert [each.rule for each in loaded.findings.found] == ["unsupported-key"]
+    assert loaded.recipes[""].groups[1].settings.tensor_parallel_size == 4
+
+
 @pytest.mark.parametrize(
     ("role", "options", "expected"),
     [
