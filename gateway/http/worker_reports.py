@@ -7,7 +7,7 @@ import grpc
 
 from pdmesh.kv.geometry import dtype_name, layout_name
 from pdmesh.kv_transfer.protocol.pairings import describe_terms
-from pdmesh.sampling.features import feature_names
+from pdmesh.sampling.features import feature_names, missing_features
 from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,
     WORKER_STATE_READY,
@@ -56,7 +56,7 @@ async def _describe(worker: WorkerState) -> Json:
         "context_length": info.context_length,
         "engine": worker.engine,
         "engine_version": info.engine_version,
-        "missing_features": feature_names(info.missing_features),
+        "missing_features": feature_names(missing_features(info)),
         "kernels": info.kernels,
         "num_threads": info.num_threads,
         "num_replicas": info.num_replicas,

@@ -7,6 +7,7 @@ import weakref
 from pdmesh.kv_transfer.protocol.pairings import is_fake
 from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.breaker import Breaker
+from pdmesh.sampling.features import missing_features
 from pdmesh.v1.worker_pb2 import (
     ROLE_DECODE,
     WORKER_STATE_READY,
@@ -151,7 +152,7 @@ class WorkerState:
         self.context_length = info.context_length
         self.fingerprint = copy.deepcopy(info.fingerprint)
         self.fingerprint.ClearField("kv_form")
-        self.missing_features = frozenset(info.missing_features)
+        self.missing_features = missing_features(info)
         self.is_fake = is_fake(info)
         is_ready = self.status.state == WORKER_STATE_READY and not self.mismatch
         # Only decode workers need to reach a prefill worker, and they report on that.

@@ -137,6 +137,11 @@ def test_kv_from_every_prefill_worker_gives_the_reference_tokens(mesh, reference
     assert mesh.metric("pdmesh_failovers_total") == 0
 
 
+def test_min_tokens_is_refused_where_only_a_released_worker_could_take_it(mesh):
+    response = mesh.request([5, 6], 2, min_tokens=2)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "min_tokens")
+
+
 def test_the_middle_of_an_answer_travels_on_the_shared_stream(mesh, reference):
     pid = mesh.workers()["decode-0"]["pid"]
     mesh.tokens(tiny.prompt_of(10), 2)  # A gateway's first request opens the shared stream.

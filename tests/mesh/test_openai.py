@@ -229,7 +229,7 @@ def test_parameters_that_change_nothing_are_accepted(mesh):
         (CHATS, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (CHATS, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHATS, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
-        (CHATS, {"response_format": schema_format({"uniqueItems": True})}, "response_format"),
+        (CHATS, {"response_format": schema_format({"uniqueItems": "yes"})}, "response_format"),
         (CHATS, {"response_format": schema_format({"$ref": "other.json"})}, "response_format"),
     ],
 )

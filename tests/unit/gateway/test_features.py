@@ -21,6 +21,7 @@ from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import Code, RequestError
 from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.credentials import ClusterCredentials
+from pdmesh.sampling.features import LAST_KNOWN_FEATURE
 from pdmesh.v1 import worker_pb2 as pb
 from pdmesh.v1.decode_pb2 import DecodeGenerateResponse, FollowResponse
 from pdmesh.v1.inference_pb2 import GenerateRequest
@@ -77,7 +78,7 @@ class Mesh:
         timelines = Timelines(ModelMetrics(Metrics(), "m"))
         self.pipeline = ServingPipeline(settings, model, self.admission, timelines)
 
-    def join(self, missing_features=(), load=0, context_length=999):
+    def join(self, missing_features=(), load=0, context_length=999, is_released=False):
         number = len(self.router.workers) + 1
         info = {
             "id": f"d{number}",
@@ -89,6 +90,7 @@ class Mesh:
             "max_running_requests": 99,
             "engine": "vllm",
             "missing_features": missing_features,
+            "last_known_feature": None if is_released else LAST_KNOWN_FEATURE,
         }
         status = {"state": pb.WORKER_STATE_READY, "replicas": [{"requests_active": load}]}
         remote = RemoteWorker(pb.WorkerRecord(info=info, status=status), ClusterCredentials())
@@ -179,6 +181,14 @@ async def test_a_request_is_held_to_the_context_of_the_workers_that_have_its_fea
     error = await scripted.refusal(completion(seed=1, max_tokens=20))
     assert error.field == "max_tokens"
     assert "support seed). This model's maximum context length is 10 tokens" in str(error)
+
+
+async def test_min_tokens_never_goes_to_a_worker_that_is_too_old_to_know_it(scripted):
+    scripted.join(is_released=True)
+    assert (await scripted.refusal(completion(min_tokens=1))).field == "min_tokens"
+    scripted.join(load=50)
+    assert await scripted.answer(completion(min_tokens=1)) == [2, 2]
+    assert await scripted.answer(completion(min_tokens=0)) == [1, 1]
 
 
 async def test_a_failover_passes_over_a_worker_that_lacks_a_feature(scripted):

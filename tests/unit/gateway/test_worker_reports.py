@@ -44,8 +44,8 @@ def status_lines(reports, width):
 
 def test_mesh_names_each_engine_and_takes_a_record_without_one_for_pdmesh(reports):
     assert [[report[name] for name in ENGINE_FIELDS] for report in reports] == [
-        ["pdmesh", "", []],
-        ["vllm", "1.2.3", ["seed", "min_p", "99"]],
+        ["pdmesh", "", ["min_tokens"]],
+        ["vllm", "1.2.3", ["seed", "min_p", "min_tokens", "99"]],
     ]
 
 
@@ -56,7 +56,7 @@ def test_status_shows_the_engine_after_the_other_columns_and_cuts_none_short(rep
     assert f"decode-1 starting {ADDRESS} 0 0/0 0 0 0 bytes vllm" in lines
     assert lines[-2:] == [
         "decode-1 runs vllm 1.2.3",
-        "decode-1 gets no requests that need: seed, min_p, 99",
+        "decode-1 gets no requests that need: seed, min_p, min_tokens, 99",
     ]
 
 
