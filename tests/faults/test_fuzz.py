@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import random
+import re
 import socket
 from collections import Counter
 from urllib.parse import urlsplit
@@ -90,9 +91,43 @@ MESSAGES = [
 ]
 CHAT = {"messages": MESSAGES, "tools": [TOOL], "chat_template_kwargs": {}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+RESPONSE = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "c"}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "b"},
+    ],
+    "instructions": "a",
+    "tools": [{"type": "function", **TOOL["function"]}],
+    "text": {"format": {"type": "json_schema", **FORMAT["json_schema"]}},
+    "reasoning": {"effort": "low"},
+    "max_output_tokens": 4,
+    "top_logprobs": 2,
+    "stream": True,
+}
+THOUGHT = {"type": "thinking", "thinking": "c", "signature": "d"}
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+MESSAGE = {
+    "messages": [
+        MESSAGES[0],
+        {"role": "assistant", "content": [THOUGHT, USE]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b"}]},
+    ],
+    "system": "a",
+    "tools": [{"name": "f", "input_schema": SCHEMA, "strict": True}],
+    "tool_choice": {"type": "auto"},
+    "thinking": {"type": "enabled", "budget_tokens": 1024},
+    "stop_sequences": ["a"],
+    "max_tokens": 4,
+    "top_k": 5,
+    "stream": True,
+}
 BODIES = {
     "/v1/completions": SAMPLING | {"prompt": [[5, 6], "a"], "echo": True, "logprobs": 2},
     "/v1/chat/completions": SAMPLING | CHAT | {"tool_choice": "auto", "response_format": FORMAT},
+    "/v1/responses": RESPONSE,
+    "/v1/messages": MESSAGE,
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [5, 6]},
 }
@@ -110,7 +145,7 @@ def running(model):
             settings = (
                 {"speculative_algorithm": "ngram"} if "decode" in name else {"hold_timeout_s": 1}
             )
-            mesh.processes.append(mesh.worker(name, context_length=400, **settings))
+            mesh.processes.append(mesh.worker(name, context_length=640, **settings))
         mesh.await_paired("decode-0", "prefill-0")
         yield mesh
 
@@ -174,12 +209,14 @@ def garbled(rng, data):
 def test_fuzzed_http_bodies_cause_no_server_error(mesh, path):
     rng = random.Random(SEED + path)
     statuses = Counter()
+    unchanged = requests.post(mesh.url + path, json=BODIES[path], timeout=60)
+    assert unchanged.status_code == 200, unchanged.text
     for _ in range(2 * ROUNDS):
         data = json.dumps(mutated_json(rng, BODIES[path])).encode()
         data = garbled(rng, data) if rng.random() < 0.1 else data
         response = requests.post(mesh.url + path, data=data, timeout=60)
         assert response.status_code in (200, 400, 404), (data, response.text)
-        assert "server_error" not in response.text, (data, response.text)
+        assert not re.search("server_error|api_error", response.text), (data, response.text)
         statuses[response.status_code] += 1
     assert statuses[200] > 0
     assert statuses[400] > 0

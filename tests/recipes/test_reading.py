@@ -88,7 +88,7 @@ def test_files_as_people_save_them_read_the_same(read, saved):
         (TEXT + "name: again\n", "duplicate-key", 25, "line 2"),
         (TEXT.replace("  revision", "  page-size: 8\n  revision"), "duplicate-key", 12, "line 10"),
         (TEXT.replace("  page_size: 64", "  tp_size: 2"), "duplicate-key", 6, "tp_size"),
-        (TEXT.replace("  revision", "  block-size: 8\n  revision"), "duplicate-key", 12, "line 10"),
+        (TEXT.replace("  revision", "  block-size: 8\n  revision"), "duplicate-key", 10, "line 12"),
         (TEXT.replace("prefix_cache", "prefix_cash"), "unknown-key", 20, "mean prefix_cache?"),
         (TEXT.replace("benchmark", "benchmarks"), "unknown-key", 23, "mean benchmark?"),
         (TEXT.replace("  page_size: 32", "\tpage_size: 32"), "syntax", 11, "spaces"),

@@ -7,7 +7,7 @@ from pdmesh.gateway.openai.requests import CompletionBody
 from pdmesh.gateway.sampling_defaults import SamplingDefaults
 
 from pdmesh.bench.evaluate import Evaluator
-from pdmesh.bench.load import LoadGenerator
+from pdmesh.bench.load import LoadGenerator, ModelCard
 from pdmesh.recipes.sections import Evaluation
 from pdmesh.sampling.params import SamplingParams
 
@@ -23,9 +23,6 @@ class Server:
     def read(self, body):
         request = CompletionBody.parse(json.dumps(body).encode()).to_request(DEFAULTS)
         self.sampling = replace(request.sampling, seed=0)
-
-    async def get(self, path):
-        return {"data": [{"max_model_len": 8192}]}
 
     async def post(self, path, body):
         self.read(body)
@@ -47,5 +44,5 @@ async def test_an_evaluation_samples_only_as_its_recipe_says(tmp_path):
     data.write_text(json.dumps([{"question": "1 + 1?", "answer": "#### 2"}]))
     server = Server()
     settings = Evaluation(task="gsm8k", data=str(data), shots=0, temperature=1)
-    await Evaluator(settings).run(server, "model")
+    await Evaluator(settings).run(server, ModelCard("model", 8192))
     assert server.sampling == SamplingParams(temperature=1)

@@ -27,6 +27,7 @@ from pdmesh.config.sources import from_flags, to_flags
 from pdmesh.errors import Code, RequestError, StartupError
 from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.credentials import ClusterCredentials
+from pdmesh.sampling.features import LAST_KNOWN_FEATURE
 from pdmesh.tasks import until
 from pdmesh.v1 import worker_pb2 as pb
 from tests.support import tiny
@@ -62,6 +63,7 @@ class Gateway:
             "role": pb.ROLE_DECODE,
             "served_model_name": model_name,
             "context_length": 99,
+            "last_known_feature": LAST_KNOWN_FEATURE,
         }
         record = pb.WorkerRecord(info=info, status={"state": state})
         remote = RemoteWorker(record, ClusterCredentials())

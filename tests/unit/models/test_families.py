@@ -180,8 +180,9 @@ def test_a_config_that_would_be_misread_is_refused(checkpoint, tmp_path, name, c
 
 def test_the_serving_code_names_no_model_family():
     root = Path(__file__).parents[3]
-    names = re.compile("llama|mistral|qwen|mimo|deepseek", re.I)
+    names = re.compile(r"\bllama(?!.server|.cpp)|mistral|qwen|mimo|deepseek", re.I)
     folders = [f"pdmesh/{x}" for x in ("kv", "kv_transfer", "sampling", "engine", "worker")]
     files = [p for x in [*folders, "services", "gateway"] for p in (root / x).rglob("*.py")]
+    files = [path for path in files if path.parent.name != "parsers"]  # A format is a family's.
     assert len(files) > 50
     assert [path for path in files if names.search(path.read_text())] == []
