@@ -1,12 +1,13 @@
 """The served models as a job knows them, since only a parsed body says which one it means."""
 
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import cast
 
 from pdmesh.errors import Code, RequestError
 
-from .limits import MAX_QUOTED_CHARACTERS
+from .jobs import Refusal, Result
+from .limits import MAX_QUOTED_CHARACTERS, Data
 from .preprocessor import PreparedRequest, Preprocessor
 from .request import Request
 
@@ -54,3 +55,17 @@ class Catalog:
             model = cast(Preprocessor, pickle.loads(model))
             self._models[name] = model
         return model
+
+
+def read_for_model(
+    read: Callable[[Data, Catalog], Result], data: Data, catalog: Catalog
+) -> tuple[str | None, Result | Refusal]:
+    """Returns the model's name too, since the job may have used a copy of the catalog.
+
+    The background process imports this job's module, so that module must import no server.
+    """
+    try:
+        result = read(data, catalog)
+    except RequestError as error:
+        return catalog.selected, Refusal.of(error)
+    return catalog.selected, result

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from pdmesh.errors import RequestError
-
 from .admission import Admission
-from .catalog import Catalog
+from .catalog import Catalog, read_for_model
 from .job_runner import JobRunner
 from .jobs import Refusal, Result
 from .limits import Data
@@ -35,7 +33,7 @@ class Intake:
         From then on, the request's place is among those of the model that the body has named.
         """
         catalog = self.catalog(self.admission.why_full(reservation))
-        job = partial(_read_for_model, read, data, catalog)
+        job = partial(read_for_model, read, data, catalog)
         model_name, outcome = await self.jobs.run(job, reservation.tenant, len(data))
         data.clear()
         reservation.release_body()
@@ -44,14 +42,3 @@ class Intake:
         if isinstance(outcome, Refusal):
             raise outcome.to_error()
         return outcome
-
-
-def _read_for_model(
-    read: Callable[[Data, Catalog], Result], data: Data, catalog: Catalog
-) -> tuple[str | None, Result | Refusal]:
-    """Returns the model's name too, since the job may have used a copy of the catalog."""
-    try:
-        result = read(data, catalog)
-    except RequestError as error:
-        return catalog.selected, Refusal.of(error)
-    return catalog.selected, result

@@ -19,6 +19,7 @@ from .sampling_defaults import SamplingDefaults
 from .text.chat_template import ChatTemplate
 from .text.grammar import grammar_field, is_constrained, write_grammar
 from .text.parsers.formats import OutputFormat
+from .text.sandbox import TextTooLongError
 from .text.tokenizer import Tokenizer
 
 ASSUMED_CONTEXT_LENGTH = 1 << 17
@@ -173,7 +174,10 @@ class Preprocessor:
         if add_special_tokens is None:
             add_special_tokens = not is_chat  # A chat template writes its own.
         if isinstance(prompt, Chat):
-            prompt = self.chat_template.render(prompt, self._max_characters)
+            try:
+                prompt = self.chat_template.render(prompt, self._max_characters)
+            except TextTooLongError as error:
+                raise context_overflow(field, error.reason, self._context_length) from None
             report_size(len(prompt.encode()))
         assert isinstance(prompt, str)
         self._check_length(prompt, field)

@@ -3,16 +3,18 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from pdmesh.checkpoint.files import read_json
-from pdmesh.config.settings import GatewaySettings
 from pdmesh.errors import RequestError, StartupError
 from pdmesh.sampling.params import SamplingParams
 
 from .request import seed_or_random
+
+if TYPE_CHECKING:  # The background process would take a tenth of a second longer to start.
+    from pdmesh.config.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class SamplingDefaults:
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, settings: GatewaySettings, folder: Path) -> Self:
+    def read(cls, settings: "GatewaySettings", folder: Path) -> Self:
         values = _read_config(folder / CONFIG_NAME) if settings.sampling_defaults == "model" else {}
         if values:
             taken = ", ".join(f"{name}={value}" for name, value in values.items())

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pdmesh.client.openai_shapes import ResponseFormat, Unsupported
 from pdmesh.errors import invalid
+from pdmesh.openai_shapes import ResponseFormat, Unsupported
 
 from ..limits import load_object
 from ..request import (

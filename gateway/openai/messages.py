@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
 
-from pdmesh.client.openai_shapes import (
+from pdmesh.errors import invalid
+from pdmesh.openai_shapes import (
     RequestMessage,
     ToolChoice,
     ToolSpec,
     Unsupported,
     read_tool_choice,
 )
-from pdmesh.errors import invalid
 
 from ..request import Chat, Json, Tool, Tools
 from ..text.messages import template_call, template_message

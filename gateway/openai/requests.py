@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator
 
-from pdmesh.client.openai_shapes import Unsupported
 from pdmesh.errors import invalid
+from pdmesh.openai_shapes import Unsupported
 from pdmesh.sampling.params import MAX_LOGPROBS, SamplingParams
 
 from ..http.bodies import validate

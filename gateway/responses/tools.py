@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from pdmesh.client.openai_shapes import Unsupported
 from pdmesh.errors import invalid
+from pdmesh.openai_shapes import Unsupported
 
 from ..http.bodies import validate
 from ..limits import MAX_QUOTED_CHARACTERS, MAX_TOOLS

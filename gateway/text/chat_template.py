@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from pdmesh.checkpoint import vocabulary
-from pdmesh.config.gateway import ReasoningParser, ToolCallParser
+from pdmesh.config.parsers import ReasoningParser, ToolCallParser
 from pdmesh.errors import StartupError, invalid
 
 from ..limits import MAX_TEXT_CHARACTERS

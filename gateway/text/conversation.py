@@ -5,7 +5,7 @@ A rewrite loses no text, call or result, changes no message in place, and takes 
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Self
 
 from ..request import Json, Tool
@@ -174,7 +174,8 @@ def results_in_call_order(chat: Conversation) -> Conversation:
     messages = []
     for message, results in _exchanges(chat.messages):
         messages.append(message)
-        messages += [result for each in _results_by_call(message, results) for result in each]
+        if results:
+            messages += chain.from_iterable(_results_by_call(message, results))
     return chat.with_messages(messages)
 
 

@@ -4,6 +4,8 @@ The prompt itself can't tell that, since templates trim, escape and cut what the
 """
 
 import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..request import Json
@@ -12,6 +14,7 @@ from .conversation import THOUGHT, Conversation
 TAG = re.compile(r"pdmesh\d+x")
 PARAMETER = "pdmesh_parameter"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "Text"}}}
+MAX_LIKE_ROUNDS = 2
 
 
 class Outline:
@@ -20,7 +23,7 @@ class Outline:
         self._has_thoughts = has_thoughts
         self._parts: dict[str, str] = {}
         """For each tag, what it stands for."""
-        messages = [self._message(at, each) for at, each in enumerate(conversation.messages)]
+        messages = [self._message(at, each) for at, each in _without_repeats(conversation.messages)]
         tools = [self._tool(tool) for tool in (conversation.tools or [])[:1]]
         self.conversation = replace(conversation, messages=messages, tools=tools or None)
 
@@ -59,3 +62,23 @@ class Outline:
         if "parameters" in function:
             function["parameters"] = SCHEMA
         return tool | {"function": function}
+
+
+def _without_repeats(messages: Sequence[Json]) -> Iterator[tuple[int, Json]]:
+    """Yields messages with their indices, and skips rounds that have the shape of earlier ones.
+
+    A round begins at a user's message. The last is always kept, since templates treat it apart.
+    """
+    starts = [at for at, each in enumerate(messages) if at == 0 or each["role"] == "user"]
+    seen: Counter[tuple[object, ...]] = Counter()
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
+        shape = tuple(map(_shape, messages[start:end]))
+        seen[shape] += 1
+        if seen[shape] <= MAX_LIKE_ROUNDS or end == len(messages):
+            yield from enumerate(messages[start:end], start)
+
+
+def _shape(message: Json) -> object:
+    calls = message.get("tool_calls", ())
+    argument_types = tuple(type(call["function"]["arguments"]) for call in calls)
+    return message["role"], bool(message["content"].strip()), tuple(message), argument_types

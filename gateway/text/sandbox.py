@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.meta
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pdmesh.errors import RequestError, invalid
+from pdmesh.errors import Code, RequestError, invalid
 
 from ..jobs import report_size
 from ..limits import MAX_TEMPLATE_STEPS, MAX_TEXT_CHARACTERS
@@ -50,6 +50,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         _count_steps(1)
         return super().getitem(obj, argument)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates read `loop` for each message, and Jinja's own check doubles their cost."""
+        if type(obj) is LoopContext:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _count_steps(1)
         return super().call(context, function, *args, **kwargs)
@@ -57,6 +63,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 class TemplateRefusedError(Exception):
     """The template has raised an error, on purpose or not."""
+
+
+class TextTooLongError(RequestError):
+    def __init__(self, max_characters: int) -> None:
+        self.reason = f"its text is over {max_characters} characters"
+        super().__init__(Code.INVALID, f"messages: {self.reason}", "messages")
 
 
 class SandboxedTemplate:
@@ -112,8 +124,7 @@ def _join_within(texts: Iterable[str], max_characters: int) -> str:
     for part in texts:
         num_characters += len(part)
         if num_characters > max_characters:
-            reason = f"their text is over {max_characters} characters, the limit for this context"
-            raise invalid("messages", reason)
+            raise TextTooLongError(max_characters)
         report_size(num_characters)
         parts.append(part)
     return "".join(parts)

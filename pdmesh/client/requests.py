@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from pdmesh.client.errors import InvalidRequestError
 from pdmesh.client.messages import ChatOptions, Message, Options, Prompt
-from pdmesh.client.openai_shapes import (
+from pdmesh.openai_shapes import (
     FunctionSpec,
     Json,
     RequestMessage,

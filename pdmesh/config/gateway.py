@@ -8,24 +8,18 @@ from pydantic import Field, ValidationError, model_validator
 
 from pdmesh.config.common import ServingSettings
 from pdmesh.config.model_list import ENTRY_KEYS, MODEL_IDENTITY, ModelList
+from pdmesh.config.parsers import (
+    REASONING_ALIASES,
+    TOOL_CALL_ALIASES,
+    ReasoningParser,
+    ToolCallParser,
+)
 from pdmesh.config.topics import Topic
-from pdmesh.config.value_aliases import REASONING_ALIASES, TOOL_CALL_ALIASES
 from pdmesh.config.values import Count, Port, Seconds, Secret, Text
 
 DEFAULT_HTTP_PORT = 8000
 
 RoutingPolicy = Literal["cache_aware", "least_load", "round_robin"]
-ToolCallParser = Literal[
-    "auto",
-    "hermes",
-    "qwen3_xml",
-    "llama3_json",
-    "mistral",
-    "deepseek_v3",
-    "deepseek_dsml",
-    "granite",
-]
-ReasoningParser = Literal["auto", "none", "qwen3", "mistral", "granite"]
 
 
 class GatewaySettings(ServingSettings):

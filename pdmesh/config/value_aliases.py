@@ -35,15 +35,3 @@ DTYPE_ALIASES = ValueAliases(
 KV_DTYPE_ALIASES = ValueAliases({**DTYPE_ALIASES.choices, "fp8": "fp8_e4m3"})
 SPECULATION_ALIASES = ValueAliases({"mtp": "nextn", "ngram": "ngram"})
 """SGLang writes these in capitals."""
-TOOL_CALL_ALIASES = ValueAliases(
-    dict.fromkeys(["qwen", "qwen25", "qwen3_json", "granite4"], "hermes")
-    | dict.fromkeys(["qwen3_coder", "mimo"], "qwen3_xml")
-    | {"llama3": "llama3_json"}
-    | dict.fromkeys(["deepseekv3", "deepseekv31", "deepseek_v31"], "deepseek_v3")
-    | dict.fromkeys(["deepseekv32", "deepseek_v32", "deepseekv4", "deepseek_v4"], "deepseek_dsml")
-)
-REASONING_ALIASES = ValueAliases(
-    dict.fromkeys(["deepseek_r1", "deepseek_v3", "deepseek_v4", "qwen3_thinking"], "qwen3")
-    | dict.fromkeys(["mimo", "nemotron_3", "nemotron_v3", "glm45", "kimi_k2"], "qwen3")
-)
-"""All of these models think between `<think>` and `</think>`."""

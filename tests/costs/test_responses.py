@@ -9,7 +9,7 @@ from pdmesh.gateway.limits import MAX_KEYS, MAX_TOOLS
 from pdmesh.gateway.responses.replies import MAX_ECHO_BYTES
 
 from tests.support.costs import MAX_KEPT_BYTES, MAX_REFUSAL_CPU_S
-from tests.support.gateway_costs import gateway_cpu_s, gateway_process
+from tests.support.gateway_costs import gateway_cpu_s, gateway_process, start_background_process
 from tests.support.processes import PATIENCE_S
 
 MAX_GATEWAY_CPU_S = 0.25
@@ -49,6 +49,7 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 def test_a_body_just_under_the_limits_costs_bounded_cpu_time(mesh, name):
     body = BODIES[name]() | {"max_output_tokens": 10**6}  # This spares the workers.
+    start_background_process(mesh)
     with gateway_cpu_s(mesh) as spent, send(mesh, body) as response:
         assert response.status_code == 400
     assert spent.total_cpu_s < MAX_REFUSAL_CPU_S

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 import psutil
+from pdmesh.gateway.limits import SMALL_BODY_BYTES
 
 
 @dataclass
@@ -31,6 +32,11 @@ def gateway_process(mesh):
 
 def background_processes(mesh):
     return _running("pdmesh.gateway.background", gateway_process(mesh).children())
+
+
+def start_background_process(mesh):
+    """Keeps the cost of its start, which all large requests share, out of the next one's."""
+    assert mesh.post("/tokenize", prompt="a " * SMALL_BODY_BYTES).status_code == 200
 
 
 @contextlib.contextmanager

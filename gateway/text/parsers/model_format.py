@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from pdmesh.config.gateway import ReasoningParser, ToolCallParser
+from pdmesh.config.parsers import ReasoningParser, ToolCallParser
 
 from ...request import Chat, Tool, Tools
 from ..tokenizer import Tokenizer

@@ -42,6 +42,15 @@ def chat_with_tool(parameters, **fields):
     return {"messages": [USER], "tools": [{"type": "function", "function": function}]}
 
 
+@pytest.mark.parametrize("num_words", [CONTEXT_LENGTH, 5 * CONTEXT_LENGTH, 2_000_000])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_overflow_of_any_size_has_the_words_that_clients_look_for(preprocessor, num_words, is_chat):
+    text = "a " * num_words
+    body = {"messages": [USER | {"content": text}]} if is_chat else {"prompt": text}
+    with pytest.raises(RequestError, match=r"maximum context length.*context_length_exceeded"):
+        prepare(preprocessor, body)
+
+
 def test_a_text_far_beyond_the_context_is_tokenized_only_to_about_the_context(
     preprocessor, monkeypatch
 ):

@@ -11,8 +11,8 @@ from pdmesh.gateway.request import Chat, Request
 from pdmesh.gateway.text.chat_template import ChatSettings, ChatTemplate
 from pdmesh.gateway.text.messages import template_call, template_message
 
-from pdmesh.client.openai_shapes import RequestMessage
 from pdmesh.errors import RequestError
+from pdmesh.openai_shapes import RequestMessage
 from pdmesh.sampling.params import SamplingParams
 from tests.support.answers import (
     USER,
@@ -139,6 +139,11 @@ def test_a_message_that_no_form_shows_is_refused_by_its_place(render):
     source = PLAIN.replace("in messages", "in messages[-3:]")
     with pytest.raises(RequestError, match=r"leaves out the text of message 0 \(user\)"):
         render(source, chat_of(messages_of("user text user text user")))
+
+
+def test_a_part_that_is_left_out_is_found_among_many_like_rounds(render):
+    messages = messages_of("user text " * 9 + "user text system " + "user text " * 9 + "user")
+    assert not words_missing(render(FIRST_SYSTEM_ONLY, chat_of(messages)), messages, [])
 
 
 def test_a_template_that_never_shows_history_is_served_with_a_warning(render, caplog):
