@@ -45,7 +45,9 @@ class OutputProcessor:
             tokenizer, () if is_new_text else prompt, skips_special, markers.stand_ins
         )
         self._parts = AnswerParts(markers)
-        self._parser = OutputParser(request, output_format, markers, self._parts)
+        self._parser = None
+        if output_format.reasoning or output_format.calls or request.stop:
+            self._parser = OutputParser(request, output_format, markers, self._parts)
         self._num_tokens = 0
         self._num_reasoning_tokens = 0
         self._echo = echo
@@ -69,8 +71,10 @@ class OutputProcessor:
         if not reason and (self._num_tokens - 1) % self.stream_interval:
             return None
         self._parts.move_to(output)
-        output.fake = reply.fake
-        output.finish_reason = reason
+        if reply.fake:
+            output.fake = True
+        if reason:
+            output.finish_reason = reason
         if reason or self._request.wants_running_usage:
             usage = output.usage
             usage.prompt_tokens = self._num_prompt_tokens
@@ -93,6 +97,9 @@ class OutputProcessor:
         if reason:
             text += self._detokenizer.finish()
         parser = self._parser
+        if parser is None:
+            self._parts.add_text(text)
+            return reason
         was_thinking = parser.is_thinking
         may_stop = self._num_tokens > self._request.min_tokens
         parser.push(text, bool(reason), reason == FINISH_REASON_LENGTH, may_stop)
