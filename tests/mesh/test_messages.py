@@ -1,5 +1,7 @@
 """The `anthropic` package against a whole mesh, with only its URL changed."""
 
+from uuid import uuid4
+
 import anthropic
 import pytest
 from pydantic import BaseModel
@@ -45,8 +47,8 @@ def client(scripted_mesh):
 def test_a_stream_adds_up_to_the_whole_reply(scripted_mesh, body, kinds, stop_reason):
     # This `max_tokens` is Claude Code's, and is more than the context.
     body = {"max_tokens": 32000, "temperature": 0} | body
-    whole = message_of(scripted_mesh.post("/v1/messages", **body, cache_salt="whole").text)
-    stream = scripted_mesh.post("/v1/messages", **body, stream=True, cache_salt="stream")
+    whole = message_of(scripted_mesh.post("/v1/messages", **body, cache_salt=uuid4().hex).text)
+    stream = scripted_mesh.post("/v1/messages", **body, stream=True, cache_salt=uuid4().hex)
     assert comparable(accumulated(events_of(stream.content.decode()))) == comparable(whole)
     assert ([block.type for block in whole.content], whole.stop_reason) == (kinds, stop_reason)
 

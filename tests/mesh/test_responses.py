@@ -1,6 +1,7 @@
 """The Responses API on a whole mesh, mostly through the openai package."""
 
 import json
+from uuid import uuid4
 
 import openai
 import pydantic
@@ -93,8 +94,8 @@ def test_input_tokens_are_counted_as_the_response_counts_them(responses):
     ids=["call", "logprobs", "cut off"],
 )
 def test_a_stream_builds_the_whole_reply_and_both_follow_openais_document(scripted_mesh, fields):
-    whole = scripted_mesh.post(PATH, cache_salt="whole", **fields).json()
-    events = list(streamed_events(scripted_mesh, cache_salt="streamed", **fields))
+    whole = scripted_mesh.post(PATH, cache_salt=uuid4().hex, **fields).json()
+    events = list(streamed_events(scripted_mesh, cache_salt=uuid4().hex, **fields))
     assert without_ids(final_response(events)) == without_ids(whole)
     components = openapi.openai_components()
     openapi.validate(components, "Response", whole)
