@@ -46,7 +46,8 @@ def chat_throughput(url: str, seed: int, requests: int, vocab_size: int = VOCAB_
 
     async def chat() -> float:
         async with GatewayClient(url) as gateway:
-            load = LoadGenerator(gateway, await gateway.model_name(), vocab_size, seed)
+            model = await gateway.find_model()
+            load = LoadGenerator(gateway, model.name, vocab_size, seed)
             figures = await load.chat(requests)
             return figures["output_tokens_per_s"]
 

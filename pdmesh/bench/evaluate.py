@@ -6,8 +6,8 @@ import hashlib
 import json
 
 from pdmesh.bench.datasets import TASKS, Question
-from pdmesh.bench.load import NO_PENALTIES, ModelCard
-from pdmesh.client.gateway import GatewayClient, GatewayError, Json
+from pdmesh.bench.load import NO_PENALTIES
+from pdmesh.client.gateway import GatewayClient, GatewayError, Json, ModelCard
 from pdmesh.recipes.sections import Evaluation
 
 DIGEST_CHARACTERS = 16
@@ -33,9 +33,7 @@ class Evaluator:
             }
             try:
                 async with concurrency:
-                    choice = await self._ask(
-                        gateway, model.name, model.context_length, question, seed
-                    )
+                    choice = await self._ask(gateway, model, question, seed)
             except GatewayError as error:
                 return item | {"error": str(error), "is_right": False}
             text = (choice["message"]["content"] or "") if self._task.is_chat else choice["text"]
@@ -67,16 +65,12 @@ class Evaluator:
         return {"messages": [*self._task.earlier_turns, turn]}
 
     async def _ask(
-        self,
-        gateway: GatewayClient,
-        model: str,
-        context_length: int | None,
-        question: Question,
-        seed: int,
+        self, gateway: GatewayClient, model: ModelCard, question: Question, seed: int
     ) -> Json:
         settings = self.settings
         task = self._task
-        body = {"model": model, **self._prompt(question)}
+        context_length = model.context_length
+        body = {"model": model.name, **self._prompt(question)}
         max_tokens = settings.max_tokens
         # The prompt is counted only if its length in characters suggests that it may not fit.
         if context_length and len(json.dumps(body)) + max_tokens > context_length / 2:

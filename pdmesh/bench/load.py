@@ -4,7 +4,6 @@ Prompts are random token ids, so that no cache helps. Answers are greedy and of 
 """
 
 import asyncio
-import logging
 import random
 import statistics
 import time
@@ -13,10 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from pdmesh.client.gateway import GatewayClient, GatewayError
-from pdmesh.errors import StartupError
 from pdmesh.tasks import together
-
-log = logging.getLogger(__name__)
 
 Figures = dict[str, float]
 
@@ -51,27 +47,6 @@ class Timing:
 
 def ordinary_ids(vocab_size: int) -> range:
     return range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    name: str
-    context_length: int | None
-    """Not every server states one."""
-
-
-async def find_model(gateway: GatewayClient, name: str | None) -> ModelCard:
-    """Returns the served model of that name. Without a name it is the first."""
-    cards = {str(card["id"]): card for card in (await gateway.get("/v1/models"))["data"]}
-    if not cards:
-        raise GatewayError(f"{gateway.url} lists no model")
-    served = ", ".join(cards)
-    if name and name not in cards:
-        raise StartupError(f"{gateway.url} serves {served}, and not {name}; see --model")
-    chosen = name or next(iter(cards))
-    if not name and len(cards) > 1:
-        log.warning("no model was named, so this uses the first of %s", served)
-    return ModelCard(chosen, cards[chosen].get("max_model_len"))
 
 
 class LoadGenerator:

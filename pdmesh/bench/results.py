@@ -13,9 +13,8 @@ from pathlib import Path
 
 from pdmesh.bench import report
 from pdmesh.bench.evaluate import Evaluator
-from pdmesh.bench.load import ModelCard
 from pdmesh.bench.sweep import Sweep
-from pdmesh.client.gateway import GatewayClient, Json
+from pdmesh.client.gateway import GatewayClient, Json, ModelCard
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.recipes.sections import Benchmark, Evaluation
 from pdmesh.runtime.output import NO_ROOM, WriteError, show, write_whole

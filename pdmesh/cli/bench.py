@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.bench.load import Figures, LoadGenerator, find_model
+from pdmesh.bench.load import Figures, LoadGenerator
 from pdmesh.cli.help import Group
 from pdmesh.cli.options import ApiKey, AsJson, ServedName, Url
 from pdmesh.cli.parsing import Command
@@ -89,7 +89,7 @@ def serve(
 
     async def measure() -> Figures:
         async with GatewayClient(url, api_key) as gateway:
-            card = await find_model(gateway, model)
+            card = await gateway.find_model(model)
             load = LoadGenerator(gateway, card.name, vocab_size, seed)
             await load.request(WARM_UP_INPUT_LEN, WARM_UP_OUTPUT_LEN)
             return await (load.chat(**given) if workload is Workload.CHAT else load.interference())

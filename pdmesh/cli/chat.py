@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from pdmesh.bench.load import find_model
 from pdmesh.cli.options import ApiKey, ServedName, Url
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
 
@@ -61,7 +60,7 @@ def chat(
 
     async def greet() -> None:
         async with GatewayClient(url, api_key) as gateway:
-            card = await find_model(gateway, model)
+            card = await gateway.find_model(model)
             print(f"{card.name}. Ctrl-C stops an answer; Ctrl-D leaves.")
 
     asyncio.run(greet())

@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.bench.load import find_model
 from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, Json
 from pdmesh.config.settings import variable
 from pdmesh.config.sources import from_flags
@@ -58,7 +57,7 @@ def _run(
     async def run() -> None:
         async with GatewayClient(flags.url, first_key(flags.api_key)) as gateway:
             # A wrong URL, or a trace that doesn't fit, leaves no folder behind.
-            model = await find_model(gateway, jobs.model_name)
+            model = await gateway.find_model(jobs.model_name)
             jobs.check_fit(model.context_length)
             with results.recording(folder, name) as result:
                 await jobs.run(gateway, model, result)

@@ -13,7 +13,6 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.bench.load import find_model
 from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
 from pdmesh.client.gateway import Json
 from pdmesh.config.settings import Settings, WorkerSettings
@@ -140,7 +139,7 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
         async def on_ready(mesh: RunningMesh) -> None:
             nonlocal is_finished
             log.info("%s is ready at %s", recipe.name, mesh.gateway.url)
-            await jobs.run(mesh.gateway, await find_model(mesh.gateway, jobs.model_name), result)
+            await jobs.run(mesh.gateway, await mesh.gateway.find_model(jobs.model_name), result)
             if has_admin_routes:
                 result["workers"] = (await mesh.gateway.get("/mesh"))["workers"]
             is_finished = True

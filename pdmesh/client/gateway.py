@@ -1,16 +1,20 @@
 """A small HTTP client for a gateway, or for any server with OpenAI's API."""
 
 import hashlib
+import logging
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
 import orjson
 
-from pdmesh.errors import ExitError
+from pdmesh.errors import ExitError, StartupError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_TIMEOUT_S = 10
@@ -21,6 +25,13 @@ Json = dict[str, Any]
 
 class GatewayError(ExitError):
     """The server couldn't be reached, or answered with an error."""
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    context_length: int | None
+    """Not every server states one."""
 
 
 class GatewayClient:
@@ -77,8 +88,18 @@ class GatewayClient:
             return str(error)
         return None
 
-    async def model_name(self) -> str:
-        return str((await self.get("/v1/models"))["data"][0]["id"])
+    async def find_model(self, name: str | None = None) -> ModelCard:
+        """Returns the served model of that name. Without a name it is the first."""
+        cards = {str(card["id"]): card for card in (await self.get("/v1/models"))["data"]}
+        if not cards:
+            raise GatewayError(f"{self.url} lists no model")
+        served = ", ".join(cards)
+        if name and name not in cards:
+            raise StartupError(f"{self.url} serves {served}, and not {name}; see --model")
+        chosen = name or next(iter(cards))
+        if not name and len(cards) > 1:
+            log.warning("no model was named, so this uses the first of %s", served)
+        return ModelCard(chosen, cards[chosen].get("max_model_len"))
 
     async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
         """Yields the reply's events, as they arrive."""

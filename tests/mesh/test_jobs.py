@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from pdmesh.bench.load import find_model
 from pdmesh.bench.results import Jobs
 from pdmesh.client.gateway import GatewayClient
 from pdmesh.errors import ExitError
@@ -62,7 +61,7 @@ async def test_a_failed_request_fails_the_run_and_is_counted(mesh):
     result = {}
     async with GatewayClient(mesh.url) as gateway:
         with pytest.raises(ExitError, match=r"1 requests failed.*9000 tokens"):
-            await jobs.run(gateway, await find_model(gateway, None), result)
+            await jobs.run(gateway, await gateway.find_model(), result)
     assert result["benchmark"]["points"][0]["failed"] == 1
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from pdmesh.bench import datasets
 from pdmesh.bench.evaluate import Evaluator
-from pdmesh.bench.load import ModelCard, Timing
+from pdmesh.bench.load import Timing
 from pdmesh.bench.sweep import Sweep, figures
 from pdmesh.bench.traces import PlannedRequest
-from pdmesh.client.gateway import GatewayError
+from pdmesh.client.gateway import GatewayError, ModelCard
 from pdmesh.errors import StartupError
 from pdmesh.recipes.sections import Benchmark, Evaluation
 

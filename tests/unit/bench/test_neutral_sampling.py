@@ -7,7 +7,8 @@ from pdmesh.gateway.openai.requests import CompletionBody
 from pdmesh.gateway.sampling_defaults import SamplingDefaults
 
 from pdmesh.bench.evaluate import Evaluator
-from pdmesh.bench.load import LoadGenerator, ModelCard
+from pdmesh.bench.load import LoadGenerator
+from pdmesh.client.gateway import ModelCard
 from pdmesh.recipes.sections import Evaluation
 from pdmesh.sampling.params import SamplingParams
 
