@@ -52,7 +52,7 @@ class Preprocessor:
         self._check_token_ids(list(request.sampling.logit_bias), "logit_bias")
         prompts = self._prompts(request)
         _check_totals(request, sum(map(len, prompts)))
-        if request.fits_max_tokens and request.max_tokens and self.served_context_length:
+        if request.clamps_max_tokens and request.max_tokens and self.served_context_length:
             room = self.served_context_length - max(map(len, prompts))
             request = replace(request, max_tokens=min(request.max_tokens, room))
         echoes = []

@@ -145,7 +145,7 @@ class Request:
     """Whether the client chose `sampling.seed`. Otherwise the gateway drew it."""
     n: int = 1
     max_tokens: int | None = None
-    fits_max_tokens: bool = False
+    clamps_max_tokens: bool = False
     """Whether a `max_tokens` that the context has no room for is lowered, and not refused."""
     min_tokens: int = 0
     stop: Sequence[str] = ()

@@ -145,7 +145,7 @@ class MessagesBody(BodyPart):
             # A worker samples one token even when the client wants only its prompt cached.
             max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             # Anthropic requires `max_tokens`, so clients send a large one whatever the context is.
-            fits_max_tokens=True,
+            clamps_max_tokens=True,
             stop=list(filter(None, self.stop_sequences)),
             cache_salt=self.cache_salt,
             constraint=JsonSchema(json_format.schema_, is_strict=True) if json_format else None,

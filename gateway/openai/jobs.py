@@ -23,7 +23,7 @@ def chat(data: Data, catalog: Catalog) -> ChatWriter:
 
 
 def _model_to_read_with(name: str | None, catalog: Catalog) -> Preprocessor:
-    """`Catalog.prepare` refuses a model that isn't served, once the request has its id."""
+    """For an unknown name any model will do: `Catalog.prepare` refuses it with the request's id."""
     try:
         return catalog.select(name)
     except RequestError as error:

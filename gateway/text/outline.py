@@ -14,7 +14,7 @@ from .conversation import THOUGHT, Conversation
 TAG = re.compile(r"pdmesh\d+x")
 PARAMETER = "pdmesh_parameter"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "Text"}}}
-MAX_LIKE_ROUNDS = 2
+MAX_ROUNDS_OF_ONE_SHAPE = 2
 
 
 class Outline:
@@ -74,7 +74,7 @@ def _without_repeats(messages: Sequence[Json]) -> Iterator[tuple[int, Json]]:
     for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
         shape = tuple(map(_shape, messages[start:end]))
         seen[shape] += 1
-        if seen[shape] <= MAX_LIKE_ROUNDS or end == len(messages):
+        if seen[shape] <= MAX_ROUNDS_OF_ONE_SHAPE or end == len(messages):
             yield from enumerate(messages[start:end], start)
 
 

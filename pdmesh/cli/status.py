@@ -32,7 +32,7 @@ def status(
         bool, typer.Option("--wait", help="Only wait until the mesh is ready. This needs no key.")
     ] = False,
 ) -> None:
-    """Show a mesh's workers and how they are paired. Exits with 1 unless all is ready."""
+    """Show a mesh's workers and how they are paired. Exits with 1 unless every model is ready."""
     gateway = GatewayClient(url, admin_api_key)
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:

@@ -142,15 +142,15 @@ class _Builder:
         if tree.get("resources", "gpus_per_node").value not in (None, "0"):
             worker_keys.setdefault("device", Node("auto"))
         group_keys = [group.node.entries for group in group_nodes]
-        mesh_wide = self._mesh_wide([*group_keys, worker_keys, bootstrap_keys, gateway_keys])
+        credentials = self._credentials([*group_keys, worker_keys, bootstrap_keys, gateway_keys])
 
         of_model = {group: model.shared for model in model_nodes for group in model.groups}
         groups = {
-            group: self._group(group, mesh_wide | of_model[group] | worker_keys)
+            group: self._group(group, credentials | of_model[group] | worker_keys)
             for group in group_nodes
         }
-        bootstrap = self._process(BootstrapSettings, "bootstrap", tree, mesh_wide, bootstrap_keys)
-        gateway = self._gateway(model_nodes, mesh_wide, gateway_keys)
+        bootstrap = self._process(BootstrapSettings, "bootstrap", tree, credentials, bootstrap_keys)
+        gateway = self._gateway(model_nodes, credentials, gateway_keys)
         environment = self._environment(tree.get("environment"), "environment")
         resources = self._section("resources", Resources) or Resources()
         benchmark = self._section("benchmark", Benchmark)
@@ -202,7 +202,7 @@ class _Builder:
         known = [name for kind in kinds for name in _recipe_settings(kind)]
         return self._known(self._tree.get(section).entries, known, section)
 
-    def _mesh_wide(self, sections: Iterable[Keys]) -> Keys:
+    def _credentials(self, sections: Iterable[Keys]) -> Keys:
         """Returns the cluster's credentials. A later section wins over an earlier one."""
         found: Keys = {}
         for section in sections:
