@@ -1,8 +1,11 @@
 """Finding a checkpoint's files, and its fingerprint."""
 
+import os
 import shutil
+import threading
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from pdmesh.checkpoint.files import locate
@@ -43,6 +46,35 @@ def test_the_fingerprint_sees_the_config_and_the_tokenizer(model, copy):
     assert differing(model, copy) == ["config"]
     tiny.save_tokenizer(copy, "some other words entirely")
     assert differing(model, copy) == ["config", "tokenizer"]
+
+
+def save_counting_tensors(folder, sizes):
+    tensors = {
+        f"tensor.{index}": (torch.arange(size) * (index + 1) % 251).byte()
+        for index, size in enumerate(sizes)
+    }
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_the_digest_of_the_weights_is_the_one_that_released_workers_compute(copy):
+    save_counting_tensors(copy, [0, 1, 1023, 1024, 1025, 9000, 130_000, 1_000_000, 0] * 20)
+    assert fingerprint(copy).weights == "96d5c10a877f06c4"
+
+
+def test_the_fingerprint_reads_neighbouring_samples_together_and_batches_at_once(copy, monkeypatch):
+    save_counting_tensors(copy, [2000] * 128)
+    both_are_reading = threading.Barrier(2, timeout=60)
+    real_pread = os.pread
+    sizes = []
+
+    def pread(descriptor, size, offset):
+        both_are_reading.wait()
+        sizes.append(size)
+        return real_pread(descriptor, size, offset)
+
+    monkeypatch.setattr(os, "pread", pread)
+    fingerprint(copy)
+    assert sizes == [64 * 2000] * 2
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 5, 100, -100])
