@@ -1,5 +1,6 @@
 """The operations that a kernel back end provides. A row is one token, of any sequence."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,11 +34,17 @@ class Attention(Protocol):
         """Stores the batch's [row, head, dim] keys, and values unless the cache is latent."""
 
     def attend(
-        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+        self,
+        cache: LayerCache,
+        queries: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         """Returns the causal attention of [row, head, dim] over the cache, as [row, head * dim].
 
-        `sinks` has, for each head, the score of a key that adds no value.
+        `sinks` has, for each head, the score of a key that adds no value. Unless `soft_cap` is
+        zero, each other key's score s becomes soft_cap * tanh(s / soft_cap).
         """
 
 
@@ -124,6 +131,12 @@ class Kernels(ABC):
     dtype: torch.dtype
     weight_bytes = 0
     """The bytes of weights in all the layers that these kernels have made."""
+    _loading_lock = threading.RLock()
+    """Several threads may make layers at once."""
+
+    def count_weight_bytes(self, num_bytes: int) -> None:
+        with self._loading_lock:
+            self.weight_bytes += num_bytes
 
     @abstractmethod
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:

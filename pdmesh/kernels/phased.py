@@ -49,11 +49,16 @@ class _JoinedAttention:
             attention.write(cache, keys[rows], None if values is None else values[rows])
 
     def attend(
-        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+        self,
+        cache: LayerCache,
+        queries: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         return torch.cat(
             [
-                attention.attend(cache, queries[rows], scale, sinks)
+                attention.attend(cache, queries[rows], scale, sinks, soft_cap)
                 for attention, rows in self._parts
             ]
         )

@@ -55,7 +55,7 @@ def launch_every_kernel(kernels, shape, layout, kv_dtype):
         sinks = q[0, :, 0].clone() if group.window else None
         attention = kernels.attention([TokenSpan(0, rows, [range(4)])], 16)
         attention.write(cache, k, None if group.kind is GroupKind.LATENT else v)
-        attention.attend(cache, q, 0.1, sinks)
+        attention.attend(cache, q, 0.1, sinks, soft_cap=50.0 if group.window else 0.0)
     kernels.rotate(kernels.rms_norm(q, q[0, 0], 1e-6), q[:, 0, :64])
     kernels.gated_linear(torch.zeros(4096, group.key_dim))(q[:, 0])
     for view, scales in zip(kv_memory.views[0], kv_memory.scales[0], strict=True):

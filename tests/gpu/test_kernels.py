@@ -32,7 +32,7 @@ def kv_memory_of(device, page_size, layout, dtype, group):
     return kv_memory
 
 
-def check_attention(kernels, shape, layout, kv_dtype, tolerance):
+def check_attention(kernels, shape, layout, kv_dtype, tolerance, soft_cap=0.0):
     heads, group = SHAPES[shape]
     device = kernels.device
     dtype = kernels.dtype
@@ -63,7 +63,7 @@ def check_attention(kernels, shape, layout, kv_dtype, tolerance):
             cache = kv_memory.layers[0][1]
             attention = back_end.attention(spans, 16)
             attention.write(cache, k, None if shape == "latent" else v)
-            found.append(attention.attend(cache, q, 0.2, sinks))
+            found.append(attention.attend(cache, q, 0.2, sinks, soft_cap))
         torch.testing.assert_close(*found, atol=tolerance, rtol=tolerance)
         assert torch.equal(*(kv_memory.regions[0] for kv_memory in kv_memories))
 
@@ -72,6 +72,10 @@ def check_attention(kernels, shape, layout, kv_dtype, tolerance):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_triton_attention_matches_torch_in_each_layout(triton, shape, layout):
     check_attention(triton(), shape, layout, KvDtype.FLOAT32, 1e-4)
+
+
+def test_triton_attention_caps_its_scores_as_torch_does(triton):
+    check_attention(triton(), "window with sinks", Layout.NHD, KvDtype.FLOAT32, 1e-4, soft_cap=1.5)
 
 
 @pytest.mark.parametrize("kv_dtype", [KvDtype.BFLOAT16, KvDtype.FLOAT16, KvDtype.FP8_E4M3])

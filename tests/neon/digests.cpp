@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "copy.h"
+#include "pack.h"
 #include "recurrent.h"
 #include "stack.h"
 
@@ -67,9 +68,16 @@ void check_attention(int64_t dtype) {
   std::vector<float> out(queries.size());
   for (const int64_t window : {0, 20}) {
     attend({queries.data(), out.data(), &keys, &values, kSpans, kPages, window ? sinks.data() : nullptr,
-            6 * 24, 6, 2, window, 2, 0.7});
+            6 * 24, 6, 2, window, 2, 0.7, window ? 5.0 : 0.0});
     report("attend", dtype, out);
   }
+}
+
+void check_pack(int64_t element_bytes) {
+  const auto matrix = random_elements(50 * 37, kFloat4);
+  std::vector<uint8_t> panels(64 * 37 * element_bytes);
+  pack({matrix.data(), panels.data(), 50, 37, 37, 1, element_bytes, 1, element_bytes == 2, 2});
+  report("pack", element_bytes, panels);
 }
 
 void check_stack(int64_t cache_dtype) {
@@ -97,6 +105,7 @@ int main() {
   for (int64_t dtype = kFloat32; dtype <= kInt8; ++dtype) check_linear(dtype);
   for (int64_t dtype = kFloat32; dtype <= kFloat8; ++dtype) check_attention(dtype);
   for (const int64_t dtype : {kFloat32, kBFloat16}) check_stack(dtype);
+  for (const int64_t element_bytes : {1, 2, 4}) check_pack(element_bytes);
   auto x = random_floats(999, 100);
   exponential({x.data(), x.data(), 999, 0});
   report("exponential", kFloat32, x);

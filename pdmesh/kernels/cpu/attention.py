@@ -63,7 +63,12 @@ class NativeAttention:
         )
 
     def attend(
-        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+        self,
+        cache: LayerCache,
+        queries: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         keys, values = self._kernels.views(cache)
         # Query heads that don't divide among the KV heads then fail the check of the shape.
@@ -82,5 +87,6 @@ class NativeAttention:
             cache.window,
             self._kernels.num_threads,
             float(scale * cache.key_scale if keys.dtype is FP8 else scale),
+            float(soft_cap),
         )
         return out.mul_(cache.value_scale) if values.dtype is FP8 else out

@@ -52,7 +52,6 @@ class NativeKernels(Kernels):
         self.name = f"native-{instruction_set}"
         self.module = importlib.import_module(f"pdmesh.kernels.cpu._{instruction_set}")
         self.num_threads = num_threads
-        self._arenas: list[Tensor] = []
         self._arena_left = torch.empty(0)
         """The unused end of the newest arena."""
         self._views: dict[LayerCache, tuple[CacheView, CacheView]] = {}
@@ -67,16 +66,16 @@ class NativeKernels(Kernels):
         cpus_address, num_cpus = cpu_list.buffer_info()
         self.module.borrow(ctypes.addressof(is_idle), cpus_address, num_cpus, num_threads)
 
-    def _keep(self, x: Tensor) -> Tensor:
-        """Copies weights into an arena, where together they fill huge pages."""
-        padded_bytes = -(-x.nbytes // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
-        if len(self._arena_left) < padded_bytes:
-            self._arena_left = allocate_bytes(max(padded_bytes, ARENA_BYTES), self.device)
-            self._arenas.append(self._arena_left)
-        memory = self._arena_left[: x.nbytes]
-        self._arena_left = self._arena_left[padded_bytes:]
-        self.weight_bytes += padded_bytes
-        return memory.view(x.dtype).view(x.shape).copy_(x)
+    def _allocate(self, num_bytes: int) -> Tensor:
+        """Returns room for weights in an arena, where together they fill huge pages."""
+        padded_bytes = -(-num_bytes // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+        with self._loading_lock:
+            if len(self._arena_left) < padded_bytes:
+                self._arena_left = allocate_bytes(max(padded_bytes, ARENA_BYTES), self.device)
+            memory = self._arena_left[:num_bytes]
+            self._arena_left = self._arena_left[padded_bytes:]
+            self.count_weight_bytes(padded_bytes)
+        return memory
 
     def views(self, cache: LayerCache) -> tuple[CacheView, CacheView]:
         """Returns the layer's K and V views, which stay valid for as long as these kernels."""
@@ -85,10 +84,12 @@ class NativeKernels(Kernels):
         return self._views[cache]
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
-        return NativeLinear(self.module, self._keep, self.num_threads, weight, bias, gated=False)
+        return NativeLinear(
+            self.module, self._allocate, self.num_threads, weight, bias, gated=False
+        )
 
     def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return NativeLinear(self.module, self._keep, self.num_threads, weight, bias, gated=True)
+        return NativeLinear(self.module, self._allocate, self.num_threads, weight, bias, gated=True)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         layers = list(map(self.linear, weight))

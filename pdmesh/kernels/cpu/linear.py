@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pdmesh.kernels.cpu.arguments import DTYPE_CODES, FP4_CODE, INT8_CODE, NULL, address
 from pdmesh.kernels.matrix import Matrix, Quantised
 from pdmesh.kv.views import FP8
 
-HALF_PANEL = 16
+PANEL = 32
+HALF_PANEL = PANEL // 2
 """A panel has the weights of 32 output columns, in a low and a high half."""
 
-Keep = Callable[[Tensor], Tensor]
-"""Copies a tensor to contiguous memory that lasts for as long as the function itself."""
+Allocate = Callable[[int], Tensor]
+"""Returns this many bytes of memory."""
 
 
 class _Quantisation(NamedTuple):
@@ -29,55 +29,78 @@ class _Quantisation(NamedTuple):
 
 
 class _PackedWeight(NamedTuple):
-    panels: Tensor
+    panels_address: int
     dtype_code: int
     quantisation: _Quantisation = _Quantisation()
 
 
-def _as_panels(rows: Tensor, gated: bool) -> Tensor:
-    """Views [out, in] as [panel, in, half, column], padded with zeros to whole panels.
+class _Packer:
+    """Copies one layer's matrices, each [out, in], to [panel, in, half, column].
 
-    If `gated`, each low half is from the gate projection, and each high half from the up one.
+    Panels are padded with zeros. In a gated layer each low half is from the gate projection, and
+    each high half from the up one.
     """
-    if rows.dtype is FP8:
-        rows = rows.view(torch.uint8)
-    if gated:
-        projections = _padded(torch.unflatten(rows, 0, (2, -1)), HALF_PANEL)
-        panels = torch.unflatten(projections, 1, (-1, HALF_PANEL)).transpose(0, 1)
-    else:
-        panels = torch.unflatten(_padded(rows, 2 * HALF_PANEL), 0, (-1, 2, HALF_PANEL))
-    return panels.permute(0, 3, 1, 2)
 
+    def __init__(
+        self, module: ModuleType, allocate: Allocate, num_threads: int, gated: bool
+    ) -> None:
+        self._module = module
+        self._allocate = allocate
+        self._num_threads = num_threads
+        self._gated = gated
+        self._kept: list[Tensor] = []
+        """The addresses that the packer has returned are valid for as long as it holds these."""
 
-def _padded(rows: Tensor, multiple: int) -> Tensor:
-    """Adds rows of zeros to [..., out, in], until `out` is a multiple of `multiple`."""
-    missing = -rows.shape[-2] % multiple
-    return functional.pad(rows, (0, 0, 0, missing)) if missing else rows
+    def pack(self, matrix: Tensor) -> int:
+        panels = self._keep(self._num_elements(matrix) * matrix.element_size())
+        self._pack_into(panels, matrix)
+        return panels.data_ptr()
 
-
-def _pack_floats(weight: Tensor, gated: bool, keep: Keep) -> _PackedWeight:
-    panels = _as_panels(weight, gated)
-    if weight.dtype is torch.bfloat16:
-        # The two halves are interleaved in memory, so that a shift and a mask widen them.
-        return _PackedWeight(keep(panels.mT).mT, DTYPE_CODES[weight.dtype])
-    return _PackedWeight(keep(panels), DTYPE_CODES[weight.dtype])
-
-
-def _pack_quantised(weight: Quantised, gated: bool, keep: Keep) -> _PackedWeight:
-    codes = _as_panels(weight.codes, gated)
-    if codes.dtype is torch.int8:
-        if weight.group % HALF_PANEL:
+    def pack_weight(self, weight: Matrix) -> _PackedWeight:
+        if not isinstance(weight, Quantised):
+            return _PackedWeight(self.pack(weight), DTYPE_CODES[weight.dtype])
+        is_int8 = weight.codes.dtype is torch.int8
+        if is_int8 and weight.group % HALF_PANEL:
             raise ValueError(f"int8 groups must be multiples of {HALF_PANEL} long")
-        dtype_code = INT8_CODE
-    elif weight.bits == 4:
-        codes = codes[:, :, 0] | codes[:, :, 1] << 4  # A byte has one column of each half.
-        dtype_code = FP4_CODE
-    else:
-        dtype_code = DTYPE_CODES[FP8]
-    scales = keep(_as_panels(weight.scales, gated))
-    row_scales = keep(_as_panels(weight.row_scales[:, None], gated))
-    quantisation = _Quantisation(scales.data_ptr(), row_scales.data_ptr(), weight.group)
-    return _PackedWeight(keep(codes), dtype_code, quantisation)
+        row_scales = weight.row_scales[:, None]
+        quantisation = _Quantisation(self.pack(weight.scales), self.pack(row_scales), weight.group)
+        if weight.bits == 4:
+            return _PackedWeight(self._pack_nibbles(weight.codes), FP4_CODE, quantisation)
+        dtype_code = INT8_CODE if is_int8 else DTYPE_CODES[FP8]
+        return _PackedWeight(self.pack(weight.codes), dtype_code, quantisation)
+
+    def _pack_nibbles(self, codes: Tensor) -> int:
+        """A byte has one column of each half."""
+        halves = torch.empty(self._num_elements(codes), dtype=torch.uint8).view(-1, 2, HALF_PANEL)
+        self._pack_into(halves, codes)
+        panels = self._keep(halves.numel() // 2).view(-1, HALF_PANEL)
+        torch.bitwise_or(halves[:, 0], halves[:, 1] << 4, out=panels)
+        return panels.data_ptr()
+
+    def _keep(self, num_bytes: int) -> Tensor:
+        self._kept.append(self._allocate(num_bytes))
+        return self._kept[-1]
+
+    @staticmethod
+    def _num_elements(matrix: Tensor) -> int:
+        rows, depth = matrix.shape
+        return -(-rows // PANEL) * PANEL * depth
+
+    def _pack_into(self, panels: Tensor, matrix: Tensor) -> None:
+        if not matrix.is_cpu or matrix.element_size() > 4:
+            raise ValueError(f"can't pack a {matrix.dtype} matrix on {matrix.device}")
+        # bfloat16 halves are interleaved in memory, so that a shift and a mask widen them.
+        is_interleaved = matrix.dtype is torch.bfloat16
+        self._module.pack(
+            matrix.data_ptr(),
+            panels.data_ptr(),
+            *matrix.shape,
+            *matrix.stride(),
+            matrix.element_size(),
+            int(self._gated),
+            int(is_interleaved),
+            self._num_threads,
+        )
 
 
 class NativeLinear:
@@ -86,25 +109,22 @@ class NativeLinear:
     def __init__(
         self,
         module: ModuleType,
-        keep: Keep,
+        allocate: Allocate,
         num_threads: int,
         weight: Matrix,
         bias: Tensor | None,
         gated: bool,
     ) -> None:
         self._module = module
-        self._keep = keep  # Holding it keeps the memory of the bias and the scales alive.
+        self._packer = _Packer(module, allocate, num_threads, gated)
         self._depth = weight.shape[1]
         self._columns = weight.shape[0] // 2 if gated else weight.shape[0]
         self.shape = (self._columns, self._depth)
         self._bias_address = NULL
         if bias is not None:
-            self._bias_address = keep(_as_panels(bias.float()[:, None], gated)).data_ptr()
-        if isinstance(weight, Quantised):
-            packed = _pack_quantised(weight, gated, keep)
-        else:
-            packed = _pack_floats(weight, gated, keep)
-        self._panels = packed.panels
+            self._bias_address = self._packer.pack(bias.float()[:, None])
+        packed = self._packer.pack_weight(weight)
+        self._panels_address = packed.panels_address
         self._can_embed = not gated and packed.dtype_code not in (DTYPE_CODES[FP8], FP4_CODE)
         self._constant_fields = (
             self._depth,
@@ -115,7 +135,7 @@ class NativeLinear:
             *packed.quantisation,
         )
         """The fields of `LinearArgs` after `rows`, which are the same in every call."""
-        no_batch = (NULL, self._panels.data_ptr(), self._bias_address, NULL, NULL, 0)
+        no_batch = (NULL, self._panels_address, self._bias_address, NULL, NULL, 0)
         self.fields = array("q", [*no_batch, *self._constant_fields])
         """The layer's `LinearArgs`, with no input, residual, output or rows."""
 
@@ -124,7 +144,7 @@ class NativeLinear:
         out = x.new_empty((rows, self._columns))
         self._module.linear(
             address(x, rows, self._depth),
-            self._panels.data_ptr(),
+            self._panels_address,
             self._bias_address,
             NULL if residual is None else address(residual, rows, self._columns),
             out.data_ptr(),

@@ -159,7 +159,12 @@ class TritonAttention:
         return min(MAX_SPLITS, int(next_power_of_2(cdiv(ENOUGH_PROGRAMS, num_programs))))
 
     def attend(
-        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+        self,
+        cache: LayerCache,
+        queries: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         key_view = view_of(cache.keys)
         value_view = view_of(cache.values)
@@ -197,6 +202,7 @@ class TritonAttention:
             heads,
             heads_per_kv,
             cache.window,
+            float(soft_cap),
             key_view,
             value_view,
             TOKENS=self._block_tokens,

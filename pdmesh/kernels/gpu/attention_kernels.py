@@ -60,6 +60,7 @@ def attend(
     heads: tl.constexpr,
     heads_per_kv: tl.constexpr,
     window: tl.constexpr,
+    soft_cap: tl.constexpr,
     key_view: tl.constexpr,
     value_view: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -123,7 +124,10 @@ def attend(
         is_visible = is_live[None, :] & (distance >= 0)
         if window > 0:
             is_visible &= distance < window
-        scores = tl.where(is_visible, scores * key_scale, float("-inf"))
+        scores *= key_scale
+        if soft_cap > 0:  # This is soft_cap * tanh(scores / soft_cap).
+            scores = soft_cap * (2 * tl.sigmoid(scores * (2 / soft_cap)) - 1)
+        scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         rescale = tl.exp(peak - new_peak)

@@ -23,7 +23,7 @@ GPU_CONVERT_ELEMENTS = 64 << 20
 class _TorchLinear:
     def __init__(self, kernels: Kernels, weight: Matrix, bias: Tensor | None, gated: bool) -> None:
         def keep(x: Tensor) -> Tensor:
-            kernels.weight_bytes += x.nbytes
+            kernels.count_weight_bytes(x.nbytes)
             return x.to(kernels.device, copy=True, memory_format=torch.contiguous_format)
 
         self._dtype = kernels.dtype
@@ -114,7 +114,12 @@ class _TorchAttention:
             write_tokens(cache.values, pages, self._row_offsets, values)
 
     def attend(
-        self, cache: LayerCache, queries: Tensor, scale: float, sinks: Tensor | None = None
+        self,
+        cache: LayerCache,
+        queries: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         results = []
         page_tables = self._pages(cache.pool).by_span
@@ -130,7 +135,9 @@ class _TorchAttention:
             values = convert(values, queries.dtype, cache.value_scale)
             distance = positions[:, None] - torch.arange(first, span.end, device=self._device)
             is_visible = (distance >= 0) & (distance < window)
-            results.append(_masked_attention(span_queries, keys, values, is_visible, scale, sinks))
+            results.append(
+                _masked_attention(span_queries, keys, values, is_visible, scale, sinks, soft_cap)
+            )
         return torch.cat(results)
 
     def _read(self, view: Tensor, page_table: Tensor, first: int, end: int) -> Tensor:
@@ -140,15 +147,27 @@ class _TorchAttention:
 
 
 def _masked_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, sinks: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    sinks: Tensor | None,
+    soft_cap: float,
 ) -> Tensor:
     """Takes [token, head, dim] and a [query, key] mask, and returns [query, head * dim]."""
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    if soft_cap:
+        # torch's attention has no cap, so the scores come from the mask, and the queries are zero.
+        scores = q[0] @ k[0].repeat_interleave(q.shape[1] // k.shape[1], 0).mT
+        mask = torch.where(mask, soft_cap * torch.tanh(scores * (scale / soft_cap)), -torch.inf)
+        q = torch.zeros_like(q)
     if sinks is not None:
         # A sink is one more key and value of zeros, whose score comes from the mask.
         k = functional.pad(k, (0, 0, 0, 1))
         v = functional.pad(v, (0, 0, 0, 1))
-        key_scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        key_scores = mask if soft_cap else torch.where(mask, 0.0, -torch.inf)
+        key_scores = key_scores.expand(len(sinks), -1, -1)
         sink_scores = sinks[:, None, None].expand(-1, len(queries), 1)
         mask = torch.cat([key_scores, sink_scores], 2).to(q.dtype)
     out = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
@@ -170,7 +189,7 @@ class TorchKernels(Kernels):
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         kept = weight.to(self.device, copy=True)
-        self.weight_bytes += kept.nbytes
+        self.count_weight_bytes(kept.nbytes)
         return lambda x: torch.einsum("rhi,hoi->rho", x, kept.to(x.dtype))
 
     def exp(self, x: Tensor) -> Tensor:

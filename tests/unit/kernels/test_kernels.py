@@ -76,6 +76,15 @@ def test_int8_weights_round_within_half_a_step_and_serve_embedding_lookups(build
     assert torch.equal(builds[0].linear(rounded).rows(ids), rounded.dequantise()[ids])
 
 
+@pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+def test_a_weight_may_be_a_slice_or_a_transpose_of_another(builds, dtype):
+    whole = torch.randn(90, 100).to(dtype)
+    for kernels in builds:
+        for weight in (whole[3:73, 5:58], whole.T, whole[::2, ::3]):
+            ids = torch.arange(len(weight))
+            assert torch.equal(kernels.linear(weight).rows(ids), weight.float())
+
+
 def test_every_finite_float16_is_widened_exactly(builds):
     weight = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     weight = weight[weight.isfinite()][:, None]
@@ -100,7 +109,7 @@ def test_norm_and_rotation_are_right_and_the_same_in_every_build(builds, width):
     assert all(torch.equal(apply(kernels, torch.float32), first) for kernels in builds)
 
 
-def attend_in_chunks(kernels, geometry, q, k, v, ends, sinks):
+def attend_in_chunks(kernels, geometry, q, k, v, ends, sinks, soft_cap):
     """Attends for one sequence on shuffled pages, in a cache that is otherwise full of NaN."""
     num_pages = geometry.pages_for(len(q)) + 2
     kv_memory = KvMemory(geometry, [num_pages], CPU, [[(1.0, 1.0), SCALES]])
@@ -113,11 +122,11 @@ def attend_in_chunks(kernels, geometry, q, k, v, ends, sinks):
         pages[0][:expired] = [NO_PAGE] * expired
         attention = kernels.attention([TokenSpan(start, end, pages)], geometry.page_size)
         attention.write(cache, k[start:end], v[start:end])
-        out.append(attention.attend(cache, q[start:end], SOFTMAX_SCALE, sinks))
+        out.append(attention.attend(cache, q[start:end], SOFTMAX_SCALE, sinks, soft_cap))
     return torch.cat(out)
 
 
-def exact_attention(q, k, v, cache_dtype, window, sinks):
+def exact_attention(q, k, v, cache_dtype, window, sinks, soft_cap):
     """Computes attention by its definition in float64, with K and V rounded as the cache's are."""
     length, heads, _ = q.shape
     heads_per_kv = heads // k.shape[1]
@@ -128,6 +137,8 @@ def exact_attention(q, k, v, cache_dtype, window, sinks):
 
     distance = torch.arange(length)[:, None] - torch.arange(length)
     scores = torch.einsum("qhd,khd->hqk", q.double(), as_cached(k, key_scale)) * SOFTMAX_SCALE
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
     scores[:, (distance < 0) | (distance >= (window or length))] = -torch.inf
     weights = scores.exp()
     total = weights.sum(-1, keepdim=True)
@@ -138,24 +149,28 @@ def exact_attention(q, k, v, cache_dtype, window, sinks):
 
 @pytest.mark.parametrize("dtype", list(KvDtype))
 @pytest.mark.parametrize(
-    ("heads", "group"),
+    ("heads", "group", "soft_cap"),
     [
-        (6, CacheGroup(2, 2, 64, 64)),
-        (5, CacheGroup(2, 1, 24, 40)),
-        (2, CacheGroup(2, 2, 16, 16, window=70)),
-        (7, CacheGroup(2, 1, 128, 80, window=5)),
+        (6, CacheGroup(2, 2, 64, 64), 0.0),
+        (5, CacheGroup(2, 1, 24, 40), 0.0),
+        (2, CacheGroup(2, 2, 16, 16, window=70), 0.0),
+        (7, CacheGroup(2, 1, 128, 80, window=5), 0.0),
+        (4, CacheGroup(2, 2, 32, 32), 1.5),
+        (6, CacheGroup(2, 2, 32, 32, window=70), 3.0),
     ],
 )
-def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, dtype, heads, group):
+def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(
+    builds, dtype, heads, group, soft_cap
+):
     length = 203
     q = torch.randn(length, heads, group.key_dim)
     k = torch.randn(length, group.num_heads, group.key_dim)
     v = torch.randn(length, group.num_heads, group.value_dim)
     sinks = torch.randn(heads) * 2 if heads > 5 else None
     plain = Geometry(16, Layout.NHD, dtype, (group,))
-    whole = attend_in_chunks(builds[0], plain, q, k, v, [length], sinks)
+    whole = attend_in_chunks(builds[0], plain, q, k, v, [length], sinks, soft_cap)
 
-    exact = exact_attention(q, k, v, TORCH_DTYPES[dtype], group.window, sinks)
+    exact = exact_attention(q, k, v, TORCH_DTYPES[dtype], group.window, sinks, soft_cap)
     assert_close(whole, exact)
 
     shapes = [(1, Layout.NHD), (7, Layout.HND), (24, Layout.VECTORIZED_5D), (256, Layout.HND)]
@@ -165,10 +180,12 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(builds, d
         geometry = Geometry(page_size, layout, dtype, (group,))
         ends = [1, 63, 64, 65, 66, 190, *range(191, length + 1)]
         assert_close(
-            attend_in_chunks(FLOAT64_KERNELS, geometry, q.double(), k, v, ends, sinks), exact
+            attend_in_chunks(FLOAT64_KERNELS, geometry, q.double(), k, v, ends, sinks, soft_cap),
+            exact,
         )
         for kernels in builds:
-            assert torch.equal(attend_in_chunks(kernels, geometry, q, k, v, ends, sinks), whole)
+            found = attend_in_chunks(kernels, geometry, q, k, v, ends, sinks, soft_cap)
+            assert torch.equal(found, whole)
 
 
 def test_native_kernels_refuse_shapes_and_pages_that_would_reach_outside_a_tensor(builds):

@@ -22,6 +22,7 @@ struct AttendArgs {
   int64_t window;  // It is 0 for full attention.
   int64_t num_threads;
   double scale;
+  double soft_cap = 0;  // A score s becomes soft_cap * tanh(s / soft_cap). It is 0 for no cap.
 };
 
 constexpr int kKeyBlock = 64;
@@ -85,6 +86,13 @@ inline void transpose_keys(const float* const* rows, int64_t count, int64_t widt
   }
 }
 
+// Replaces each score s by tanh(s * scale).
+inline void squash(float* scores, int64_t count, float scale) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(scores + i, 1.0f - 2.0f / (exp(load(scores + i) * (2 * scale)) + 1.0f));
+  }
+}
+
 // Turns one row's scores into softmax weights, masking the keys outside [first, end), and rescales
 // what the row has summed so far to the new maximum.
 ALWAYS_INLINE void update_softmax(float* scores, int64_t first, int64_t end, float scale, float& peak,
@@ -140,6 +148,7 @@ inline void attend_block(const AttendArgs& a, const TokenSpan& span, int64_t kv_
   const auto first_visible = [&](int64_t position) {
     return a.window ? std::max<int64_t>(0, position + 1 - a.window) : 0;
   };
+  const float scale = a.soft_cap ? a.soft_cap : a.scale;
   const int64_t end = span.first_position + span.rows;
   for (int64_t start = first_visible(span.first_position) / kKeyBlock * kKeyBlock; start < end; start += kKeyBlock) {
     const int64_t count = std::min<int64_t>(kKeyBlock, end - start);
@@ -159,11 +168,12 @@ inline void attend_block(const AttendArgs& a, const TokenSpan& span, int64_t kv_
       const int tile_rows = std::min<int64_t>(kQueryRows, rows - row);
       std::fill_n(scores, tile_rows * kKeyBlock, 0.0f);
       multiply_add(tile_rows, queries + row * padded_key, padded_key, key_dims.data(), key_width, scores, kKeyBlock);
+      if (a.soft_cap) squash(scores, tile_rows * kKeyBlock, a.scale / a.soft_cap);
       int64_t position = 0;
       for (int64_t r = row; r < row + tile_rows; ++r) {
         position = span.first_position + r / heads_per_kv;
         update_softmax(scores + (r - row) * kKeyBlock, first_visible(position) - start, position + 1 - start,
-                       a.scale, peaks[r], totals + r * kGroup, weighted + r * padded_value, padded_value);
+                       scale, peaks[r], totals + r * kGroup, weighted + r * padded_value, padded_value);
       }
       multiply_add(tile_rows, scores, kKeyBlock, value_rows, std::min(count, position + 1 - start),
                    weighted + row * padded_value, padded_value);

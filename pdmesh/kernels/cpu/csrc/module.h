@@ -10,6 +10,7 @@
 #include "copy.h"
 #include "embed.h"
 #include "linear.h"
+#include "pack.h"
 #include "recurrent.h"
 #include "rowwise.h"
 #include "stack.h"
@@ -59,6 +60,7 @@ PyObject* cpu_instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     KERNEL(linear, LinearArgs),
+    KERNEL(pack, PackArgs),
     KERNEL(embed, EmbedArgs),
     KERNEL(rms_norm, RmsNormArgs),
     KERNEL(rotate, RotateArgs),
