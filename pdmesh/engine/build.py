@@ -62,7 +62,7 @@ def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
 
     A prefill worker always keeps the MTP head, to fill its cache for any decode worker that drafts.
     """
-    if settings.speculative_algorithm == "nextn" and not spec.mtp_head:
+    if settings.speculative_algorithm == "nextn" and not spec.mtp_layers:
         raise StartupError(
             f"--speculative-algorithm nextn needs a multi-token-prediction head, and "
             f"{settings.model} has none; try ngram"
@@ -81,7 +81,7 @@ def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
     keeps_mtp_head = (
         isinstance(settings, PrefillSettings) or settings.speculative_algorithm == "nextn"
     )
-    return spec if keeps_mtp_head else replace(spec, mtp_head=None)
+    return spec if keeps_mtp_head else replace(spec, mtp_layers=())
 
 
 def replicas_in_step(settings: WorkerSettings, spec: ModelSpec) -> int:

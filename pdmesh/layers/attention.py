@@ -10,6 +10,48 @@ from pdmesh.layers.specs import AttentionSpec, CacheSlot
 from pdmesh.layers.weight_loader import OutputShard, WeightLoader, head_elements
 
 
+def _separate_qkv_shards(
+    loader: WeightLoader, spec: AttentionSpec, name: str, heads: range, kv_heads: range
+) -> list[OutputShard]:
+    k_name = f"{name}.k_proj"
+    v_name = f"{name}.v_proj"
+    k_scales, v_scales = loader.tensors.scales_by_head(
+        (k_name, v_name), spec.num_kv_heads, (spec.key_dim, spec.value_dim), loader.hidden_size
+    )
+    return [
+        OutputShard.of_heads(f"{name}.q_proj", spec.num_heads, heads, spec.query_dim),
+        OutputShard.of_heads(k_name, spec.num_kv_heads, kv_heads, spec.key_dim, k_scales),
+        OutputShard.of_heads(v_name, spec.num_kv_heads, kv_heads, spec.value_dim, v_scales),
+    ]
+
+
+def _fused_qkv_shards(
+    loader: WeightLoader, spec: AttentionSpec, name: str, heads: range, kv_heads: range
+) -> list[OutputShard]:
+    """Returns the rank's rows of Q from each chunk that has some, then those of K, then of V."""
+    name = f"{name}.qkv_proj"
+    num_chunks = spec.qkv_chunks
+    kv_heads_per_chunk = spec.num_kv_heads // num_chunks
+    sections = [
+        (heads, spec.num_heads // num_chunks, spec.query_dim),
+        (kv_heads, kv_heads_per_chunk, spec.key_dim),
+        (kv_heads, kv_heads_per_chunk, spec.value_dim),
+    ]
+    chunk_rows = sum(heads_per_chunk * head_dim for _, heads_per_chunk, head_dim in sections)
+    scales = loader.tensors.scales_by_chunk(name, num_chunks, chunk_rows, loader.hidden_size)
+    shards = []
+    section_start = 0
+    for wanted, heads_per_chunk, head_dim in sections:
+        for chunk in range(num_chunks):
+            first = chunk * heads_per_chunk
+            within = range(max(wanted.start - first, 0), min(wanted.stop - first, heads_per_chunk))
+            if within:
+                rows = head_elements(within, head_dim, chunk * chunk_rows + section_start)
+                shards.append(OutputShard(name, num_chunks * chunk_rows, rows, scales))
+        section_start += heads_per_chunk * head_dim
+    return shards
+
+
 class GroupedAttention:
     def __init__(
         self, loader: WeightLoader, spec: AttentionSpec, prefix: str, slots: Sequence[CacheSlot]
@@ -22,26 +64,20 @@ class GroupedAttention:
         (self._slot,) = slots
         self._num_heads = len(heads)
         self._num_kv_heads = len(kv_heads)
-        self._scale = spec.key_dim**-0.5
+        self._scale = spec.score_scale or spec.key_dim**-0.5
         self._rope = loader.rope(spec.rope, spec.key_dim)
         self._qk_norms: list[Norm] = []
         if spec.qk_norm:
             self._qk_norms = [loader.norm(f"{name}.{x}_norm", spec.key_dim) for x in "qk"]
 
-        # With an output gate, q_proj gives each head's query and then that head's gate.
-        self._query_dim = spec.key_dim + spec.value_dim if spec.output_gate else spec.key_dim
-        k_name = f"{name}.k_proj"
-        v_name = f"{name}.v_proj"
-        k_scales, v_scales = loader.tensors.scales_by_head(
-            (k_name, v_name), spec.num_kv_heads, (spec.key_dim, spec.value_dim), loader.hidden_size
-        )
-        shards = [
-            OutputShard.of_heads(f"{name}.q_proj", spec.num_heads, heads, self._query_dim),
-            OutputShard.of_heads(k_name, spec.num_kv_heads, kv_heads, spec.key_dim, k_scales),
-            OutputShard.of_heads(v_name, spec.num_kv_heads, kv_heads, spec.value_dim, v_scales),
-        ]
+        find_shards = _fused_qkv_shards if spec.qkv_chunks else _separate_qkv_shards
+        shards = find_shards(loader, spec, name, heads, kv_heads)
         self._qkv_proj = loader.column_parallel(shards, loader.hidden_size, spec.qkv_bias)
-        self._qkv_widths = [len(shard.outputs) for shard in shards]
+        self._qkv_widths = [
+            len(heads) * spec.query_dim,
+            len(kv_heads) * spec.key_dim,
+            len(kv_heads) * spec.value_dim,
+        ]
         self._o_proj = loader.row_parallel(
             f"{name}.o_proj",
             spec.num_heads * spec.value_dim,
@@ -60,7 +96,7 @@ class GroupedAttention:
     ) -> DenseLayer | None:
         """Describes the whole layer, or returns None if it has a feature that DenseLayer lacks."""
         spec = self._spec
-        if spec.output_gate or spec.sinks or spec.value_scale != 1:
+        if spec.output_gate or spec.sinks or spec.value_scale != 1 or spec.output_scale != 1:
             return None
         return DenseLayer(
             mixer_norm,
@@ -78,7 +114,7 @@ class GroupedAttention:
         spec = self._spec
         num_rows = x.shape[0]
         q, k, v = self._qkv_proj(x).split_with_sizes(self._qkv_widths, 1)
-        q = q.view(num_rows, self._num_heads, self._query_dim)
+        q = q.view(num_rows, self._num_heads, spec.query_dim)
         k = k.view(num_rows, self._num_kv_heads, spec.key_dim)
         v = v.view(num_rows, self._num_kv_heads, spec.value_dim)
         gate = None
@@ -105,4 +141,7 @@ class GroupedAttention:
         if self._spec.output_gate:
             gate = activations[1]
             attended = attended * self._kernels.sigmoid(gate)
-        return self._o_proj(attended, residual)
+        if self._spec.output_scale == 1:
+            return self._o_proj(attended, residual)
+        out = self._o_proj(attended) * self._spec.output_scale
+        return out if residual is None else residual + out

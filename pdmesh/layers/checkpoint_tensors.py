@@ -166,6 +166,21 @@ class CheckpointTensors:
         )
         return by_block.float().repeat_interleave(self._block_rows, 0)[:num_outputs]
 
+    def scales_by_chunk(
+        self, name: str, num_chunks: int, chunk_rows: int, num_inputs: int
+    ) -> Tensor | None:
+        """Returns `row_scales` for a layer whose chunks of rows were each quantised on their own.
+
+        Returns None if the layer's scales don't have the shape for that.
+        """
+        scale_name = f"{name}.weight_scale_inv"
+        num_blocks = _ceil_div(chunk_rows, self._block_rows)
+        shape = (num_chunks * num_blocks, _ceil_div(num_inputs, self._block_columns))
+        if scale_name not in self or self._read(scale_name).shape != shape:
+            return None
+        by_block = self.get(scale_name, *shape).float().view(num_chunks, num_blocks, -1)
+        return by_block.repeat_interleave(self._block_rows, 1)[:, :chunk_rows].flatten(0, 1)
+
     def scales_by_head(
         self, names: tuple[str, str], num_heads: int, dims: tuple[int, int], num_inputs: int
     ) -> tuple[Tensor, Tensor] | tuple[None, None]:

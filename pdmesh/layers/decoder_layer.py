@@ -39,7 +39,7 @@ def _load_mixer(loader: WeightLoader, spec: LayerSpec, slots: Sequence[CacheSlot
 
 
 def _load_mlp(loader: WeightLoader, spec: LayerSpec) -> Mlp | Moe:
-    name = f"{spec.prefix}.mlp"
+    name = f"{spec.prefix}.{spec.mlp_name}"
     if isinstance(spec.mlp, MoeSpec):
         return Moe(loader, spec.mlp, name)
     return Mlp(loader, spec.mlp, name)

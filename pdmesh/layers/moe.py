@@ -1,12 +1,11 @@
 """A mixture of experts, for one rank's experts or its shards of them."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
 from pdmesh.kernels.base import Linear
 from pdmesh.kernels.matrix import as_floats
+from pdmesh.layers.experts import Expert, load_experts, run_experts
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.mlp import Mlp, load_projections, shard_units
 from pdmesh.layers.parallel import shard_range
@@ -63,37 +62,47 @@ class ExpertRouter:
         return grouped.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
 
 
-def _load_expert(
-    loader: WeightLoader, spec: MoeSpec, name: str, expert_id: int, units: range
-) -> tuple[Linear, Linear]:
+def _load_experts(
+    loader: WeightLoader, spec: MoeSpec, name: str, expert_ids: range, units: range
+) -> dict[int, Expert]:
     """A checkpoint has either tensors for each expert, or two that stack all the experts."""
     size = spec.intermediate_size
     tensors = loader.tensors
-    if f"{name}.gate_up_proj" not in tensors:
-        return load_projections(loader, f"{name}.{expert_id}", MlpSpec(size), units)
-    all_gate_up = tensors.get(
-        f"{name}.gate_up_proj", spec.num_experts, 2 * size, loader.hidden_size
-    )
-    all_down = tensors.get(f"{name}.down_proj", spec.num_experts, loader.hidden_size, size)
-    gate_up = all_gate_up[expert_id].view(2, size, -1)[:, units].flatten(0, 1)
-    down = all_down[expert_id][:, units]
-    return loader.gated_linear(gate_up), loader.linear(down)
+    gate_up_name, down_name = (f"{name}.{each}" for each in spec.stacked_names)
+
+    def from_own_tensors(expert_id: int) -> Expert:
+        prefix = f"{name}.experts.{expert_id}"
+        return _expert(*load_projections(loader, prefix, MlpSpec(size), units))
+
+    if gate_up_name not in tensors:
+        return load_experts(from_own_tensors, expert_ids)
+    all_gate_up = tensors.get(gate_up_name, spec.num_experts, 2 * size, loader.hidden_size)
+    all_down = tensors.get(down_name, spec.num_experts, loader.hidden_size, size)
+    own_units = slice(units.start, units.stop)
+
+    def from_stacks(expert_id: int) -> Expert:
+        gate_up = all_gate_up[expert_id].view(2, size, -1)[:, own_units].flatten(0, 1)
+        down = all_down[expert_id][:, own_units]
+        return _expert(loader.gated_linear(gate_up), loader.linear(down))
+
+    return load_experts(from_stacks, expert_ids)
+
+
+def _expert(gate_up_proj: Linear, down_proj: Linear) -> Expert:
+    return lambda x: down_proj(gate_up_proj(x))
 
 
 class Moe:
     def __init__(self, loader: WeightLoader, spec: MoeSpec, name: str) -> None:
         parallel = loader.parallel
-        self._spec = spec
         self._kernels = loader.kernels
         self._parallel = parallel
-        self._router = ExpertRouter(loader, spec, f"{name}.gate")
+        self._router = ExpertRouter(loader, spec, f"{name}.{spec.router_name}")
         ranks_per_expert = parallel.world_size // parallel.expert_parallel_size
         ep_rank, rank_in_expert = divmod(parallel.world_rank, ranks_per_expert)
         units = shard_units(spec.intermediate_size, rank_in_expert, ranks_per_expert)
-        self._experts = {
-            expert_id: _load_expert(loader, spec, f"{name}.experts", expert_id, units)
-            for expert_id in shard_range(spec.num_experts, ep_rank, parallel.expert_parallel_size)
-        }
+        own_ids = shard_range(spec.num_experts, ep_rank, parallel.expert_parallel_size)
+        self._experts = _load_experts(loader, spec, name, own_ids, units)
         shared_name = f"{name}.{spec.shared_name}"
         self._shared_expert = None
         if spec.shared_size:
@@ -103,23 +112,8 @@ class Moe:
             self._shared_gate = loader.replicated(f"{shared_name}_gate", 1, loader.hidden_size)
 
     def _routed_experts(self, x: Tensor) -> Tensor:
-        """Returns this rank's partial sum. Each row adds its experts in the order of their ids."""
-        out = torch.zeros_like(x)
-        if not len(x):
-            return out
-        expert_ids, weights = self._router(x)
-        by_expert = expert_ids.flatten().argsort(stable=True)
-        rows = by_expert // self._spec.top_k
-        weights = weights.flatten()[by_expert, None]
-        counts = expert_ids.flatten().bincount(minlength=self._spec.num_experts).tolist()
-        starts = list(accumulate(counts, initial=0))
-        for expert_id, (gate_up_proj, down_proj) in self._experts.items():
-            if counts[expert_id]:
-                choices = slice(starts[expert_id], starts[expert_id + 1])
-                expert_rows = rows[choices]
-                expert_out = down_proj(gate_up_proj(x[expert_rows]))
-                out.index_add_(0, expert_rows, expert_out * weights[choices])
-        return out
+        """Returns this rank's partial sum."""
+        return run_experts(self._experts, x, *self._router(x)) if len(x) else torch.zeros_like(x)
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
         parallel = self._parallel

@@ -56,10 +56,25 @@ class AttentionSpec:
     output_gate: bool = False
     sinks: bool = False
     value_scale: float = 1.0
+    score_scale: float | None = None
+    """Scores are multiplied by this. By default they are divided by the root of `key_dim`."""
+    output_scale: float = 1.0
+    qkv_chunks: int = 0
+    """If it isn't zero, Q, K and V are stored as one matrix of this many chunks. A chunk has its
+    share of the Q heads, then of the K heads, and then of the V heads."""
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise ValueError(f"{self.num_kv_heads} KV heads don't divide {self.num_heads} heads")
+        if self.num_kv_heads % (self.qkv_chunks or 1):
+            raise ValueError(
+                f"{self.num_kv_heads} KV heads can't be fused in {self.qkv_chunks} equal chunks"
+            )
+
+    @property
+    def query_dim(self) -> int:
+        """With an output gate, q_proj gives each head's query and then that head's gate."""
+        return self.key_dim + self.value_dim if self.output_gate else self.key_dim
 
     @property
     def caches(self) -> list[CacheGroup]:
@@ -169,6 +184,9 @@ class MoeSpec:
     """The intermediate size of the shared expert, or zero if there is none."""
     shared_name: str = "shared_experts"
     shared_gate: bool = False
+    router_name: str = "gate"
+    stacked_names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    """The two tensors that hold all the experts, unless each expert has tensors of its own."""
 
     def __post_init__(self) -> None:
         eligible = self.num_experts // self.num_groups * self.top_groups
@@ -191,3 +209,4 @@ class LayerSpec:
     mixer: MixerSpec
     mlp: MlpSpec | MoeSpec
     mlp_norm: str = "post_attention_layernorm"
+    mlp_name: str = "mlp"

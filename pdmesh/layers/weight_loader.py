@@ -79,7 +79,7 @@ class WeightLoader:
         """Copies a tensor to the device, by default in the compute type, and counts its bytes."""
         kernels = self.kernels
         kept = x.to(kernels.device, dtype or kernels.dtype, copy=True).contiguous()
-        kernels.weight_bytes += kept.nbytes
+        kernels.count_weight_bytes(kept.nbytes)
         return kept
 
     def rope(self, spec: RopeSpec, head_dim: int) -> Tensor:

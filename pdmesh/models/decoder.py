@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from pdmesh.kernels.base import LayerStack
@@ -14,37 +13,9 @@ from pdmesh.layers.checkpoint_tensors import CheckpointTensors
 from pdmesh.layers.decoder_layer import DecoderLayer
 from pdmesh.layers.embedding import VocabParallelEmbedding
 from pdmesh.layers.forward_batch import ForwardBatch, MakeAttention
-from pdmesh.layers.specs import CacheSlot
 from pdmesh.layers.weight_loader import WeightLoader
-from pdmesh.models.spec import ModelSpec, MtpHeadSpec
-
-
-class MtpHead:
-    """A checkpoint's multi-token-prediction head. It implements `DraftHead`."""
-
-    def __init__(
-        self,
-        loader: WeightLoader,
-        spec: MtpHeadSpec,
-        slots: Sequence[CacheSlot],
-        embedding: VocabParallelEmbedding,
-        drafts: bool,
-    ) -> None:
-        hidden_size = loader.hidden_size
-        self._embedding = embedding
-        self._embedding_norm = loader.norm(spec.embedding_norm, hidden_size)
-        self._hidden_norm = loader.norm(spec.hidden_norm, hidden_size)
-        self._projection = loader.replicated(spec.projection, hidden_size, 2 * hidden_size)
-        self._final_norm = loader.norm(spec.final_norm, hidden_size)
-        self._layer = DecoderLayer(loader, spec.layer, slots, cache_only=not drafts)
-
-    def update_cache(self, token_ids: Tensor, hidden: Tensor, batch: ForwardBatch) -> list[Tensor]:
-        embedded = self._embedding_norm(self._embedding(token_ids))
-        joined = torch.cat([embedded, self._hidden_norm(hidden)], 1)
-        return self._layer.update_cache(self._projection(joined), batch)
-
-    def finish(self, activations: list[Tensor], batch: ForwardBatch) -> Tensor:
-        return self._final_norm(self._layer.finish(activations, batch))
+from pdmesh.models.mtp_head import MtpHead, MtpLayer
+from pdmesh.models.spec import ModelSpec
 
 
 class Decoder:
@@ -61,7 +32,9 @@ class Decoder:
         self.parallel = loader.parallel
         self._kernels = loader.kernels
         self._attention = attention
-        self._vocab_size = spec.config.vocab_size
+        self._vocab_size = spec.vocab_size
+        self._embedding_scale = spec.embedding_scale
+        self._logit_scale = spec.logit_scale
         self._embedding = VocabParallelEmbedding(loader, "model.embed_tokens", self._vocab_size)
         loader.tensors.unmap()
         self._lm_head = self._embedding.table
@@ -76,9 +49,12 @@ class Decoder:
             layer = spec.layers[index]
             self._layers.append(DecoderLayer(loader, layer, spec.cache_slots(layer)))
         self.mtp_head: MtpHead | None = None
-        if spec.mtp_head:
-            slots = spec.cache_slots(spec.mtp_head.layer)
-            self.mtp_head = MtpHead(loader, spec.mtp_head, slots, self._embedding, drafts)
+        if spec.mtp_layers:
+            mtp_layers = [
+                MtpLayer(loader, spec, each, self._embedding, self._logits_of_normed, drafts)
+                for each in spec.mtp_layers
+            ]
+            self.mtp_head = MtpHead(mtp_layers, self._norm if spec.mtp_reads_normed else None)
         self._stacks: dict[KvMemory, LayerStack | None] = {}
         self.kv_scales = _read_kv_scales(spec, loader.tensors)
         loader.tensors.unmap()
@@ -87,12 +63,10 @@ class Decoder:
         return ForwardBatch(self._kernels, self._attention, self.parallel, kv_memory, spans)
 
     def hidden_states(self, batch: ForwardBatch, token_ids: Tensor) -> Tensor:
-        return self._norm(self._run_layers(self._embedding(token_ids), batch, len(self._layers)))
+        return self._run_layers(self._embed(token_ids), batch, len(self._layers))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
-        if not len(hidden):
-            return None
-        return self.parallel.gather_columns(self._lm_head(hidden), self._vocab_size)
+        return self._logits_of_normed(self._norm(hidden)) if len(hidden) else None
 
     def forward(
         self,
@@ -107,7 +81,7 @@ class Decoder:
             hidden = self.hidden_states(batch, ids)
             return hidden, self.logits(hidden)
 
-        x = self._run_layers(self._embedding(ids), batch, len(self._layers) - 1)
+        x = self._run_layers(self._embed(ids), batch, len(self._layers) - 1)
         last_layer = self._layers[-1]
         activations = last_layer.update_cache(x, batch)
         logit_batch, logit_rows = batch.logit_rows(sampled)
@@ -116,15 +90,26 @@ class Decoder:
                 # Another replica may finish on its logit batch, and exchange row counts again.
                 # A copy of this batch has forgotten the counts, and so joins that exchange.
                 batch = replace(batch)
-            hidden = self._norm(last_layer.finish(activations, batch))
+            hidden = last_layer.finish(activations, batch)
             return hidden, self.logits(hidden[logit_rows])
 
         # With its cache filled, the last layer matters only to the rows that need logits.
         if len(logit_rows) < len(x) or shares_experts:
             activations = [tensor[logit_rows] for tensor in activations]
             batch = logit_batch
-        hidden = self._norm(last_layer.finish(activations, batch))
+        hidden = last_layer.finish(activations, batch)
         return hidden, self.logits(hidden)
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        x = self._embedding(token_ids)
+        return x if self._embedding_scale == 1 else x * self._embedding_scale
+
+    def _logits_of_normed(self, normed: Tensor) -> Tensor | None:
+        if not len(normed):
+            return None
+        if self._logit_scale != 1:
+            normed = normed * self._logit_scale
+        return self.parallel.gather_columns(self._lm_head(normed), self._vocab_size)
 
     def _run_layers(self, x: Tensor, batch: ForwardBatch, num_layers: int) -> Tensor:
         """Takes x through the first `num_layers` layers, in one call where the kernels can."""

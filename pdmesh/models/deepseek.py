@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from pdmesh.layers.specs import LatentSpec, LayerSpec, MlpSpec, MoeSpec
 from pdmesh.models.config import RoutedConfig
-from pdmesh.models.spec import ModelSpec, MtpHeadSpec
+from pdmesh.models.spec import ModelSpec, MtpLayerSpec
 
 
 class Config(RoutedConfig, frozen=True):
@@ -52,7 +52,7 @@ def describe(keys: dict[str, Any]) -> ModelSpec:
     attention = _attention(config)
     num_layers = config.num_hidden_layers
     prefix = f"model.layers.{num_layers}"  # The MTP head is stored as one more layer.
-    mtp_head = MtpHeadSpec(
+    mtp_layer = MtpLayerSpec(
         LayerSpec(prefix, attention, _mlp(config, num_layers)),
         embedding_norm=f"{prefix}.enorm",
         hidden_norm=f"{prefix}.hnorm",
@@ -60,4 +60,4 @@ def describe(keys: dict[str, Any]) -> ModelSpec:
         final_norm=f"{prefix}.shared_head.norm",
     )
     layers = [(attention, _mlp(config, index)) for index in range(num_layers)]
-    return ModelSpec.of(config, layers, mtp_head)
+    return ModelSpec.of(config, layers, mtp_layers=(mtp_layer,))

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from pdmesh.checkpoint.files import locate, read_config
 from pdmesh.checkpoint.tensors import tensor_sizes
 from pdmesh.errors import StartupError
-from pdmesh.models import deepseek, llama, mimo, mistral, qwen, qwen3_5
+from pdmesh.models import deepseek, granite, llama, mimo, mistral, qwen, qwen3_5
 from pdmesh.models.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], ModelSpec]] = {
@@ -24,6 +25,8 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], ModelSpec]] = {
     "Qwen3_5MoeForCausalLM": qwen3_5.describe_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.describe_moe,
     "MiMoV2FlashForCausalLM": mimo.describe,
+    "MiMoV2ForCausalLM": mimo.describe,
+    "GraniteMoeForCausalLM": granite.describe_moe,
     "DeepseekV3ForCausalLM": deepseek.describe,
 }
 # Each supported `quant_method`, with those of its formats that CheckpointTensors reads correctly.
@@ -42,6 +45,8 @@ class Quantisation(BaseModel):
     format: str | None = None
     transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None
     """It must be empty, since pdmesh doesn't apply these rotations to activations."""
+    store_dtype: Literal["fp8"] | None = None
+    """Some checkpoints whose method is `fp8` say here that their experts are in MXFP4."""
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
 
 
@@ -83,6 +88,8 @@ def fetch(
     """Returns the folder and the spec. An unsupported model is refused before weights download."""
     spec = read_spec(locate(model, weights=False, revision=revision), model, overrides)
     folder = locate(model, weights=True, revision=revision)
-    if spec.mtp_head and f"{spec.mtp_head.projection}.weight" not in tensor_sizes(folder):
-        spec = replace(spec, mtp_head=None)  # transformers drops the MTP head when it saves.
+    if spec.mtp_layers:  # transformers drops the MTP head when it saves.
+        names = tensor_sizes(folder)
+        stored = takewhile(lambda layer: f"{layer.projection}.weight" in names, spec.mtp_layers)
+        spec = replace(spec, mtp_layers=tuple(stored))
     return folder, spec

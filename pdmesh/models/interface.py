@@ -11,14 +11,28 @@ from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.parallel import Parallel
 
 
-class DraftHead(Protocol):
-    """From the hidden state at one token and the token after it, predicts the token after that."""
+class DraftLayer(Protocol):
+    """From a hidden state and a later token, predicts the token after that one."""
 
     def update_cache(self, token_ids: Tensor, hidden: Tensor, batch: ForwardBatch) -> list[Tensor]:
         """Caches every row, and returns the activations for `finish`, each by row."""
 
-    def finish(self, activations: list[Tensor], batch: ForwardBatch) -> Tensor:
-        """Returns hidden states for `Model.logits`. It may be given only some of the rows."""
+    def finish(
+        self, activations: list[Tensor], batch: ForwardBatch
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns hidden states that `update_cache` can read, and logits as `Model.logits` does.
+
+        It may be given only some of the rows.
+        """
+
+
+class DraftHead(Protocol):
+    @property
+    def layers(self) -> Sequence[DraftLayer]:
+        """Each layer looks one token further ahead than the one before it."""
+
+    def inputs(self, hidden: Tensor) -> Tensor:
+        """Turns the model's hidden states into those that the layers read."""
 
 
 class Model(Protocol):
@@ -40,7 +54,7 @@ class Model(Protocol):
     def prepare_batch(self, kv_memory: KvMemory, spans: Sequence[TokenSpan]) -> ForwardBatch: ...
 
     def hidden_states(self, batch: ForwardBatch, token_ids: Tensor) -> Tensor:
-        """Caches every token, and returns every row's last hidden state.
+        """Caches every token, and returns every row's last hidden state, as `logits` takes it.
 
         A CUDA graph captures this call.
         """

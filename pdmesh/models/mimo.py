@@ -1,4 +1,4 @@
-"""MiMo-V2-Flash: window layers with sinks, full layers, values narrower than keys, and experts.
+"""MiMo-V2-Flash and V2.5: window layers with sinks, full layers, narrow values, and experts.
 
 The published config.json and the one that transformers saves name several things differently.
 """
@@ -10,10 +10,12 @@ from pydantic import PositiveFloat, PositiveInt
 
 from pdmesh.layers.specs import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
 from pdmesh.models.config import RoutedConfig, gather_rope, stated_rope
-from pdmesh.models.spec import ModelSpec, MtpHeadSpec
+from pdmesh.models.spec import ModelSpec, MtpLayerSpec
 
 FULL_ATTENTION_INTERVAL = 6
 """Unless the config lists its layer types, the first layer and every sixth are full attention."""
+NUM_MTP_LAYERS = 3
+"""The published checkpoints have this many, and their configs don't say so."""
 
 
 class Config(RoutedConfig, frozen=True):
@@ -37,6 +39,7 @@ class Config(RoutedConfig, frozen=True):
     swa_rope: RopeSpec
     add_swa_attention_sink_bias: bool = True
     add_full_attention_sink_bias: bool = False
+    attention_projection_layout: Literal["split", "fused_qkv"] | None = None
 
 
 def _rope(
@@ -51,11 +54,12 @@ def _rope(
 
 
 def _read_config(keys: dict[str, Any]) -> Config:
-    ropes = {
-        "rope_scaling": _rope(keys, "full_attention", "rope_theta", 5e6),
-        "swa_rope": _rope(keys, "sliding_attention", "swa_rope_theta", 1e4),
-    }
-    config = Config.model_validate(keys | ropes)
+    full_rope = _rope(keys, "full_attention", "rope_theta", 5e6)
+    window_rope = _rope(keys, "sliding_attention", "swa_rope_theta", 1e4)
+    if keys.get("swa_rope_theta"):
+        # transformers adds one RoPE object for all layers, with the theta of the full ones.
+        window_rope["rope_theta"] = keys["swa_rope_theta"]
+    config = Config.model_validate(keys | {"rope_scaling": full_rope, "swa_rope": window_rope})
     epsilon = config.layernorm_epsilon or config.rms_norm_eps
     return config.model_copy(update={"rms_norm_eps": epsilon})
 
@@ -66,7 +70,10 @@ def _full_attention(config: Config) -> AttentionSpec:
         value_scale=config.attention_value_scale or 1.0,
         sinks=config.add_full_attention_sink_bias,
     )
-    return replace(attention, value_dim=config.v_head_dim)
+    # The window layers have as many chunks as the full ones, even where they have more KV heads.
+    is_fused = config.attention_projection_layout == "fused_qkv"
+    qkv_chunks = attention.num_kv_heads if is_fused else 0
+    return replace(attention, value_dim=config.v_head_dim, qkv_chunks=qkv_chunks)
 
 
 def _sliding_attention(config: Config, full: AttentionSpec) -> AttentionSpec:
@@ -98,6 +105,17 @@ def _which_layers_have_experts(config: Config) -> list[bool]:
     return config.moe_layer_freq or [index > 0 for index in range(config.num_hidden_layers)]
 
 
+def _mtp_layer(index: int, attention: AttentionSpec, mlp: MlpSpec) -> MtpLayerSpec:
+    prefix = f"model.mtp.layers.{index}"
+    return MtpLayerSpec(
+        LayerSpec(prefix, attention, mlp, mlp_norm="pre_mlp_layernorm"),
+        embedding_norm=f"{prefix}.enorm",
+        hidden_norm=f"{prefix}.hnorm",
+        projection=f"{prefix}.eh_proj",
+        final_norm=f"{prefix}.final_layernorm",
+    )
+
+
 def describe(keys: dict[str, Any]) -> ModelSpec:
     config = _read_config(keys)
     full = _full_attention(config)
@@ -108,16 +126,9 @@ def describe(keys: dict[str, Any]) -> ModelSpec:
         raise ValueError("its lists of layer types must have num_hidden_layers entries")
     dense = MlpSpec(config.intermediate_size)
     experts = config.moe_spec()
-    prefix = "model.mtp.layers.0"
-    mtp_head = MtpHeadSpec(
-        LayerSpec(prefix, sliding, dense, mlp_norm="pre_mlp_layernorm"),
-        embedding_norm=f"{prefix}.enorm",
-        hidden_norm=f"{prefix}.hnorm",
-        projection=f"{prefix}.eh_proj",
-        final_norm=f"{prefix}.final_layernorm",
-    )
     layers = [
         (sliding if slides else full, experts if is_sparse else dense)
         for slides, is_sparse in zip(is_sliding, has_experts, strict=True)
     ]
-    return ModelSpec.of(config, layers, mtp_head)
+    mtp_layers = tuple(_mtp_layer(index, sliding, dense) for index in range(NUM_MTP_LAYERS))
+    return ModelSpec.of(config, layers, mtp_layers=mtp_layers, mtp_reads_normed=False)

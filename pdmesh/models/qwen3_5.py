@@ -8,7 +8,7 @@ from pdmesh.kv.geometry import KvDtype
 from pdmesh.layers.specs import DeltaSpec, LayerSpec, MlpSpec, MoeSpec
 from pdmesh.models.config import DecoderConfig
 from pdmesh.models.qwen import qwen3_attention_features
-from pdmesh.models.spec import ModelSpec, MtpHeadSpec
+from pdmesh.models.spec import ModelSpec, MtpLayerSpec
 
 
 class Config(DecoderConfig, frozen=True):
@@ -58,7 +58,7 @@ def _describe(config: Config, mlp: MlpSpec | MoeSpec) -> ModelSpec:
         (index + 1) % config.full_attention_interval != 0
         for index in range(config.num_hidden_layers)
     ]
-    mtp_head = MtpHeadSpec(
+    mtp_layer = MtpLayerSpec(
         LayerSpec("mtp.layers.0", attention, mlp),
         embedding_norm="mtp.pre_fc_norm_embedding",
         hidden_norm="mtp.pre_fc_norm_hidden",
@@ -66,7 +66,7 @@ def _describe(config: Config, mlp: MlpSpec | MoeSpec) -> ModelSpec:
         final_norm="mtp.norm",
     )
     layers = [(delta_net if recurs else attention, mlp) for recurs in is_recurrent]
-    return ModelSpec.of(config, layers, mtp_head, norm_offset=1.0)
+    return ModelSpec.of(config, layers, mtp_layers=(mtp_layer,), norm_offset=1.0)
 
 
 def describe(keys: dict[str, Any]) -> ModelSpec:

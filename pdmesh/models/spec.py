@@ -6,7 +6,7 @@ It loads no torch.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from pdmesh.kv.geometry import CacheGroup, GroupKind
 from pdmesh.kv.memo import PicklesSnapshot
@@ -22,8 +22,8 @@ from pdmesh.models.config import DecoderConfig
 
 
 @dataclass(frozen=True)
-class MtpHeadSpec:
-    """A multi-token-prediction head: its layer, and the names of the tensors around that layer."""
+class MtpLayerSpec:
+    """One layer of a multi-token-prediction head, with the names of the tensors around it."""
 
     layer: LayerSpec
     embedding_norm: str
@@ -45,8 +45,12 @@ class _GroupedLayers(NamedTuple):
 class ModelSpec(PicklesSnapshot):
     config: DecoderConfig
     layers: tuple[LayerSpec, ...]
-    mtp_head: MtpHeadSpec | None = None
-    """The MTP head, if the checkpoint has one."""
+    mtp_layers: tuple[MtpLayerSpec, ...] = ()
+    """The layers of the MTP head, if the checkpoint has one."""
+    mtp_reads_normed: bool = True
+    """Whether the MTP head reads hidden states after the model's last norm, or before it."""
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
     norm_offset: float = 0.0
     """This is added to a norm's stored weight."""
     scale_block: tuple[int, int] = (128, 128)
@@ -57,17 +61,20 @@ class ModelSpec(PicklesSnapshot):
         cls,
         config: DecoderConfig,
         layers: Sequence[tuple[MixerSpec, MlpSpec | MoeSpec]],
-        mtp_head: MtpHeadSpec | None = None,
-        norm_offset: float = 0.0,
+        **features: Any,
     ) -> Self:
-        """Makes a spec from each layer's mixer and MLP, with the usual names for their tensors."""
+        """Makes a spec from each layer's mixer and MLP, and any further fields."""
         if all(isinstance(mixer, DeltaSpec) for mixer, _ in layers):
             raise ValueError("none of its layers has attention")
         named = tuple(
             LayerSpec(f"model.layers.{index}", mixer, mlp)
             for index, (mixer, mlp) in enumerate(layers)
         )
-        return cls(config, named, mtp_head, norm_offset)
+        return cls(config, named, **features)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
 
     @property
     def hidden_size(self) -> int:
@@ -80,7 +87,7 @@ class ModelSpec(PicklesSnapshot):
     @property
     def all_layers(self) -> tuple[LayerSpec, ...]:
         """The layers, followed by any MTP head's."""
-        return (*self.layers, self.mtp_head.layer) if self.mtp_head else self.layers
+        return (*self.layers, *(each.layer for each in self.mtp_layers))
 
     @property
     def experts(self) -> MoeSpec | None:
@@ -113,7 +120,7 @@ class ModelSpec(PicklesSnapshot):
         # A mixer's caches stay in separate groups even if they are alike, as those of Q and K are.
         layers_by_cache: dict[tuple[CacheGroup, int], list[LayerSpec]] = {}
         for layer_index, layer in enumerate(self.all_layers):
-            is_mtp_head = layer_index == len(self.layers)
+            is_mtp_head = layer_index >= len(self.layers)
             for cache_index, cache in enumerate(layer.mixer.caches):
                 key = replace(cache, is_draft=is_mtp_head), cache_index
                 layers_by_cache.setdefault(key, []).append(layer)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import quantise, tiny
+from tests.support import mimo_v2_5, quantise, tiny
 from tests.support.families import FAMILIES
 from tests.support.pairs import check_pair, logprob_errors, start_workers, through
 from tests.support.processes import Cluster
@@ -56,6 +56,27 @@ def test_unequal_tensor_parallel_sizes_match_transformers(checkpoint, name):
             pages = 2 * (1 + 2 + 3 + 4 + 19) + 19
             # Each latent is transferred once, however many ranks the decode worker has.
             assert received == {pages * 16 * 3 * 48 * 4}
+
+
+def test_a_fused_fp8_mimo_matches_the_same_weights_unfused_on_1_2_and_4_ranks(tmp_path):
+    published, unfused = mimo_v2_5.save(tmp_path / "right")
+    _, misread = mimo_v2_5.save(tmp_path / "wrong", mimo_v2_5.split_three_ways)
+    pairs = [("tp1", "tp1"), ("tp2", "tp2"), ("tp4", "tp4"), ("tp4", "tp2")]
+    with Cluster(published) as cluster:
+        start(cluster, pairs)
+        check(cluster, tiny.Reference(unfused), pairs)
+        for pair in pairs:
+            assert max(logprob_errors(cluster, tiny.Reference(misread), *pair, PROMPTS, 8)) > 1
+
+
+def test_a_fused_mimo_drafts_with_all_its_mtp_layers_after_a_handoff(tmp_path):
+    published, unfused = mimo_v2_5.save(tmp_path, predictable=True)
+    pairs = [("tp2", "dp2-tp2-ep2")]
+    with Cluster(published) as cluster:
+        start(cluster, pairs, speculative_algorithm="nextn", speculative_num_steps=4)
+        check(cluster, tiny.Reference(unfused), pairs)
+        decode = cluster.workers()["decode-dp2-tp2-ep2"]
+        assert decode["guesses_accepted"] > 0.2 * decode["guesses_checked"] > 0
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)

@@ -1,7 +1,7 @@
 """Tiny random checkpoints of the large families, under their published names and keys.
 
-transformers saves no multi-token-prediction head. So each MTP head here is a one-layer
-transformers model with its tensors renamed, and that model is also the head's reference.
+transformers saves no multi-token-prediction head. So each MTP layer here is a one-layer
+transformers model with its tensors renamed, and that model is also the layer's reference.
 """
 
 import json
@@ -39,7 +39,7 @@ EMBEDDING_GAIN = 128
 
 @dataclass(frozen=True)
 class MtpNames:
-    """The prefixes of an MTP head's tensors."""
+    """The prefixes of an MTP layer's tensors."""
 
     layer: str
     embedding_norm: str
@@ -48,8 +48,10 @@ class MtpNames:
     final_norm: str
 
 
-QWEN_MTP_NAMES = MtpNames(
-    "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+QWEN_MTP_NAMES = (
+    MtpNames(
+        "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+    ),
 )
 
 
@@ -63,7 +65,7 @@ class Family:
     name: str
     config: dict
     mtp_config: dict = field(default_factory=dict)
-    mtp_names: MtpNames | None = None
+    mtp_names: tuple[MtpNames, ...] = ()
 
     @property
     def is_qwen3_5(self):
@@ -82,8 +84,8 @@ class Family:
             tensor.copy_(torch.normal(self._mean(name), self._std(name), tensor.shape).bfloat16())
         return model.eval()
 
-    def build_mtp_model(self):
-        return self.build(1, num_hidden_layers=1, **self.mtp_config)
+    def build_mtp_model(self, index, **changes):
+        return self.build(1 + index, **changes | self.mtp_config | {"num_hidden_layers": 1})
 
     def _mean(self, tensor_name):
         if "A_log" in tensor_name:
@@ -114,7 +116,7 @@ FAMILIES = {
         EXPERTS
         | {"n_routed_experts": 8, "head_dim": 48, "v_head_dim": 32, "sliding_window": WINDOW},
         {"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]},
-        _mtp_names_within("model.mtp.layers.0", "final_layernorm"),
+        tuple(_mtp_names_within(f"model.mtp.layers.{i}", "final_layernorm") for i in range(3)),
     ),
     "deepseek": Family(
         "DeepseekV3",
@@ -123,7 +125,13 @@ FAMILIES = {
         | {"q_lora_rank": 48, "kv_lora_rank": 32, "num_key_value_heads": 4, "rope_parameters": YARN}
         | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20},
         {"first_k_dense_replace": 0},
-        _mtp_names_within("model.layers.3", "shared_head.norm"),
+        (_mtp_names_within("model.layers.3", "shared_head.norm"),),
+    ),
+    "granite_moe": Family(
+        "GraniteMoe",
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 32}
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+        | {"residual_multiplier": 0.6, "logits_scaling": 1.5},
     ),
 }
 
@@ -135,9 +143,9 @@ def _tensors(model):
     return {name.replace("language_model.", ""): x.clone() for name, x in tensors.items()}
 
 
-def _mtp_tensors(family):
-    names = family.mtp_names
-    saved = _tensors(family.build_mtp_model())
+def _mtp_tensors(family, index, changes):
+    names = family.mtp_names[index]
+    saved = _tensors(family.build_mtp_model(index, **changes))
     width = tiny.SHAPE["hidden_size"]
     embedding_norm, hidden_norm = torch.normal(1 - family.norm_offset, 0.2, (2, width))
     tensors = {
@@ -156,12 +164,12 @@ def _mtp_tensors(family):
 
 def _make_predictable(family, tensors):
     """Lets a token nearly decide the next, and has the MTP head apply that same rule."""
-    names = family.mtp_names
     width = tiny.SHAPE["hidden_size"]
     tensors["model.embed_tokens.weight"] *= EMBEDDING_GAIN
-    tensors[f"{names.embedding_norm}.weight"] = torch.full([width], 1 - family.norm_offset)
-    tensors[f"{names.projection}.weight"] = torch.eye(width, 2 * width) * EMBEDDING_GAIN
-    tensors[f"{names.final_norm}.weight"] = tensors["model.norm.weight"]
+    for names in family.mtp_names:
+        tensors[f"{names.embedding_norm}.weight"] = torch.full([width], 1 - family.norm_offset)
+        tensors[f"{names.projection}.weight"] = torch.eye(width, 2 * width) * EMBEDDING_GAIN
+        tensors[f"{names.final_norm}.weight"] = tensors["model.norm.weight"]
 
 
 def publish_mimo_keys(config):
@@ -194,8 +202,8 @@ def save(folder, name, predictable=False, **changes):
     model = family.build(0, **changes)
     model.save_pretrained(folder)
     tensors = _tensors(model)
-    if family.mtp_names:
-        tensors |= _mtp_tensors(family)
+    for index in range(len(family.mtp_names)):
+        tensors |= _mtp_tensors(family, index, changes)
     if predictable:
         _make_predictable(family, tensors)
     if name == "qwen3_5":
@@ -210,27 +218,42 @@ def save(folder, name, predictable=False, **changes):
     return folder
 
 
+def _last_hidden_states(model, **inputs):
+    """Returns them as they are before the last norm, and as they are after it."""
+    before = []
+    with model.norm.register_forward_pre_hook(lambda _, args: before.append(args[0][0])):
+        after = model(**inputs).last_hidden_state[0]
+    return before[0], after
+
+
 @torch.no_grad()
 def reference_drafts(folder, name, tokens, count):
-    """Returns the MTP head's draft tokens after `tokens`, each computed with no cache."""
+    """Returns the MTP head's draft tokens after `tokens`, each computed with no cache.
+
+    Layer k pairs each of the model's hidden states with the token k + 1 places later.
+    """
     family = FAMILIES[name]
-    names = family.mtp_names
     main = tiny.Reference(folder).model
-    mtp_model = family.build_mtp_model().model
     stored = load_file(folder / "model.safetensors")
-    projection = stored[f"{names.projection}.weight"].float()
+    reads_normed = name != "mimo"
+    last_layer = len(family.mtp_names) - 1
 
     def norm(x, norm_name):
         weight = stored[f"{norm_name}.weight"].float() + family.norm_offset
         return torch.nn.functional.rms_norm(x, weight.shape, weight, main.config.rms_norm_eps)
 
     tokens = list(tokens)
-    hidden = main.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
-    for _ in range(count):
-        embedded = main.get_input_embeddings().weight[tokens[1:]]
+    before, after = _last_hidden_states(main.model, input_ids=torch.tensor([tokens[:-1]]))
+    hidden = after if reads_normed else before
+    for depth in range(count):
+        index = min(depth, last_layer)
+        names = family.mtp_names[index]
+        embedded = main.get_input_embeddings().weight[tokens[1 + index :]]
         normed = [norm(embedded, names.embedding_norm), norm(hidden, names.hidden_norm)]
-        inputs = torch.cat(normed, 1) @ projection.T
-        last = mtp_model(inputs_embeds=inputs[None]).last_hidden_state[0, -1:]
-        hidden = torch.cat([hidden, last])
-        tokens.append(int(main.lm_head(last).argmax()))
+        inputs = torch.cat(normed, 1) @ stored[f"{names.projection}.weight"].float().T
+        layer = family.build_mtp_model(index).model
+        before, after = _last_hidden_states(layer, inputs_embeds=inputs[None])
+        if index == last_layer:
+            hidden = torch.cat([hidden, (after if reads_normed else before)[-1:]])
+        tokens.append(int(main.lm_head(after[-1]).argmax()))
     return tokens[-count:]

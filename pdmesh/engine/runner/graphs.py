@@ -66,7 +66,7 @@ def graph_obstacle(spec: ModelSpec, attention: Kernels) -> str:
         return "the model has experts"
     if any(group.kind is GroupKind.STATE for group in spec.cache_groups):
         return "the model has recurrent layers"
-    return "the model drafts with an MTP head" if spec.mtp_head else ""
+    return "the model drafts with an MTP head" if spec.mtp_layers else ""
 
 
 def batch_sizes(max_rows: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from pdmesh.engine.runner.drafter import run_mtp_head
+from pdmesh.engine.runner.drafter import Drafter
 from pdmesh.engine.runner.graphs import GraphRunner
 from pdmesh.engine.runner.prompt_scorer import score_prompt
 from pdmesh.engine.runner.sequence_sampler import sample_sequences
@@ -34,6 +34,7 @@ class ModelRunner:
         self._model = model
         self._kv_memory = kv_memory
         self._graphs = graphs
+        self._drafter = Drafter(model, model.mtp_head, kv_memory) if model.mtp_head else None
         self._batched_sampling = batched_sampling
         self._last_tokens: dict[int, list[Token]] = {}
         """What the last step sampled, by each sequence's key."""
@@ -68,10 +69,11 @@ class ModelRunner:
         if logits is not None:
             sample_sequences(logits, sequences, outputs, self._batched_sampling)
 
-        if model.mtp_head or any(sequence.span.num_draft_tokens for sequence in sequences):
+        if self._drafter or any(sequence.span.num_draft_tokens for sequence in sequences):
             next_ids = self._next_token_ids(batch, sequences, outputs)
             batch.commit_states([len(ids) for ids in next_ids])
-            drafts = run_mtp_head(model, batch, model_input, hidden, next_ids)
+        if self._drafter:
+            drafts = self._drafter.run(batch, model_input, hidden, next_ids)
             for output, draft_tokens in zip(outputs, drafts, strict=True):
                 output.new_draft_tokens = draft_tokens
         synchronize_stream(self._kv_memory.device)

@@ -25,9 +25,10 @@ FLOAT_BYTES = {"F32": FLOAT32_BYTES, "BF16": HALF_BYTES, "F16": HALF_BYTES}
 MATRIX_ENDINGS = (".weight", ".weight_packed", ".experts.gate_up_proj", ".experts.down_proj")
 VECTOR_ENDINGS = (".weight", "bias", ".A_log", ".sinks")
 """Other tensors are either scales, which are counted with their matrix, or are never loaded."""
-ROUTER = ".mlp.gate."
+ROUTERS = (".mlp.gate.", ".router.layer.")
+EXPERTS = (".experts.", ".input_linear.", ".output_linear.")
 LATENT_UP_PROJECTION = ".kv_b_proj."
-UNSPLIT_MATRICES = (ROUTER, ".q_a_proj.", ".kv_a_proj_with_mqa.")
+UNSPLIT_MATRICES = (*ROUTERS, ".q_a_proj.", ".kv_a_proj_with_mqa.")
 KV_PROJECTIONS = (".k_proj.", ".v_proj.")
 
 
@@ -74,7 +75,7 @@ class _Estimator:
             if prefix is None:
                 continue
             num_bytes = self._tensor_bytes(name, header)
-            if ".experts." in name:
+            if _has_any(name, EXPERTS):
                 experts += num_bytes
             else:
                 dense += num_bytes * self._num_copies(name, header, layer_of[prefix])
@@ -87,23 +88,24 @@ class _Estimator:
         yield "model.norm", None
         if not spec.config.tie_word_embeddings:
             yield "lm_head", None
-        if head := spec.mtp_head:
-            for name in (head.embedding_norm, head.hidden_norm, head.projection, head.final_norm):
+        for mtp in spec.mtp_layers:
+            for name in (mtp.embedding_norm, mtp.hidden_norm, mtp.projection, mtp.final_norm):
                 yield name, None
         # Prefill loads only as much of an MTP head's layer as fills the head's cache.
         is_prefill = isinstance(self._settings, PrefillSettings)
         for index, layer in enumerate(spec.all_layers):
             modules = ["input_layernorm", "self_attn", "linear_attn"]
             if index < len(spec.layers) or not is_prefill:
-                modules += [layer.mlp_norm, "mlp"]
+                modules += [layer.mlp_norm, layer.mlp_name]
             for module in modules:
                 yield f"{layer.prefix}.{module}", layer
 
     def _num_copies(self, name: str, header: TensorHeader, layer: LayerSpec | None) -> int:
         """Returns how many of a replica's ranks hold each part of a tensor."""
-        head = self._spec.mtp_head
         is_norm = len(header.shape) == 1 and name.endswith(".weight")
-        is_head_projection = head is not None and name.startswith(f"{head.projection}.")
+        is_head_projection = any(
+            name.startswith(f"{mtp.projection}.") for mtp in self._spec.mtp_layers
+        )
         if is_norm or is_head_projection or _has_any(name, UNSPLIT_MATRICES):
             return self._num_ranks
         if layer and isinstance(layer.mixer, AttentionSpec) and _has_any(name, KV_PROJECTIONS):
@@ -123,7 +125,7 @@ class _Estimator:
         num_weights = num_rows * num_columns
         stored_bytes = FLOAT_BYTES.get(header.dtype)
         # These two are dequantised as they load, and are never rounded to int8.
-        if ROUTER in name:
+        if _has_any(name, ROUTERS):
             return num_weights * self._float_weight_bytes(FLOAT32_BYTES)
         if LATENT_UP_PROJECTION in name:
             return num_weights * (stored_bytes or FLOAT32_BYTES)

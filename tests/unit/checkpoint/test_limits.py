@@ -38,6 +38,7 @@ def save_config(folder, config):
 
 def tiny_config(architecture):
     family, _, task = architecture.partition("For")
+    family = "MiMoV2Flash" if family == "MiMoV2" else family  # transformers has no MiMo-V2.5.
     config_class = f"{family}TextConfig" if family.startswith("Qwen3_5") else f"{family}Config"
     keys = getattr(transformers, config_class)(**tiny.SHAPE | TINY_KEYS.get(family, {})).to_dict()
     if task == "ConditionalGeneration":

@@ -42,6 +42,7 @@ def test_each_family_matches_transformers(checkpoint, name, layout):
     [
         ("deepseek", {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": None}),
         ("deepseek", {"attention_bias": True, "n_shared_experts": 2, "norm_topk_prob": False}),
+        ("granite_moe", {"attention_bias": True, "tie_word_embeddings": True}),
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 3}),
         ("qwen3_5_moe", {"layer_types": None, "tie_word_embeddings": True}),
         (
@@ -158,6 +159,38 @@ def test_an_mtp_head_drafts_what_its_reference_does_also_after_a_rejection(
     assert step(53, answer[3:4]) == expected(4, 5)
 
 
+def test_sequences_that_draft_to_different_depths_each_get_their_own_draft_tokens(checkpoint):
+    folder = checkpoint("mimo")
+    reference = tiny.Reference(folder)
+    loaded = Loaded(folder, speculative_algorithm="nextn")
+    runner = ModelRunner(loaded.model, loaded.kv_memory)
+    texts = [tiny.prompt_of(40, seed) for seed in range(3)]
+    start = 0
+    # A step that drafts little must still fill the later layers' caches.
+    for depths in [(0, 1, 4), (0, 2, 0), (1, 0, 0), (4, 3, 2)]:
+        sequences = []
+        for key, (text, depth) in enumerate(zip(texts, depths, strict=True)):
+            span = TokenSpan(start, len(text), loaded.page_table(range(5 * key, 5 * key + 5)))
+            sequences.append(SequenceInput(span, text[start:], SamplingParams(), 0, depth, key=key))
+        outputs = runner.run(ModelInput(sequences, draft_steps=max(depths)))
+        start = len(texts[0])
+        texts = [text + reference.greedy(text, 1) for text in texts]
+        assert [len(output.new_draft_tokens) for output in outputs] == list(depths)
+    assert [output.new_draft_tokens for output in outputs] == [
+        families.reference_drafts(folder, "mimo", text, depth)
+        for text, depth in zip(texts, depths, strict=True)
+    ]
+
+
+def test_an_mtp_head_has_as_many_layers_as_the_checkpoint(checkpoint, tmp_path):
+    folder = edit_config(checkpoint("mimo"), tmp_path, lambda _: None)
+    assert fetch(str(folder))[1].cache_groups[-1].num_layers == 3
+    tensors = load_file(folder / "model.safetensors")
+    kept = {name: x for name, x in tensors.items() if not re.search(r"mtp.layers.[12]", name)}
+    save_file(kept, folder / "model.safetensors")
+    assert fetch(str(folder))[1].cache_groups[-1].num_layers == 1
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -180,7 +213,7 @@ def test_a_config_that_would_be_misread_is_refused(checkpoint, tmp_path, name, c
 
 def test_the_serving_code_names_no_model_family():
     root = Path(__file__).parents[3]
-    names = re.compile(r"\bllama(?!.server|.cpp)|mistral|qwen|mimo|deepseek", re.I)
+    names = re.compile(r"\bllama(?!.server|.cpp)|mistral|qwen|mimo|deepseek|granite", re.I)
     folders = [f"pdmesh/{x}" for x in ("kv", "kv_transfer", "sampling", "engine", "worker")]
     files = [p for x in [*folders, "services", "gateway"] for p in (root / x).rglob("*.py")]
     files = [path for path in files if path.parent.name != "parsers"]  # A format is a family's.
