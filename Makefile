@@ -19,10 +19,11 @@ BIN := .venv/bin
 # .venv is filled in two stages, each with a stamp: what serving needs, then what the tests need.
 SERVING := .venv/.serving
 INSTALLED := .venv/.installed
+TRANSFORMERS := .venv/.transformers
 VLLM_INSTALLED := .tools/vllm/.installed
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt scripts/install.sh \
   $(wildcard pdmesh/kernels/cpu/csrc/*)
-EXTRA_TARGETS := install-mooncake install-nixl install-ray install-eval
+EXTRA_TARGETS := install-mooncake install-nixl install-ray install-eval install-transformers
 EXTRAS_IN_ARGS := $(findstring mooncake,$(ARGS)) $(if $(filter ray --launcher=ray,$(ARGS)),ray)
 
 .PHONY: install install-serving install-vllm $(EXTRA_TARGETS) run test test-slow test-model \
@@ -50,12 +51,16 @@ $(SERVING): $(INSTALL_INPUTS)
 	PYTHON=$(PYTHON) TORCH_INDEX=$(TORCH_INDEX) scripts/install.sh serving
 	@touch $@
 
+$(TRANSFORMERS): $(SERVING)
+	scripts/install.sh transformers
+	@touch $@
+
 $(INSTALLED): $(INSTALL_INPUTS)
 	@$(MAKE) --no-print-directory --silent $(SERVING)
 	scripts/install.sh dev
 	@touch $@
 
-run: $(SERVING) $(addprefix install-,$(EXTRAS_IN_ARGS))
+run: $(SERVING) $(TRANSFORMERS) $(addprefix install-,$(EXTRAS_IN_ARGS))
 	@exec $(BIN)/pdmesh up --sample "In two sentences, why is the sky blue?" $(ARGS)
 
 test: $(INSTALLED)

@@ -13,13 +13,13 @@ from pdmesh.engine.scheduler.sequence import Sequence
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.engine.sizing.pools import choose_sizes
 from pdmesh.kv_transfer.transport.base import Network, TransportConfig
-from pdmesh.models.families import fetch
+from pdmesh.models.select import fetch
 from pdmesh.sampling.params import SamplingParams
 
 
 class OneProcessEngine:
     def __init__(self, settings: DecodeSettings) -> None:
-        folder, spec = fetch(settings.model)
+        folder, spec = fetch(settings)
         self.rank = rank = RankWorker(settings, 0)
         geometries = build.choose_geometries(settings, spec, rank.kernels)
         context = build.choose_context(settings, spec)
@@ -27,7 +27,7 @@ class OneProcessEngine:
         limits = choose_sizes(settings, geometries[0], rank.memory(), weights, True).limits
         rank.open_kv_cache(limits.pool_pages, TransportConfig([], Network(), 1 << 20))
         self._scheduler = Scheduler(geometries[0], limits)
-        self._vocab_size = spec.config.vocab_size
+        self._vocab_size = spec.vocab_size
 
     def _step(self, only_prompts: bool) -> None:
         scheduler = self._scheduler

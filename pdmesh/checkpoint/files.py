@@ -48,6 +48,20 @@ def locate(model: str, *, weights: bool, revision: str | None = None) -> Path:
     return folder
 
 
+def config_at_hand(model: str, revision: str | None = None) -> Path | None:
+    """Returns the folder that has the model's config.json, if there is one on this host."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder if (folder / "config.json").is_file() else None
+    try:
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
+    except errors.HFValidationError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def locate_copy(model: str, original: Path) -> Path:
     """Returns this node's copy of what another node located, even if its branch has moved since."""
     is_folder = Path(model).expanduser().is_dir()

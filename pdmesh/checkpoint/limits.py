@@ -16,8 +16,11 @@ CONTEXT_KEYS = (
     "max_seq_len",
     "max_sequence_length",
     "seq_length",
+    "max_target_positions",
 )
 """Architectures have these names for their context length. The first that is present counts."""
+UNSTATED_DEFAULTS = {"gemma3_text": {"vocab_size": 262_208, "max_position_embeddings": 131_072}}
+"""The published checkpoints of these types leave the keys out of `text_config`."""
 
 
 @dataclass(frozen=True)
@@ -41,34 +44,42 @@ def read_limits(
     folder: Path, model: str, overrides: Mapping[str, Any] | None = None
 ) -> ModelLimits:
     """`model` is the name that errors give the model."""
+    config = read_config(folder, overrides)
     try:
-        config = _text_config(read_config(folder, overrides))
-        sizes = _Sizes.model_validate(config)
+        return limits_of(config)
+    except ValueError as error:
+        raise StartupError(f"can't serve model {model}: {error}") from None
+
+
+def limits_of(config: Mapping[str, Any]) -> ModelLimits:
+    """Raises a ValueError that names the key at fault."""
+    try:
+        text_config = _text_config(config)
+        sizes = _Sizes.model_validate(text_config)
         if sizes.num_positions is None:
             return ModelLimits(sizes.vocab_size, None)
-        return ModelLimits(sizes.vocab_size, _context_length(sizes.num_positions, _rope(config)))
+        context_length = _context_length(sizes.num_positions, _rope(text_config))
+        return ModelLimits(sizes.vocab_size, context_length)
     except ValidationError as error:
         problem = error.errors()[0]
         found = "" if problem["type"] == "missing" else f" is {problem['input']!r}"
-        reason = f"config.json {problem['loc'][0]}{found}: {problem['msg']}"
-    except ValueError as error:
-        reason = str(error)
-    raise StartupError(f"can't serve model {model}: {reason}")
+        raise ValueError(f"config.json {problem['loc'][0]}{found}: {problem['msg']}") from None
 
 
-def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """A multimodal checkpoint keeps its language model's keys under `text_config`."""
     nested = config.get("text_config", {})
     if not isinstance(nested, dict):
         raise ValueError("text_config must be an object")
+    nested = UNSTATED_DEFAULTS.get(str(nested.get("model_type")), {}) | nested
     return nested if "vocab_size" in nested else config
 
 
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Where RoPE differs by layer type, that of the full-attention layers bounds the context."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if isinstance(rope, dict):
-        rope = rope.get("full_attention", rope)
+        rope = rope.get("full_attention", rope) or {}
     if not isinstance(rope, dict):
         raise ValueError("rope_scaling must be an object")
     return rope

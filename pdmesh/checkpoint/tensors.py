@@ -1,7 +1,9 @@
 """Reads the headers of a checkpoint's safetensors files."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from pdmesh.checkpoint.files import weight_files
 from pdmesh.errors import StartupError
 
 LENGTH_PREFIX_BYTES = 8
+FLOAT_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ def read_headers(path: Path) -> Iterator[TensorHeader]:
         raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
 
 
+def all_headers(folder: Path) -> Iterator[TensorHeader]:
+    for path in weight_files(folder):
+        yield from read_headers(path)
+
+
 def text_name(name: str) -> str:
     """Returns the name that a multimodal checkpoint's tensor has in its language model alone."""
     return name.replace("language_model.", "", 1)
@@ -45,8 +53,14 @@ def text_name(name: str) -> str:
 
 def tensor_sizes(folder: Path) -> dict[str, int]:
     """Returns each tensor's size in bytes, by its `text_name`."""
-    sizes = {}
-    for path in weight_files(folder):
-        for header in read_headers(path):
-            sizes[text_name(header.name)] = header.end - header.start
-    return sizes
+    return {text_name(header.name): header.end - header.start for header in all_headers(folder)}
+
+
+def main_float_type(headers: Iterable[TensorHeader]) -> str:
+    """Returns the type that most of the matrices' floats have. Quantised ones count as BF16."""
+    num_weights: Counter[str] = Counter()
+    for header in headers:
+        if len(header.shape) > 1:
+            dtype = header.dtype if header.dtype in FLOAT_BYTES else "BF16"
+            num_weights[dtype] += math.prod(header.shape)
+    return max(FLOAT_BYTES, key=num_weights.__getitem__)

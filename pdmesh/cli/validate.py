@@ -3,13 +3,17 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pdmesh.cli.options import AsJson, Model, Overrides
+from pdmesh.errors import StartupError
+from pdmesh.recipes.findings import Finding
 from pdmesh.recipes.load import LoadedFile, RecipeOptions, load
+from pdmesh.recipes.recipe import Recipe
 from pdmesh.runtime.output import show
 
 JSON_VERSION = 1
@@ -26,9 +30,12 @@ def validate(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find the mistakes in recipes, without loading a model. Exits with 1 on an error."""
+    """Find the mistakes in recipes, without loading any weights. Exits with 1 on an error."""
     options = RecipeOptions(model, overrides or [])
     results = [load(str(file), options, os.environ) for path in paths for file in _files(path)]
+    for loaded in results:
+        for recipe in loaded.recipes.values():
+            loaded.findings.add(_check_models(recipe))
     if as_json:
         files = [_as_json(loaded) for loaded in results]
         show(json.dumps({"version": JSON_VERSION, "files": files}, indent=2))
@@ -42,6 +49,27 @@ def validate(
 def _files(path: Path) -> list[Path]:
     """Returns a folder's YAML files, or else the path itself."""
     return sorted(path.rglob("*.y*ml")) or [path]
+
+
+def _check_models(recipe: Recipe) -> Iterator[Finding]:
+    """Checks each group against its model's config.json, if that is on this host."""
+    # These load numpy, which other commands don't need.
+    from pdmesh.checkpoint.files import config_at_hand
+    from pdmesh.launch.model_check import check_model
+    from pdmesh.models.select import MissingExtraError
+
+    for group in recipe.groups:
+        settings = group.settings
+        if not (folder := config_at_hand(settings.model, settings.model_revision)):
+            continue
+        line = recipe.line_of(group, "model")
+        try:
+            check_model(folder, settings)
+        except MissingExtraError as error:
+            yield Finding.warning("model", line, "the model wasn't checked", str(error))
+        except StartupError as error:
+            reason, _, remedy = str(error).partition("; ")
+            yield Finding.error("model", line, reason, remedy or "change the model or its settings")
 
 
 def _as_json(loaded: LoadedFile) -> dict[str, object]:

@@ -33,5 +33,8 @@ DTYPE_ALIASES = ValueAliases(
     | {"bf16": "bfloat16"}
 )
 KV_DTYPE_ALIASES = ValueAliases({**DTYPE_ALIASES.choices, "fp8": "fp8_e4m3"})
+MODEL_IMPL_ALIASES = ValueAliases(
+    dict.fromkeys(["pdmesh", "sglang", "vllm"], "native") | {"transformers": "transformers"}
+)
 SPECULATION_ALIASES = ValueAliases({"mtp": "nextn", "ngram": "ngram"})
 """SGLang writes these in capitals."""

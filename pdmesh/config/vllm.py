@@ -23,6 +23,7 @@ DERIVED_FLAGS = {
     "cuda_graphs": ("--enforce-eager",),
     "expert_parallel_size": ("--enable-expert-parallel",),
     "max_total_tokens": ("--num-gpu-blocks-override", "--kv-cache-memory-bytes"),
+    "model_impl": ("--model-impl",),
     "speculative_algorithm": (
         "--speculative-config",
         "--spec-method",

@@ -8,7 +8,12 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from pdmesh.config.common import ServingSettings
 from pdmesh.config.engine_args import EngineArgs
 from pdmesh.config.topics import Topic
-from pdmesh.config.value_aliases import DTYPE_ALIASES, KV_DTYPE_ALIASES, SPECULATION_ALIASES
+from pdmesh.config.value_aliases import (
+    DTYPE_ALIASES,
+    KV_DTYPE_ALIASES,
+    MODEL_IMPL_ALIASES,
+    SPECULATION_ALIASES,
+)
 from pdmesh.config.values import (
     Count,
     CpuList,
@@ -36,6 +41,7 @@ VerifiedTokens = Annotated[int, Field(gt=1, le=65)]
 TransportName = Literal["auto", "mooncake", "mooncake_tcp", "nixl", "grpc", "fake"]
 Backend = Literal["auto", "torch", "native", "triton"]
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
+ModelImpl = Literal["auto", "native", "transformers"]
 Speculation = Literal["none", "ngram", "nextn"]
 StateStrategy = Literal["auto", "no_buffer", "extra_buffer"]
 
@@ -74,6 +80,9 @@ class WorkerSettings(ServingSettings):
     also give them as a list or as a mapping."""
     allow_untested_engine: Annotated[bool, Topic.ENGINE] = False
     """The worker starts even if pdmesh has never run with the engine's version."""
+    model_impl: Annotated[ModelImpl, MODEL_IMPL_ALIASES, Topic.MODEL] = "auto"
+    """`native` builds the model with the engine's own code, and `transformers` with
+    [that library's](transformers.md). `auto` is `native` if the engine has the architecture."""
     device: Annotated[Text, Topic.HARDWARE] = "cpu"
     """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a GPU,
     and is the default for vLLM."""

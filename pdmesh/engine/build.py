@@ -13,6 +13,7 @@ from pdmesh.kernels.phased import PhasedAttention
 from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.layers.parallel import Parallel
+from pdmesh.models.select import AnySpec
 from pdmesh.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -57,21 +58,11 @@ def choose_kernels(
     return kernels, PhasedAttention(prefill, decode)
 
 
-def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
+def choose_spec(settings: WorkerSettings, spec: AnySpec) -> AnySpec:
     """Returns the part of the model that this worker loads.
 
     A prefill worker always keeps the MTP head, to fill its cache for any decode worker that drafts.
     """
-    if settings.speculative_algorithm == "nextn" and not spec.mtp_layers:
-        raise StartupError(
-            f"--speculative-algorithm nextn needs a multi-token-prediction head, and "
-            f"{settings.model} has none; try ngram"
-        )
-    if spec.experts and settings.expert_parallel_size > spec.experts.num_experts:
-        raise StartupError(
-            f"--expert-parallel-size is {settings.expert_parallel_size}, and the model has "
-            f"{spec.experts.num_experts} experts"
-        )
     has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
     for name in sorted(settings.model_fields_set):
         if "mamba" in name and not has_state:
@@ -81,15 +72,17 @@ def choose_spec(settings: WorkerSettings, spec: ModelSpec) -> ModelSpec:
     keeps_mtp_head = (
         isinstance(settings, PrefillSettings) or settings.speculative_algorithm == "nextn"
     )
-    return spec if keeps_mtp_head else replace(spec, mtp_layers=())
+    if keeps_mtp_head or not isinstance(spec, ModelSpec):
+        return spec
+    return replace(spec, mtp_layers=())
 
 
-def replicas_in_step(settings: WorkerSettings, spec: ModelSpec) -> int:
+def replicas_in_step(settings: WorkerSettings, spec: AnySpec) -> int:
     """Returns how many replicas share their experts, and so take every step together."""
     return settings.data_parallel_size if settings.enable_dp_attention and spec.experts else 1
 
 
-def choose_parallel(settings: WorkerSettings, spec: ModelSpec, index: int) -> Parallel:
+def choose_parallel(settings: WorkerSettings, spec: AnySpec, index: int) -> Parallel:
     """`index` counts through all the worker's ranks, replica by replica."""
     size = settings.ranks_per_replica
     group_size = replicas_in_step(settings, spec)
@@ -98,18 +91,10 @@ def choose_parallel(settings: WorkerSettings, spec: ModelSpec, index: int) -> Pa
 
 
 def choose_geometries(
-    settings: WorkerSettings, spec: ModelSpec, kernels: Kernels
+    settings: WorkerSettings, spec: AnySpec, kernels: Kernels
 ) -> tuple[Geometry, ...]:
     """Returns the geometry of each rank of a replica."""
     ranks = settings.ranks_per_replica
-    mixers = dict.fromkeys(layer.mixer for layer in spec.all_layers)
-    if unfit := [mixer for mixer in mixers if not mixer.splits_over(ranks)]:
-        counts = range(1, spec.config.num_attention_heads + 1)
-        sizes = [n for n in counts if all(mixer.splits_over(n) for mixer in mixers)]
-        raise StartupError(
-            f"--tensor-parallel-size puts {ranks} ranks in a replica, and this model's "
-            f"{unfit[0]} split only over {', '.join(map(str, sizes))}"
-        )
     compute = KvDtype(str(kernels.dtype).removeprefix("torch."))
 
     def chosen(setting: str, default: KvDtype) -> KvDtype:
@@ -129,10 +114,5 @@ def choose_geometries(
         raise StartupError(str(error)) from None
 
 
-def choose_context(settings: WorkerSettings, spec: ModelSpec) -> int:
-    context_length = settings.context_length or spec.context_length
-    if context_length > spec.context_length:
-        raise StartupError(
-            f"--context-length is {context_length}, and the model's limit is {spec.context_length}"
-        )
-    return context_length
+def choose_context(settings: WorkerSettings, spec: AnySpec) -> int:
+    return settings.context_length or spec.context_length

@@ -19,8 +19,7 @@ from pdmesh.engine.sizing.memory import check_model_fits, format_bytes
 from pdmesh.engine.sizing.pools import Sizes, choose_sizes
 from pdmesh.kernels.cpu.kernels import NativeKernels
 from pdmesh.kv.geometry import Geometry
-from pdmesh.models.families import fetch
-from pdmesh.models.spec import ModelSpec
+from pdmesh.models.select import AnySpec, fetch
 from pdmesh.runtime.core_sharing import CoreSharing
 from pdmesh.sampling.grammars import Grammars
 from pdmesh.tasks import together
@@ -48,10 +47,9 @@ class BuiltinEngine:
 
     async def _load_and_step(self, loaded: asyncio.Future[LoadedModel]) -> None:
         settings = self._settings
-        folder, spec = await asyncio.to_thread(
-            fetch, settings.model, settings.model_overrides, settings.model_revision
-        )
+        folder, spec = await asyncio.to_thread(fetch, settings)
         model_fingerprint = await asyncio.to_thread(fingerprint, folder, settings.model_overrides)
+        model_fingerprint.kv_form = spec.kv_form
         if settings.weight_dtype != "auto":
             model_fingerprint.weight_dtype = settings.weight_dtype
         spec = build.choose_spec(settings, spec)
@@ -61,7 +59,7 @@ class BuiltinEngine:
         sizes = await self._load_weights(folder, spec, geometries, context_length)
         config = self._context.transport_config
         transports = await self._ranks.open_kv_caches(sizes.limits.pool_pages, config)
-        grammars = Grammars(folder, spec.config.vocab_size)
+        grammars = Grammars(folder, spec.vocab_size)
         replicas = []
         for index, executor in enumerate(self._ranks.executors()):
             scheduler = Scheduler(geometries[0], sizes.limits)
@@ -71,7 +69,7 @@ class BuiltinEngine:
         self._share_cores(replicas[0].core)
         model = LoadedModel(
             fingerprint=model_fingerprint,
-            vocab_size=spec.config.vocab_size,
+            vocab_size=spec.vocab_size,
             context_length=min(context_length, sizes.kv_tokens),
             max_running_requests=sizes.limits.max_running * len(replicas),
             geometries=geometries,
@@ -85,7 +83,7 @@ class BuiltinEngine:
         await together(*(run_replicas(group, settings.watchdog_timeout_s) for group in groups))
 
     async def _load_weights(
-        self, folder: Path, spec: ModelSpec, geometries: tuple[Geometry, ...], context_length: int
+        self, folder: Path, spec: AnySpec, geometries: tuple[Geometry, ...], context_length: int
     ) -> Sizes:
         """Returns the sizes of the KV pools that fit beside the weights."""
         settings = self._settings

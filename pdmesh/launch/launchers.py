@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from pdmesh.config.settings import GatewaySettings, Settings, WorkerSettings
+from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.errors import StartupError
 from pdmesh.launch import interpreter
 from pdmesh.launch.child import Child
@@ -49,9 +50,11 @@ def choose(
     except OSError as error:
         raise StartupError(f"{error.strerror}; see --host and --port") from None
     if name == "ray":
-        return _on_ray(Launcher(plan, _check_models(plan), log_folder), resources)
+        return _on_ray(
+            Launcher(plan, _check_models(plan, on_this_host=False), log_folder), resources
+        )
     _check_interpreters(plan)
-    vocab_sizes = _check_models(plan)
+    vocab_sizes = _check_models(plan, on_this_host=True)
     if any(worker.num_nodes > 1 for worker in plan.workers):
         raise StartupError("ranks_per_node puts a worker on several nodes; add --launcher ray")
     _download_models(plan)
@@ -70,46 +73,35 @@ def _check_interpreters(plan: LaunchPlan) -> None:
             checked.add(case)
 
 
-def _check_models(plan: LaunchPlan) -> dict[str, int]:
-    return {
-        gateway.model_name: _check_model(gateway, plan.workers_of(gateway.model_name))
-        for gateway in plan.gateway.for_each_model()
-    }
-
-
-def _check_model(gateway: GatewaySettings, workers: list[WorkerSettings]) -> int:
-    """Returns the vocabulary's size. Only the built-in engine needs a family for the model."""
+def _check_models(plan: LaunchPlan, on_this_host: bool) -> dict[str, int]:
+    """Returns the size of each model's vocabulary. `on_this_host` is where the workers run."""
     # These load numpy, which other commands don't need.
-    from pdmesh.checkpoint.files import locate, read_config
+    from pdmesh.checkpoint.files import locate
     from pdmesh.checkpoint.limits import read_limits
-    from pdmesh.models.families import FAMILIES, read_spec
+    from pdmesh.launch.model_check import check_model
+    from pdmesh.models.select import MissingExtraError
 
-    model = gateway.model
-    overrides = gateway.model_overrides
-    folder = locate(model, weights=False, revision=gateway.model_revision)
-    if all(worker.engine != "pdmesh" for worker in workers):
-        return read_limits(folder, model, overrides).vocab_size
-    try:
-        return read_spec(folder, model, overrides).config.vocab_size
-    except StartupError as error:
-        architectures = read_config(folder, overrides).get("architectures")
-        if architectures and str(architectures[0]) not in FAMILIES:
-            remedy = "vLLM may serve it, with --set workers.engine=vllm"
-            raise StartupError(f"{error}; {remedy}") from None
-        raise
+    vocab_sizes = {}
+    for gateway in plan.gateway.for_each_model():
+        folder = locate(gateway.model, weights=False, revision=gateway.model_revision)
+        for worker in plan.workers_of(gateway.model_name):
+            if on_this_host:
+                environ = {**os.environ, **plan.environments.get(worker.worker_id, {})}
+                check_model(folder, worker, interpreter.find(worker, environ))
+            else:
+                with suppress(MissingExtraError):  # The workers' nodes may have it.
+                    check_model(folder, worker)
+        limits = read_limits(folder, gateway.model, gateway.model_overrides)
+        vocab_sizes[gateway.model_name] = limits.vocab_size
+    return vocab_sizes
 
 
 def _download_models(plan: LaunchPlan) -> None:
     """Otherwise every worker would download its model."""
     from pdmesh.checkpoint.files import locate
-    from pdmesh.models.families import fetch
 
-    distinct = {(each.model, each.model_revision, each.engine): each for each in plan.workers}
-    for worker in distinct.values():
-        if worker.engine == "pdmesh":
-            fetch(worker.model, worker.model_overrides, worker.model_revision)
-        else:
-            locate(worker.model, weights=True, revision=worker.model_revision)
+    for model, revision in {(each.model, each.model_revision) for each in plan.workers}:
+        locate(model, weights=True, revision=revision)
 
 
 def _on_ray(launcher: Launcher, resources: Resources) -> Launcher:

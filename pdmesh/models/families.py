@@ -1,4 +1,4 @@
-"""Lists the supported architectures, and reads a checkpoint's config into a ModelSpec."""
+"""Lists pdmesh's own model families, and reads a checkpoint's config into a ModelSpec."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from pdmesh.checkpoint.files import locate, read_config
+from pdmesh.checkpoint.files import read_config
 from pdmesh.checkpoint.tensors import tensor_sizes
-from pdmesh.errors import StartupError
 from pdmesh.models import deepseek, granite, llama, mimo, mistral, qwen, qwen3_5
+from pdmesh.models.refusal import TRY_TRANSFORMERS, TRY_VLLM, UnsupportedModelError, refusing
 from pdmesh.models.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[dict[str, Any]], ModelSpec]] = {
@@ -59,37 +59,47 @@ def _with_quantisation(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
     return replace(spec, scale_block=stated.weight_block_size or spec.scale_block)
 
 
-def _explain(error: ValidationError) -> str:
+def _explain(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
     problem = error.errors()[0]
     key = ".".join(map(str, problem["loc"]))
     found = f" is {problem['input']!r}" if key and problem["type"] != "missing" else ""
     return f"config.json {key}{found}: {problem['msg']}"
 
 
+def architecture_of(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or ["not named"])[0])
+
+
+def has_family(config: Mapping[str, Any]) -> bool:
+    return architecture_of(config) in FAMILIES
+
+
 def read_spec(folder: Path, model: str, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     config = read_config(folder, overrides)
-    architecture = str((config.get("architectures") or ["not named"])[0])
-    try:
+    architecture = architecture_of(config)
+    with refusing(model):
         if architecture not in FAMILIES:
-            raise ValueError(
-                f"its architecture is {architecture}, and pdmesh supports {', '.join(FAMILIES)}"
+            raise UnsupportedModelError(
+                f"its architecture is {architecture}, and pdmesh's own families are "
+                f"{', '.join(FAMILIES)}",
+                TRY_TRANSFORMERS,
             )
-        return _with_quantisation(FAMILIES[architecture](config), config)
-    except ValidationError as error:
-        reason = _explain(error)
-    except ValueError as error:
-        reason = str(error)
-    raise StartupError(f"can't serve model {model}: {reason}")
+        try:
+            spec = FAMILIES[architecture](config)
+        except ValueError as error:
+            raise UnsupportedModelError(_explain(error), TRY_TRANSFORMERS) from None
+        try:
+            return _with_quantisation(spec, config)
+        except ValueError as error:
+            raise UnsupportedModelError(_explain(error), TRY_VLLM) from None
 
 
-def fetch(
-    model: str, overrides: Mapping[str, Any] | None = None, revision: str | None = None
-) -> tuple[Path, ModelSpec]:
-    """Returns the folder and the spec. An unsupported model is refused before weights download."""
-    spec = read_spec(locate(model, weights=False, revision=revision), model, overrides)
-    folder = locate(model, weights=True, revision=revision)
-    if spec.mtp_layers:  # transformers drops the MTP head when it saves.
-        names = tensor_sizes(folder)
-        stored = takewhile(lambda layer: f"{layer.projection}.weight" in names, spec.mtp_layers)
-        spec = replace(spec, mtp_layers=tuple(stored))
-    return folder, spec
+def with_stored_mtp_layers(spec: ModelSpec, folder: Path) -> ModelSpec:
+    """Leaves out the MTP layers that the checkpoint lacks. transformers drops them as it saves."""
+    if not spec.mtp_layers:
+        return spec
+    names = tensor_sizes(folder)
+    stored = takewhile(lambda layer: f"{layer.projection}.weight" in names, spec.mtp_layers)
+    return replace(spec, mtp_layers=tuple(stored))

@@ -10,12 +10,15 @@ from pdmesh.layers.parallel import Parallel
 from pdmesh.layers.weight_loader import WeightLoader
 from pdmesh.models.decoder import Decoder
 from pdmesh.models.interface import Model
-from pdmesh.models.spec import ModelSpec
+from pdmesh.models.refusal import refusing
+from pdmesh.models.select import AnySpec
+from pdmesh.models.transformers import import_function
+from pdmesh.models.transformers.spec import TransformersSpec
 
 
 def load_model(
     folder: Path,
-    spec: ModelSpec,
+    spec: AnySpec,
     kernels: Kernels,
     attention: MakeAttention,
     parallel: Parallel,
@@ -30,7 +33,11 @@ def load_model(
     Unless the model `drafts`, it loads only as much of an MTP head as fills that head's cache.
     `progress` wraps the loop over the layers.
     """
-    tensors = CheckpointTensors(folder, spec.scale_block)
     in_int8 = weight_dtype == "int8"
+    if isinstance(spec, TransformersSpec):
+        load: Callable[..., Model] = import_function("loader:load")
+        with refusing(spec.model):
+            return load(folder, spec, kernels, attention, in_int8, progress)
+    tensors = CheckpointTensors(folder, spec.scale_block)
     loader = WeightLoader(spec, tensors, kernels, parallel, context_length, in_int8)
     return Decoder(spec, loader, attention, drafts, progress)

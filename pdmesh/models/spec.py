@@ -77,6 +77,11 @@ class ModelSpec(PicklesSnapshot):
         return self.config.vocab_size
 
     @property
+    def kv_form(self) -> str:
+        """The fingerprint's `kv_form`, which is empty for pdmesh's own families."""
+        return ""
+
+    @property
     def hidden_size(self) -> int:
         return self.config.hidden_size
 

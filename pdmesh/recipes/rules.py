@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import combinations, product
 
-from pdmesh.config import vllm
+from pdmesh.config import transformers, vllm
 from pdmesh.config.no_effect import find as find_no_effect
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.recipes import no_effect, vllm_rules
@@ -51,7 +51,7 @@ def _group(recipe: Recipe, group: Group) -> Iterator[Finding]:
     if group.settings.engine == "vllm":
         yield from vllm_rules.check(recipe, group)
     else:
-        for rule in (_fake_transport, _recurrent_states, _whole_nodes):
+        for rule in (_fake_transport, _recurrent_states, _whole_nodes, _transformers):
             yield from rule(recipe, group)
     yield from _revision_label(recipe, group)
     yield from _transport_variables(recipe, group)
@@ -101,6 +101,14 @@ def _recurrent_states(recipe: Recipe, group: Group) -> Iterator[Finding]:
             )
             remedy = f"raise mamba_track_interval to at least {length}"
             yield Finding.warning("track-interval", interval_line, message, remedy)
+
+
+def _transformers(recipe: Recipe, group: Group) -> Iterator[Finding]:
+    if group.settings.model_impl == "transformers":
+        for missing in transformers.missing_features(group.settings):
+            message = f"{group.name} runs on {missing.message}"
+            line = recipe.line_of(group, missing.setting)
+            yield Finding.error("engine-setting", line, message, missing.remedy)
 
 
 def _whole_nodes(recipe: Recipe, group: Group) -> Iterator[Finding]:

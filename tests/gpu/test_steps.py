@@ -11,11 +11,10 @@ from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
 from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.kv.spans import TokenSpan
-from pdmesh.models.families import fetch
 from pdmesh.sampling.params import SamplingParams
 from tests.support import tiny
 from tests.support.families import FAMILIES
-from tests.support.loaded import Loaded
+from tests.support.loaded import Loaded, fetch
 from tests.support.needs import quick
 from tests.support.non_finite import check_steps_beside_and_after_nan, with_nan_embedding
 
@@ -129,9 +128,9 @@ def test_graphs_of_padded_batches_give_what_plain_steps_do(device, tmp_path):
 
 
 def test_only_models_without_experts_or_recurrent_layers_run_as_graphs(checkpoint, model, triton):
-    assert not graph_obstacle(fetch(str(model))[1], triton())
-    assert "experts" in graph_obstacle(fetch(str(checkpoint("qwen3_moe")))[1], triton())
-    assert "recurrent" in graph_obstacle(fetch(str(checkpoint("qwen3_5")))[1], triton())
+    assert not graph_obstacle(fetch(model)[1], triton())
+    assert "experts" in graph_obstacle(fetch(checkpoint("qwen3_moe"))[1], triton())
+    assert "recurrent" in graph_obstacle(fetch(checkpoint("qwen3_5"))[1], triton())
 
 
 class Waits(TorchFunctionMode):

@@ -11,18 +11,23 @@ from pdmesh.engine import build
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.layers.parallel import Parallel
-from pdmesh.models.families import fetch
+from pdmesh.models import select
 from pdmesh.models.loader import load_model
 
 NUM_PAGES = 300
 CONTEXT_LENGTH = 256
 
 
+def fetch(model, **settings):
+    """Returns the model's folder and its spec."""
+    return select.fetch(DecodeSettings(model=str(model), **settings))
+
+
 class Loaded:
     def __init__(self, folder, **settings):
+        folder, spec = fetch(folder, **settings)
         settings = DecodeSettings(**settings)
-        folder, spec = fetch(str(folder))
-        spec = build.choose_spec(settings, spec)
+        self.spec = spec = build.choose_spec(settings, spec)
         self.kernels, attention = build.choose_kernels(settings, 0, Counter())
         (self.geometry,) = build.choose_geometries(settings, spec, self.kernels)
         self.model = load_model(

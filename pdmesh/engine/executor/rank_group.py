@@ -17,7 +17,7 @@ from pdmesh.kv.geometry import Geometry
 from pdmesh.kv_transfer.agent_client import AgentClient
 from pdmesh.kv_transfer.transport.available import offered_by_all
 from pdmesh.kv_transfer.transport.base import TransportConfig
-from pdmesh.models.spec import ModelSpec
+from pdmesh.models.select import AnySpec
 from pdmesh.rpc.rank_fallbacks import FallbackCollector
 from pdmesh.rpc.ranks import LocalRank, Rank, wait_for_all
 from pdmesh.tasks import together
@@ -75,7 +75,7 @@ class RankGroup:
         await together(*(watch() for watch in self._watchers))
 
     async def load_model(
-        self, folder: Path, spec: ModelSpec, geometries: tuple[Geometry, ...], context_length: int
+        self, folder: Path, spec: AnySpec, geometries: tuple[Geometry, ...], context_length: int
     ) -> int:
         """Returns the most bytes of weights that any rank holds."""
         with tempfile.TemporaryDirectory(prefix="pdmesh-") as shared_folder:

@@ -25,7 +25,7 @@ from pdmesh.kv_transfer.agent import TransferAgent
 from pdmesh.kv_transfer.pages import OwnPages
 from pdmesh.kv_transfer.transport.base import Network, TransportConfig
 from pdmesh.models.loader import load_model
-from pdmesh.models.spec import ModelSpec
+from pdmesh.models.select import AnySpec
 from pdmesh.rpc.addresses import interface_of
 from pdmesh.telemetry.logs import with_progress
 
@@ -38,7 +38,7 @@ Rendezvous = str | tuple[str, int]
 @dataclass(frozen=True)
 class LoadRequest:
     folder: Path
-    spec: ModelSpec
+    spec: AnySpec
     geometries: tuple[Geometry, ...]
     """There is one for each rank of a replica."""
     context_length: int

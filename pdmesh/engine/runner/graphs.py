@@ -18,6 +18,7 @@ from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.models.interface import Model
 from pdmesh.models.spec import ModelSpec
+from pdmesh.models.transformers.spec import TransformersSpec
 
 MAX_BATCH_SIZE = 256
 SMALL_BATCH_SIZES = (1, 2, 4, 8)
@@ -55,13 +56,15 @@ class _Graph:
     replay: Replay
 
 
-def graph_obstacle(spec: ModelSpec, attention: Kernels) -> str:
+def graph_obstacle(spec: ModelSpec | TransformersSpec, attention: Kernels) -> str:
     """Returns why this model can't run as a graph, or an empty string if it can.
 
     Each obstacle makes the host choose, at every step, what the device is to do.
     """
     if attention.name != "triton":
         return f"attention is on the {attention.name} kernels"
+    if isinstance(spec, TransformersSpec):
+        return "transformers computes the model"
     if spec.experts:
         return "the model has experts"
     if any(group.kind is GroupKind.STATE for group in spec.cache_groups):

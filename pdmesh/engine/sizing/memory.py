@@ -9,7 +9,7 @@ import psutil
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.engine.sizing.weights import estimate_weight_bytes
 from pdmesh.errors import StartupError
-from pdmesh.models.spec import ModelSpec
+from pdmesh.models.select import AnySpec
 from pdmesh.runtime import cgroups
 
 DEFAULT_MEM_FRACTION = 0.85
@@ -61,7 +61,7 @@ def return_freed_memory() -> None:
 
 
 def check_model_fits(
-    settings: WorkerSettings, spec: ModelSpec, folder: Path, memory: DeviceMemory, own_ranks: int
+    settings: WorkerSettings, spec: AnySpec, folder: Path, memory: DeviceMemory, own_ranks: int
 ) -> None:
     """Refuses, before it loads, a model that is too large for a rank's memory.
 

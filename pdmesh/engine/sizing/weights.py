@@ -9,11 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pdmesh.checkpoint.files import weight_files
-from pdmesh.checkpoint.tensors import TensorHeader, read_headers, text_name
+from pdmesh.checkpoint.tensors import (
+    FLOAT_BYTES,
+    TensorHeader,
+    all_headers,
+    main_float_type,
+    text_name,
+)
 from pdmesh.config.settings import PrefillSettings, WorkerSettings
 from pdmesh.layers.specs import AttentionSpec, DeltaSpec, LayerSpec
+from pdmesh.models.select import AnySpec
 from pdmesh.models.spec import ModelSpec
+from pdmesh.models.transformers.spec import TransformersSpec
 
 FLOAT32_BYTES = 4
 HALF_BYTES = 2
@@ -21,7 +28,6 @@ INT8_GROUP = 64
 FP4_GROUP = 16
 """This many of a row's inputs share a scale. The kernels' own constants would bring in torch."""
 
-FLOAT_BYTES = {"F32": FLOAT32_BYTES, "BF16": HALF_BYTES, "F16": HALF_BYTES}
 MATRIX_ENDINGS = (".weight", ".weight_packed", ".experts.gate_up_proj", ".experts.down_proj")
 VECTOR_ENDINGS = (".weight", "bias", ".A_log", ".sinks")
 """Other tensors are either scales, which are counted with their matrix, or are never loaded."""
@@ -43,10 +49,27 @@ class WeightBytes:
 
 
 def estimate_weight_bytes(
-    settings: WorkerSettings, spec: ModelSpec, folder: Path, on_cpu: bool
+    settings: WorkerSettings, spec: AnySpec, folder: Path, on_cpu: bool
 ) -> WeightBytes:
     """`spec` has an MTP head only if this worker loads the head."""
-    return _Estimator(settings, spec, folder, on_cpu).estimate()
+    if isinstance(spec, ModelSpec):
+        return _Estimator(settings, spec, folder, on_cpu).estimate()
+    return WeightBytes(_transformers_bytes(settings, spec, folder, on_cpu), experts=0)
+
+
+def _compute_bytes(settings: WorkerSettings, on_cpu: bool) -> int:
+    is_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu)
+    return FLOAT32_BYTES if is_float32 else HALF_BYTES
+
+
+def _transformers_bytes(
+    settings: WorkerSettings, spec: TransformersSpec, folder: Path, on_cpu: bool
+) -> int:
+    compute_bytes = _compute_bytes(settings, on_cpu)
+    kernel_bytes: float = min(compute_bytes, FLOAT_BYTES[main_float_type(all_headers(folder))])
+    if settings.weight_dtype == "int8":
+        kernel_bytes = 1 + FLOAT32_BYTES / INT8_GROUP
+    return int(spec.num_kernel_weights * kernel_bytes) + spec.num_other_weights * compute_bytes
 
 
 class _Estimator:
@@ -56,13 +79,8 @@ class _Estimator:
         self._settings = settings
         self._spec = spec
         self._num_ranks = settings.ranks_per_replica
-        self._headers = {
-            text_name(header.name): header
-            for path in weight_files(folder)
-            for header in read_headers(path)
-        }
-        is_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu)
-        self._compute_bytes = FLOAT32_BYTES if is_float32 else HALF_BYTES
+        self._headers = {text_name(header.name): header for header in all_headers(folder)}
+        self._compute_bytes = _compute_bytes(settings, on_cpu)
         backend = settings.attention_backend
         self._uses_triton = backend == "triton" or (backend == "auto" and not on_cpu)
 

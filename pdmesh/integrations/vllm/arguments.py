@@ -18,6 +18,7 @@ FIT_THE_POOL = -1
 CPU_SLICE_TOKENS = 64
 GPU_SLICE_TOKENS = 512
 """A decode worker computes this much of a prompt in one step, while it has any other request."""
+MODEL_IMPLS = {"native": "vllm", "transformers": "transformers"}
 NGRAM_LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
@@ -40,6 +41,8 @@ def to_arguments(settings: WorkerSettings, folder: Path, is_on_cpu: bool) -> lis
         options["--long-prefill-token-threshold"] = _slice_tokens(settings, is_on_cpu)
     if settings.kv_cache_dtype not in ("auto", "fp8_e4m3"):
         del options["--kv-cache-dtype"]  # `check_kv_dtype` makes sure that it is the model's type.
+    if settings.model_impl != "auto":
+        options["--model-impl"] = MODEL_IMPLS[settings.model_impl]
     if settings.expert_parallel_size > 1:
         options["--enable-expert-parallel"] = True
     if isinstance(settings, DecodeSettings) and not settings.cuda_graphs:

@@ -8,7 +8,7 @@ from pdmesh.gateway.text.tokenizer import Tokenizer
 
 from pdmesh.checkpoint.files import WEIGHTS_INDEX, locate
 from pdmesh.errors import StartupError
-from pdmesh.models.families import fetch
+from tests.support.loaded import fetch
 
 
 @pytest.fixture
@@ -22,12 +22,12 @@ def test_a_checkpoints_own_code_and_pickles_are_never_run(folder):
         keys = json.loads((folder / name).read_text())
         keys["auto_map"] = dict.fromkeys(["AutoConfig", "AutoTokenizer"], "own.Own")
         (folder / name).write_text(json.dumps(keys))
-    fetch(str(folder))
+    fetch(folder)
     assert Tokenizer(folder).encode("the fox")
     assert not (folder / "ran").exists()
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(StartupError, match=r"it has no model\.safetensors"):
-        fetch(str(folder))
+        fetch(folder)
 
 
 def test_a_checkpoint_cannot_name_a_file_outside_its_folder(folder):

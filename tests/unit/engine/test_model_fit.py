@@ -10,9 +10,9 @@ from pdmesh.config.settings import DecodeSettings, PrefillSettings
 from pdmesh.engine import build
 from pdmesh.engine.sizing.memory import DeviceMemory, check_model_fits
 from pdmesh.errors import StartupError
-from pdmesh.models.families import fetch
 from pdmesh.models.loader import load_model
 from tests.support import families, quantise, tiny
+from tests.support.loaded import fetch
 from tests.support.needs import need
 
 CONTEXT_LENGTH = 256
@@ -51,7 +51,7 @@ def assert_the_check_is_tight(folder, role=DecodeSettings, share=0.99, **given):
     """The model is accepted with room for its loaded weights, and refused with `share` of that."""
     defaults = {"device": "cpu", "attention_backend": "torch", "context_length": CONTEXT_LENGTH}
     settings = role(**defaults | given)
-    folder, spec = fetch(str(folder))
+    folder, spec = fetch(folder)
     spec = build.choose_spec(settings, spec)
     needed = loaded_bytes(settings, spec, folder)
     check_model_fits(settings, spec, folder, DeviceMemory(PLENTY, needed + 1), 1)
@@ -117,7 +117,7 @@ def test_the_fit_check_counts_what_ranks_copy_and_what_they_split(checkpoint, na
 
 
 def test_with_device_auto_a_hosts_memory_means_float32_and_a_gpus_bfloat16(tmp_path):
-    folder, spec = fetch(str(tiny.save_model(tmp_path, dtype=torch.float32)))
+    folder, spec = fetch(tiny.save_model(tmp_path, dtype=torch.float32))
     settings = DecodeSettings(device="auto")
     on_gpu = loaded_bytes(DecodeSettings(attention_backend="triton"), spec, folder)
     check_model_fits(settings, spec, folder, DeviceMemory(PLENTY, on_gpu + 1), 1)
@@ -127,7 +127,7 @@ def test_with_device_auto_a_hosts_memory_means_float32_and_a_gpus_bfloat16(tmp_p
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_arithmetic(checkpoint):
-    folder, spec = fetch(str(checkpoint("qwen3_moe")))
+    folder, spec = fetch(checkpoint("qwen3_moe"))
     small = DeviceMemory(300_000, 300_000)
     one_rank = DecodeSettings(context_length=CONTEXT_LENGTH)
     two_ranks = DecodeSettings(context_length=CONTEXT_LENGTH, tensor_parallel_size=2)

@@ -12,11 +12,10 @@ from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.errors import StartupError
 from pdmesh.kernels.cpu.kernels import instruction_sets
 from pdmesh.kv.spans import TokenSpan
-from pdmesh.models.families import fetch
 from pdmesh.sampling.params import SamplingParams
 from tests.support import families, quantise, tiny
 from tests.support.families import FAMILIES
-from tests.support.loaded import Loaded, edit_config
+from tests.support.loaded import Loaded, edit_config, fetch
 from tests.support.needs import need
 
 ENDS = [1, 2, 40, 147, 148, 149, 150]
@@ -184,11 +183,11 @@ def test_sequences_that_draft_to_different_depths_each_get_their_own_draft_token
 
 def test_an_mtp_head_has_as_many_layers_as_the_checkpoint(checkpoint, tmp_path):
     folder = edit_config(checkpoint("mimo"), tmp_path, lambda _: None)
-    assert fetch(str(folder))[1].cache_groups[-1].num_layers == 3
+    assert fetch(folder)[1].cache_groups[-1].num_layers == 3
     tensors = load_file(folder / "model.safetensors")
     kept = {name: x for name, x in tensors.items() if not re.search(r"mtp.layers.[12]", name)}
     save_file(kept, folder / "model.safetensors")
-    assert fetch(str(folder))[1].cache_groups[-1].num_layers == 1
+    assert fetch(folder)[1].cache_groups[-1].num_layers == 1
 
 
 @pytest.mark.parametrize(
@@ -208,7 +207,7 @@ def test_an_mtp_head_has_as_many_layers_as_the_checkpoint(checkpoint, tmp_path):
 )
 def test_a_config_that_would_be_misread_is_refused(checkpoint, tmp_path, name, change, message):
     with pytest.raises(StartupError, match=message):
-        fetch(str(edit_config(checkpoint(name), tmp_path, lambda config: config.update(change))))
+        fetch(edit_config(checkpoint(name), tmp_path, lambda config: config.update(change)))
 
 
 def test_the_serving_code_names_no_model_family():

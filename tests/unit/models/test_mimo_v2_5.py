@@ -1,5 +1,6 @@
 """MiMo-V2.5's published layout. tests/families runs it on real workers with several ranks."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -9,10 +10,9 @@ from pdmesh.config.settings import DecodeSettings
 from pdmesh.engine import build
 from pdmesh.errors import StartupError
 from pdmesh.layers.parallel import Parallel
-from pdmesh.models.families import fetch
 from pdmesh.models.loader import load_model
 from tests.support import mimo_v2_5, tiny
-from tests.support.loaded import Loaded, edit_config
+from tests.support.loaded import Loaded, edit_config, fetch
 
 TOKENS = tiny.prompt_of(60)
 ENDS = [1, 40, 59, 60]
@@ -43,7 +43,7 @@ def test_each_rank_takes_its_own_heads_out_of_the_chunks(folders, num_ranks):
 
     def projections(folder, rank):
         parallel = Parallel(rank, num_ranks)
-        model = load_model(*fetch(str(folder)), kernels, attention, parallel, 8)
+        model = load_model(*fetch(folder), kernels, attention, parallel, 8)
         layers = model._layers + [each._layer for each in model.mtp_head.layers]
         return [layer._mixer._qkv_proj(x) for layer in layers]
 
@@ -57,7 +57,7 @@ def test_each_rank_takes_its_own_heads_out_of_the_chunks(folders, num_ranks):
 def test_window_layers_keep_their_theta_beside_a_rope_object_for_all_layers(folders, key):
     saved = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.334}
     overrides = {"rope_scaling": None, "rope_theta": 1e7, "swa_rope_theta": 1e4} | {key: saved}
-    _, spec = fetch(str(folders[0]), overrides)
+    _, spec = fetch(folders[0], json_model_override_args=json.dumps(overrides))
     thetas = {bool(each.mixer.window): each.mixer.rope.rope_theta for each in spec.all_layers}
     assert thetas == {False: 1e7, True: 1e4}
 
@@ -72,4 +72,4 @@ def test_window_layers_keep_their_theta_beside_a_rope_object_for_all_layers(fold
 )
 def test_a_layout_that_would_be_misread_is_refused(folders, tmp_path, change, message):
     with pytest.raises(StartupError, match=message):
-        fetch(str(edit_config(folders[0], tmp_path, lambda config: config.update(change))))
+        fetch(edit_config(folders[0], tmp_path, lambda config: config.update(change)))

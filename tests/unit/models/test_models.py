@@ -13,9 +13,8 @@ from pdmesh.errors import StartupError
 from pdmesh.kernels import select
 from pdmesh.kernels.cpu.kernels import instruction_sets
 from pdmesh.kv.spans import TokenSpan
-from pdmesh.models.families import fetch
 from tests.support import tiny
-from tests.support.loaded import Loaded, edit_config
+from tests.support.loaded import Loaded, edit_config, fetch
 from tests.support.needs import need
 
 STRETCH = {"rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -67,7 +66,7 @@ def test_older_rope_and_window_keys_mean_what_the_newer_ones_do(tmp_path):
         config["rope_theta"] = rope.pop("rope_theta")
         config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
 
-    _, spec = fetch(str(new))
+    _, spec = fetch(new)
     assert [layer.mixer.window for layer in spec.layers] == [0, 20, 20]
     tokens = [tiny.prompt_of(90)]
     old = Loaded(edit_config(new, tmp_path / "old", use_older_keys))
@@ -135,7 +134,7 @@ def test_the_reference_kernels_keep_every_tensor_on_their_device(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, and pdmesh supports Llama"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel, and pdmesh's own families are"),
         ({"quantization_config": {"quant_method": "awq"}}, "it is quantised by awq"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type is 'longrope'"),
         ({"quantization_config": {"transform_config": {"r": 1}}}, "transform_config is"),
@@ -147,8 +146,9 @@ def test_the_reference_kernels_keep_every_tensor_on_their_device(model):
     ],
 )
 def test_a_model_that_would_be_misread_is_refused(model, tmp_path, change, message):
+    folder = edit_config(model, tmp_path, lambda config: config.update(change))
     with pytest.raises(StartupError, match=message) as raised:
-        Loaded(edit_config(model, tmp_path, lambda config: config.update(change)))
+        Loaded(folder, model_impl="native")
     assert "\n" not in str(raised.value)
 
 
@@ -165,14 +165,8 @@ def test_a_model_that_would_be_misread_is_refused(model, tmp_path, change, messa
     ],
 )
 def test_settings_that_the_model_or_device_cannot_meet_are_refused(model, settings, message):
-    def load(settings):
-        _, spec = fetch(str(model))
-        kernels, _ = build.choose_kernels(settings, 0, Counter())
-        build.choose_geometries(settings, build.choose_spec(settings, spec), kernels)
-        build.choose_context(settings, spec)
-
     with pytest.raises(StartupError, match=message):
-        load(DecodeSettings(**settings))
+        Loaded(model, **settings)
 
 
 def test_without_the_native_kernels_auto_says_so_and_native_is_refused(monkeypatch, caplog):
