@@ -17,7 +17,7 @@ from pdmesh.kv.views import Copy, copy_tokens
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Maps [row, in] to [row, out], and adds `residual`."""
+        """Maps [..., in] to [..., out], and adds `residual`."""
 
 
 class EmbeddingTable(Linear, Protocol):

@@ -182,7 +182,7 @@ class PlainReference(tiny.Reference):
     def __init__(self, folder):
         (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
         model_class = getattr(transformers, architecture)
-        self.model = model_class.from_pretrained(folder, dtype=torch.float32, **PLAIN)
+        self.model = model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **PLAIN)
 
     @torch.no_grad()
     def logits(self, tokens):

@@ -1,5 +1,6 @@
 """Lays weights out for csrc/linear.h, and calls it."""
 
+import math
 from array import array
 from collections.abc import Callable
 from types import ModuleType
@@ -140,15 +141,15 @@ class NativeLinear:
         """The layer's `LinearArgs`, with no input, residual, output or rows."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = x.shape[0]
-        out = x.new_empty((rows, self._columns))
+        *leading, _ = x.shape
+        out = x.new_empty((*leading, self._columns))
         self._module.linear(
-            address(x, rows, self._depth),
+            address(x, *leading, self._depth),
             self._panels_address,
             self._bias_address,
-            NULL if residual is None else address(residual, rows, self._columns),
+            NULL if residual is None else address(residual, *leading, self._columns),
             out.data_ptr(),
-            rows,
+            math.prod(leading),
             *self._constant_fields,
         )
         return out

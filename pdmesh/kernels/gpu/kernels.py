@@ -34,8 +34,8 @@ class TritonKernels(TorchKernels):
         width = weight.shape[0] // 2
 
         def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = x.new_empty((len(x), width))
-            grid = (len(x), cdiv(width, GATE_DIMS))
+            out = x.new_empty((*x.shape[:-1], width))
+            grid = (out.numel() // width, cdiv(width, GATE_DIMS))
             self.launch(rowwise.gate, grid, gate_and_up(x), out, width, DIMS=GATE_DIMS)
             return out if residual is None else out + residual
 

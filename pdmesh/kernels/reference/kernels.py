@@ -51,14 +51,14 @@ class _TorchLinear:
             out = functional.linear(x, self._weight)
         else:
             slice_elements = CPU_CONVERT_ELEMENTS if x.is_cpu else GPU_CONVERT_ELEMENTS
-            slice_rows = max(1, slice_elements // x.shape[1])
+            slice_rows = max(1, slice_elements // x.shape[-1])
             starts = range(0, self._shape[0], slice_rows)
             slices = (self.rows(slice(start, start + slice_rows)) for start in starts)
-            out = torch.cat([functional.linear(x, rows) for rows in slices], dim=1)
+            out = torch.cat([functional.linear(x, rows) for rows in slices], dim=-1)
         if self._bias is not None:
             out += self._bias
         if self._gated:
-            gate, up = out.chunk(2, dim=1)
+            gate, up = out.chunk(2, dim=-1)
             out = functional.silu(gate) * up
         return out if residual is None else out + residual
 

@@ -83,8 +83,8 @@ def _compare_workers(prefill: WorkerInfo, request: HandshakeRequest) -> list[Com
             "fingerprint.kv_form",
             ours.kv_form or "pdmesh",
             theirs.kv_form or "pdmesh",
-            "this model's KV passes only between workers with the same --engine and kind of device, "
-            "and the same --model-impl and release of transformers",
+            "this model's KV passes only between workers with the same --engine and kind of "
+            "device, and the same --model-impl and release of transformers",
         ),
     ]
     if not common_transports(prefill, request):

@@ -90,15 +90,16 @@ class PagedAttention:
         self.num_calls += 1
         dtype = batch.kernels.dtype
         q, k, v = (_as_rows(x, dtype) for x in qkv)
-        scale = arguments.get("scaling") or q.shape[2] ** -0.5
+        num_rows, num_heads, head_dim = q.shape
+        scale = arguments.get("scaling") or head_dim**-0.5
         sinks = arguments.get("s_aux")
         if sinks is not None:
             sinks = sinks.to(dtype).flatten()
         batch.attention.write(cache, k, v)
         out = batch.attention.attend(cache, q, scale, sinks, arguments.get("softcap") or 0.0)
-        return out.view(len(q), 1, q.shape[1], -1)
+        return out.view(num_rows, 1, num_heads, -1)
 
 
 def _as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    rows = x.squeeze(2).contiguous()
-    return rows if rows.dtype is dtype else rows.to(dtype)
+    rows = x.squeeze(2)
+    return rows if rows.dtype is dtype and rows.is_contiguous() else rows.to(dtype).contiguous()

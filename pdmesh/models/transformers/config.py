@@ -21,8 +21,8 @@ UNSUPPORTED_KEYS = {
 """With any of these set, a short prompt may give the right answer and a long one a wrong one."""
 FIXED_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
 DEQUANTISED_METHODS = ("fp8", "mxfp4")
-IGNORED_KEYS = {"auto_map", "transformers_weights"}
-"""These would have transformers run the checkpoint's code, or read other files than pdmesh does."""
+IGNORED_KEYS = {"auto_map", "transformers_weights", "fusion_config"}
+"""With these transformers would run the checkpoint's code, read other files or change layers."""
 
 
 class Architecture(NamedTuple):

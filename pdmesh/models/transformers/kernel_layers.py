@@ -3,7 +3,8 @@
 A module stays in its place, with its attributes. It loses its weights, and gets a new `forward`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from pdmesh.kernels.base import EmbeddingTable, Kernels
-from pdmesh.kernels.matrix import to_int8
+from pdmesh.kernels.matrix import Matrix, to_int8
 from pdmesh.layers.experts import Expert, load_experts, run_experts
+from pdmesh.models.transformers.patterns import MLP_LAYERS, RmsNorm, as_rms_norm, is_gated_mlp
 
 Forward = Callable[..., Tensor]
 
+QKV_LAYERS = ("q_proj", "k_proj", "v_proj")
 ROUTER_NAMES = ("gate", "router")
 """A rounding in a router would change which experts a token uses."""
 
@@ -63,38 +66,107 @@ def zero_forward(module: nn.Module) -> Forward:
     return look_up
 
 
+def _are_alike(layers: list[nn.Linear]) -> bool:
+    return len({(each.in_features, each.bias is None, each.weight.dtype) for each in layers}) == 1
+
+
+def _joined_bias(layers: list[nn.Linear]) -> Tensor | None:
+    return None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+
+
+class _FusedLayers:
+    """Computes several layers in one call, for a model that gives them one input in turn."""
+
+    def __init__(self, fused: Forward, widths: list[int]) -> None:
+        self._fused = fused
+        self._widths = widths
+        self._input: Tensor | None = None
+        self._unread: dict[int, Tensor] = {}
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        if x is not self._input or index not in self._unread:
+            self._unread = dict(enumerate(self._fused(x).split_with_sizes(self._widths, -1)))
+        out = self._unread.pop(index)
+        self._input = x if self._unread else None
+        return out.contiguous()
+
+
 class KernelLayers:
-    def __init__(self, kernels: Kernels, in_int8: bool) -> None:
+    def __init__(self, model: nn.Module, names: Iterable[str], kernels: Kernels, in_int8: bool) -> None:
+        """`names` are those of the modules that `suits` accepts, and that may lose their weights."""
         self._kernels = kernels
         self._in_int8 = in_int8
+        self._names = {model.get_submodule(name): name for name in names}
         self._tables: dict[Tensor, EmbeddingTable] = {}
         """The embeddings by their weights, so that a tied LM head is stored once."""
 
-    def take_over(self, name: str, module: nn.Module) -> None:
-        if _is_experts(module):
-            module.forward = self._experts(module)
-        elif _is_linear(module):
-            module.forward = self._linear(module, name.rpartition(".")[2] in ROUTER_NAMES)
+    def take_over(self, module: nn.Module) -> None:
+        """Moves the module to the kernels, if it can. A parent must come before its children."""
+        parts: Sequence[nn.Module] = [module]
+        if module in self._names:
+            module.forward = self._forward_of(module)
+        elif (layers := self._own_layers(module, MLP_LAYERS)) and is_gated_mlp(module):
+            parts = layers
+            module.forward = self._gated_mlp(*layers)
+        elif (layers := self._own_layers(module, QKV_LAYERS)) and _are_alike(layers):
+            parts = layers
+            self._fuse(layers)
+        elif self._kernels.dtype is torch.float32 and (norm := as_rms_norm(module)):
+            # In 16 bits, models differ in where they round. And other code may read the weight.
+            module.forward = self._norm(norm)
+            parts = []
         else:
-            module.forward = self._embedding(module)
-        for weight_name, _ in list(module.named_parameters(recurse=False)):
-            delattr(module, weight_name)
+            return
+        for part in parts:
+            self._names.pop(part, None)
+            for weight_name, _ in list(part.named_parameters(recurse=False)):
+                delattr(part, weight_name)
+
+    def _forward_of(self, module: Any) -> Forward:
+        if _is_experts(module):
+            return self._experts(module)
+        if _is_embedding(module):
+            return self._embedding(module)
+        tied = self._tables.get(module.weight) if module.bias is None else None
+        is_router = self._names[module].rpartition(".")[2] in ROUTER_NAMES
+        return self._on_any_input(tied or self._layer(_matrix(module), module.bias, is_router))
+
+    def _rounded(self, weight: Tensor) -> Matrix:
+        return to_int8(weight) if self._in_int8 else weight
 
     def _layer(self, weight: Tensor, bias: Tensor | None, is_exact: bool = False) -> EmbeddingTable:
-        rounds = self._in_int8 and not is_exact
-        return self._kernels.linear(to_int8(weight) if rounds else weight, bias)
+        return self._kernels.linear(weight if is_exact else self._rounded(weight), bias)
 
-    def _linear(self, module: Any, is_router: bool) -> Forward:
-        tied = self._tables.get(module.weight) if module.bias is None else None
-        layer = tied or self._layer(_matrix(module), module.bias, is_exact=is_router)
+    def _on_any_input(self, function: Callable[[Tensor], Tensor]) -> Forward:
+        """The kernels take only contiguous tensors in the compute type."""
         dtype = self._kernels.dtype
+        return lambda x: function(
+            x if x.dtype is dtype and x.is_contiguous() else x.to(dtype).contiguous()
+        )
 
-        def forward(x: Tensor) -> Tensor:
-            rows = x.reshape(-1, x.shape[-1]).contiguous()
-            out = layer(rows if rows.dtype is dtype else rows.to(dtype))
-            return out.view(*x.shape[:-1], out.shape[1])
+    def _own_layers(self, module: nn.Module, names: Iterable[str]) -> list[nn.Linear]:
+        """Returns these children, or none unless all are linear layers that the kernels get."""
+        layers: list[Any] = [getattr(module, name, None) for name in names]
+        are_own = all(isinstance(each, nn.Linear) and each in self._names for each in layers)
+        return layers if are_own else []
 
-        return forward
+    def _fuse(self, layers: list[nn.Linear]) -> None:
+        joined = self._layer(torch.cat([layer.weight for layer in layers]), _joined_bias(layers))
+        fused = _FusedLayers(self._on_any_input(joined), [layer.out_features for layer in layers])
+        for index, layer in enumerate(layers):
+            layer.forward = partial(fused.output, index)  # type: ignore[method-assign]
+
+    def _gated_mlp(self, gate: nn.Linear, up: nn.Linear, down: nn.Linear) -> Forward:
+        weight = self._rounded(torch.cat([gate.weight, up.weight]))
+        bias = _joined_bias([gate, up])
+        gate_up_proj = self._kernels.gated_linear(weight, bias)
+        down_proj = self._layer(down.weight, down.bias)
+        return self._on_any_input(lambda x: down_proj(gate_up_proj(x)))
+
+    def _norm(self, norm: RmsNorm) -> Forward:
+        kernels = self._kernels
+        weight = norm.weight.to(kernels.device)
+        return lambda x: kernels.rms_norm(x, weight, norm.epsilon)
 
     def _embedding(self, module: Any) -> Forward:
         table = self._tables[module.weight] = self._layer(module.weight, None)

@@ -38,10 +38,10 @@ def load(
     model = _from_checkpoint(folder, spec, kernels.dtype)
     check = StartupCheck(model, spec, is_rounded=in_int8 or kernels.dtype is not torch.float32)
     with failing_as("it doesn't run on pdmesh's kernels", TRY_VLLM):
-        layers = kernel_layers.KernelLayers(kernels, in_int8)
-        for index in progress(range(len(spec.kernel_layers))):
-            name = spec.kernel_layers[index]
-            layers.take_over(name, model.get_submodule(name))
+        layers = kernel_layers.KernelLayers(model, spec.kernel_layers, kernels, in_int8)
+        modules = list(model.modules())
+        for index in progress(range(len(modules))):
+            layers.take_over(modules[index])
         nn.Module.to(model, kernels.device)
         kernels.count_weight_bytes(sum(weight.nbytes for weight in model.parameters()))
         served = TransformersModel(model, spec, kernels, attention)
@@ -65,6 +65,7 @@ def _from_checkpoint(folder: Path, spec: TransformersSpec, dtype: torch.dtype) -
             attn_implementation="eager",
             experts_implementation="eager",
             generation_config=GenerationConfig(),  # type: ignore[no-untyped-call]
+            use_kernels=False,
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,
