@@ -27,7 +27,7 @@ EXTRA_TARGETS := install-mooncake install-nixl install-ray install-eval install-
 EXTRAS_IN_ARGS := $(findstring mooncake,$(ARGS)) $(if $(filter ray --launcher=ray,$(ARGS)),ray)
 
 .PHONY: install install-serving install-vllm $(EXTRA_TARGETS) run test test-slow test-model \
-  test-costs test-formats test-install test-vllm test-vllm-short \
+  test-architectures test-costs test-formats test-install test-vllm test-vllm-short \
   test-compat test-rdma test-clients test-cluster test-tools test-gpu test-neon bench bench-vllm simulate \
   chaos soak lint protos release-protos docs screenshots constraints clean
 
@@ -71,6 +71,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
 
+# Tries every causal model type in transformers, and writes docs/architectures.md.
+test-architectures: $(INSTALLED)
+	scripts/offline.sh $(BIN)/pytest -m slow tests/families/test_architectures.py $(ARGS)
+
 # Sends the costliest requests that the limits allow, and checks the CPU time and memory they take.
 test-costs: $(INSTALLED)
 	$(BIN)/python -m tests.costs.download
@@ -99,7 +103,7 @@ test-tools: $(INSTALLED)
 	$(BIN)/python -m tests.model.download
 	scripts/offline.sh $(BIN)/pytest tests/tools $(ARGS)
 
-# Compares the default model's answers with transformers', over every transport. Runs tool loops.
+# Compares real models' answers with transformers', over every transport. Runs tool loops.
 test-model: $(INSTALLED)
 	$(BIN)/python -m tests.model.download --all
 	scripts/offline.sh $(BIN)/pytest tests/model $(ARGS)

@@ -26,7 +26,9 @@ def measure(model: str, num_threads: int, runs: int) -> list[list[object]]:
     threads = "1 thread" if num_threads == 1 else f"{num_threads} threads"
     for phase, name in enumerate([f"prefill of {PROMPT_TOKENS} tokens", "decode, 1 stream"]):
         native, other = ([run[phase] for run in own_rates[1:]] for own_rates in rates)
-        rows.append([f"{name}, {threads}", spread(native), spread(other), paired_ratio(other, native)])
+        rows.append(
+            [f"{name}, {threads}", spread(native), spread(other), paired_ratio(other, native)]
+        )
     return rows
 
 

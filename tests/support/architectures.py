@@ -182,7 +182,9 @@ class PlainReference(tiny.Reference):
     def __init__(self, folder):
         (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
         model_class = getattr(transformers, architecture)
-        self.model = model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **PLAIN)
+        self.model = model_class.from_pretrained(
+            folder, dtype=torch.float32, use_kernels=False, **PLAIN
+        )
 
     @torch.no_grad()
     def logits(self, tokens):
@@ -193,3 +195,11 @@ class PlainReference(tiny.Reference):
         for _ in range(count):
             tokens.append(int(self.logits(tokens)[-1].argmax()))
         return tokens[len(prompt) :]
+
+
+def largest_error(loaded, folder):
+    """Compares logits, as three sequences go through chunks of prefill and then through decode."""
+    sequences = [tiny.prompt_of(70, seed) for seed in range(3)]
+    ends = [1, 23, 50, 67, 68, 69, 70]
+    expected = PlainReference(folder).logits(sequences[0])[[end - 1 for end in ends]]
+    return float((loaded.logits(sequences, ends) - expected).abs().max())

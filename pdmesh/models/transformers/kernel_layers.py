@@ -92,8 +92,10 @@ class _FusedLayers:
 
 
 class KernelLayers:
-    def __init__(self, model: nn.Module, names: Iterable[str], kernels: Kernels, in_int8: bool) -> None:
-        """`names` are those of the modules that `suits` accepts, and that may lose their weights."""
+    def __init__(
+        self, model: nn.Module, names: Iterable[str], kernels: Kernels, in_int8: bool
+    ) -> None:
+        """`names` are the modules that `suits` accepts, and that may lose their weights."""
         self._kernels = kernels
         self._in_int8 = in_int8
         self._names = {model.get_submodule(name): name for name in names}

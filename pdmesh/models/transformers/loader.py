@@ -72,6 +72,7 @@ def _from_checkpoint(folder: Path, spec: TransformersSpec, dtype: torch.dtype) -
             output_loading_info=True,
         )
     _refuse_random_weights(report, spec)
+    model.requires_grad_(False)
     for name in spec.unused_modules:
         model.set_submodule(name, nn.Module())
     if dtype is torch.float32:

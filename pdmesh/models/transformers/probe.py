@@ -93,8 +93,9 @@ def _kv_form(architecture: str, keys: Mapping[str, Any]) -> str:
 
 
 def _hollow(tensor: Tensor) -> Tensor:
-    """Returns zeros of the same shape, which take no memory."""
-    return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+    """Returns zeros of the same shape. A matrix takes no memory, and a vector can be written to."""
+    stored_shape = tensor.shape if tensor.ndim == 1 else ()
+    return torch.zeros(stored_shape, dtype=tensor.dtype).expand(tensor.shape)
 
 
 class _Watched(nn.Module):

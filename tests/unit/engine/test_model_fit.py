@@ -51,7 +51,7 @@ def assert_the_check_is_tight(folder, role=DecodeSettings, share=0.99, **given):
     """The model is accepted with room for its loaded weights, and refused with `share` of that."""
     defaults = {"device": "cpu", "attention_backend": "torch", "context_length": CONTEXT_LENGTH}
     settings = role(**defaults | given)
-    folder, spec = fetch(folder)
+    folder, spec = fetch(folder, model_impl=settings.model_impl)
     spec = build.choose_spec(settings, spec)
     needed = loaded_bytes(settings, spec, folder)
     check_model_fits(settings, spec, folder, DeviceMemory(PLENTY, needed + 1), 1)
@@ -84,6 +84,12 @@ def test_the_fit_check_follows_each_familys_loaded_weights(checkpoint, name, wei
 def test_the_fit_check_follows_the_settings_of_a_float32_model(tmp_path, is_tied, settings):
     folder = tiny.save_model(tmp_path, dtype=torch.float32, tie_word_embeddings=is_tied)
     assert_the_check_is_tight(folder, **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"weight_dtype": "int8"}, {"dtype": "bfloat16"}])
+def test_the_fit_check_follows_a_model_that_transformers_builds(checkpoint, settings):
+    folder = checkpoint("granite_moe")
+    assert_the_check_is_tight(folder, share=0.9, model_impl="transformers", **settings)
 
 
 @pytest.mark.parametrize("form", quantise.FORMATS)
