@@ -44,7 +44,12 @@ LISTS = """
 
 
 def label(model_type, refusal=""):
-    name = f"**{model_type}**" if CAUSAL_TYPES[model_type] in FAMILIES else model_type
+    architecture = CAUSAL_TYPES[model_type]
+    # A type that borrows another's class is published under an architecture of its own.
+    is_own_class = getattr(transformers, architecture).config_class.model_type.startswith(
+        model_type
+    )
+    name = f"**{model_type}**" if is_own_class and architecture in FAMILIES else model_type
     return f"{name}\\*" if TRY_VLLM in refusal else name
 
 

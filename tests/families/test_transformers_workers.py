@@ -35,12 +35,12 @@ def test_a_converting_handoff_gives_the_tokens_of_the_plain_forward_pass(tmp_pat
 
 def test_prefix_caches_retraction_and_ngram_drafts_change_no_token(gemma):
     reference = PlainReference(gemma)
-    prompts = [tiny.prompt_of(12, seed) * 4 for seed in range(4)]
-    expected = [reference.greedy(prompt, 80) for prompt in prompts]
+    prompts = [tiny.prompt_of(6, seed) * 4 for seed in range(4)]
+    expected = [reference.greedy(prompt, 180) for prompt in prompts]
     decode = {"decode__speculative_algorithm": "ngram", "decode__max_total_tokens": 384}
     with Up(gemma, "--transport=grpc", **decode) as mesh:
-        assert mesh.tokens_at_once(prompts, 80) == expected
-        again = mesh.request(prompts[0], 80).json()
+        assert mesh.tokens_at_once(prompts, 180) == expected
+        again = mesh.request(prompts[0], 180).json()
         assert again["choices"][0]["token_ids"] == expected[0]
         assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
         worker = mesh.workers()["decode-0"]
@@ -64,7 +64,7 @@ def test_an_answer_outlives_its_decode_worker_and_ends_on_another_workers_replic
         first.send(signal.SIGKILL)
         second.send(signal.SIGCONT)
         assert streamed_ids([*start, *stream]) == expected
-        assert cluster.workers()["decode-1"]["tokens_generated"] > 0
+        assert cluster.workers()["decode-1"]["kv_bytes_received"] > 0
 
 
 def test_up_stops_with_the_reason_when_a_model_fails_the_start_up_check(tmp_path):

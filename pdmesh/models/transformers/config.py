@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pdmesh.checkpoint.limits import limits_of
+from pdmesh.models.families import architecture_of
 from pdmesh.models.refusal import TRY_VLLM, UnsupportedModelError, failing_as
 
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -35,10 +37,10 @@ def read_architecture(keys: Mapping[str, Any]) -> Architecture:
     """Only classes that are part of transformers are ever used."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    name = str((keys.get("architectures") or ["not named"])[0])
+    name = architecture_of(keys)
     model_type = str(keys.get("model_type"))
     with failing_as(f"transformers can't import {name}"):
-        model_class = getattr(transformers, name, None)
+        model_class = getattr(transformers, name, None) or _adopted_class(model_type, name)
     is_known = isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)
     if not (model_class and is_known and model_type in transformers.CONFIG_MAPPING):
         reason = (
@@ -60,6 +62,15 @@ def read_architecture(keys: Mapping[str, Any]) -> Architecture:
     config._attn_implementation = "eager"
     config._experts_implementation = "eager"
     return Architecture(model_class, config)
+
+
+def _adopted_class(model_type: str, name: str) -> Any:
+    """transformers runs some types that came with their own code, on another type's class."""
+    class_name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if not (class_name and name.endswith("ForCausalLM")):
+        return None
+    model_class = getattr(transformers, class_name)
+    return None if model_class.config_class.model_type.startswith(model_type) else model_class
 
 
 def _dequantise(keys: dict[str, Any]) -> None:

@@ -3,11 +3,13 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
 
 from pdmesh.checkpoint.tensors import TensorHeader, all_headers, main_float_type
@@ -58,7 +60,7 @@ def _from_checkpoint(folder: Path, spec: TransformersSpec, dtype: torch.dtype) -
     if not spec.config.get("quantization_config"):
         _refuse_scales(headers)
     with failing_as("transformers can't load its weights"), _keeping_stored_type(headers, dtype):
-        model, report = model_class.from_pretrained(
+        loaded: Any = model_class.from_pretrained(
             folder,
             config=config,
             dtype=dtype,
@@ -71,7 +73,8 @@ def _from_checkpoint(folder: Path, spec: TransformersSpec, dtype: torch.dtype) -
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    _refuse_random_weights(report, spec)
+    model: PreTrainedModel = loaded[0]
+    _refuse_random_weights(loaded[1], spec)
     model.requires_grad_(False)
     for name in spec.unused_modules:
         model.set_submodule(name, nn.Module())
@@ -95,14 +98,13 @@ def _refuse_scales(headers: list[TensorHeader]) -> None:
             )
 
 
-def _refuse_random_weights(report: dict[str, Iterable[object]], spec: TransformersSpec) -> None:
+def _refuse_random_weights(report: dict[str, Any], spec: TransformersSpec) -> None:
     """transformers gives random values to any weight that it couldn't load."""
     unused = tuple(f"{name}." for name in spec.unused_modules)
-    if missing := [
-        name for name in map(str, report["missing_keys"]) if not name.startswith(unused)
-    ]:
+    if missing := [name for name in report["missing_keys"] if not name.startswith(unused)]:
         raise UnsupportedModelError(f"its checkpoint has no tensor for {min(missing)}")
-    for name, stored_shape, shape in sorted(report["mismatched_keys"]):  # type: ignore
+    if report["mismatched_keys"]:
+        name, stored_shape, shape = min(report["mismatched_keys"])
         raise UnsupportedModelError(
             f"tensor {name} is {tuple(stored_shape)}, and config.json calls for {tuple(shape)}"
         )
@@ -118,16 +120,15 @@ def _keeping_stored_type(headers: list[TensorHeader], dtype: torch.dtype) -> Ite
     stored = HALF_TYPES.get(main_float_type(headers))
     float32_sizes = {math.prod(header.shape) for header in headers if header.dtype == "F32"}
 
-    def narrow(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
-        # Experts can't be told by their attributes until their weights have been made.
-        is_large = weight.ndim == 3 if "proj" in name else kernel_layers.suits(module)
-        if weight.is_meta and is_large and weight.numel() not in float32_sizes and weight.ndim > 1:
+    def narrow(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+        """Returns the parameter that takes the weight's place, or None to keep the weight."""
+        # An experts module can't be recognised until it is complete.
+        is_experts = weight.ndim == 3 and name.endswith("_proj")
+        is_matrix = weight.ndim == 2 and kernel_layers.suits(module)
+        if weight.is_meta and (is_experts or is_matrix) and weight.numel() not in float32_sizes:
             return nn.Parameter(weight.to(stored), requires_grad=False)
         return None
 
-    with ExitStack() as hooks:
-        if stored and dtype is torch.float32:
-            hooks.enter_context(
-                nn.modules.module.register_module_parameter_registration_hook(narrow)
-            )
+    is_narrower = stored is not None and dtype is torch.float32
+    with register_module_parameter_registration_hook(narrow) if is_narrower else nullcontext():
         yield

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from pdmesh.checkpoint.limits import limits_of
 from pdmesh.kv.geometry import CacheGroup
+from pdmesh.models.families import architecture_of
 from pdmesh.models.refusal import TRY_VLLM, UnsupportedModelError, failing_as
 from pdmesh.models.transformers import kernel_layers
 from pdmesh.models.transformers.attention import OWN_ATTENTION, Mask, attending, take_over_attention
@@ -41,7 +42,7 @@ def describe(model: str, keys: Mapping[str, Any], context_length: int | None) ->
     with failing_as("its vocabulary can't be read"):
         vocab_size = limits_of(keys).vocab_size
     with failing_as("transformers can't build it"), torch.device("meta"):
-        module = architecture.model_class(architecture.config).eval()
+        module = architecture.model_class(architecture.config).train(False)
     with _naming_vllm(architecture), failing_as("it doesn't run on pdmesh's attention"):
         probe = _Probe(module, context_length or 2)
         # A prompt may have any token, and a model that fails on one must fail here.
@@ -57,7 +58,7 @@ def describe(model: str, keys: Mapping[str, Any], context_length: int | None) ->
     return TransformersSpec(
         model=model,
         config=keys,
-        kv_form=_kv_form(architecture.model_class.__name__, keys),
+        kv_form=_kv_form(keys),
         vocab_size=vocab_size,
         context_length=context_length,
         caches=tuple(probe.caches),
@@ -85,9 +86,9 @@ def special_token_ids(keys: Mapping[str, Any], vocab_size: int) -> list[int]:
     return [value for value in named if isinstance(value, int) and 0 <= value < vocab_size]
 
 
-def _kv_form(architecture: str, keys: Mapping[str, Any]) -> str:
+def _kv_form(keys: Mapping[str, Any]) -> str:
     """A release of transformers may change what a model caches, such as the order in its keys."""
-    if architecture in SHARED_ARCHITECTURES and not keys.get("quantization_config"):
+    if architecture_of(keys) in SHARED_ARCHITECTURES and not keys.get("quantization_config"):
         return ""
     return "transformers-" + ".".join(transformers.__version__.split(".")[:2])
 
@@ -209,7 +210,7 @@ class _Probe:
         """Tied weights count once."""
         kernel_names = set(self.kernel_layers)
         unused = self.unused_modules
-        sizes = {}
+        sizes: dict[int, int] = {}
         for name, weights in self._weights.items():
             if (name in kernel_names) == in_kernels and not _is_within(name, unused):
                 sizes |= {id(weight): weight.numel() for weight in weights.values()}

@@ -69,7 +69,7 @@ class TransformersSpec(PicklesSnapshot):
     @property
     def cache_slots(self) -> list[CacheSlot]:
         """Where each call's cache is."""
-        slots = {}
+        slots: dict[int, CacheSlot] = {}
         for group, calls in enumerate(self._calls_by_cache.values()):
             slots |= {call: CacheSlot(group, layer) for layer, call in enumerate(calls)}
         return [slots[call] for call in range(len(self.caches))]

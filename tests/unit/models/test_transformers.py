@@ -31,14 +31,6 @@ def gemma(tmp_path_factory):
     return architectures.save(tmp_path_factory.mktemp("gemma"), "gemma2")
 
 
-def edit_tensors(source, folder, change):
-    edit_config(source, folder, lambda _: None)
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
 def refusal(folder, **settings):
     with pytest.raises(StartupError, match="can't serve model") as raised:
         Loaded(folder, **settings)
@@ -58,6 +50,13 @@ def test_a_multimodal_checkpoint_is_served_without_its_vision_tower(tmp_path):
     loaded = Loaded(folder)
     assert loaded.spec.unused_modules == ("model.vision_tower",)
     assert largest_error(loaded, folder) < 1e-3
+
+
+def test_a_type_that_transformers_has_adopted_is_served_under_its_published_name(tmp_path):
+    saved = architectures.save(tmp_path / "saved", "exaone")
+    published = {"architectures": ["ExaoneForCausalLM"], "auto_map": {"AutoConfig": "own.Config"}}
+    folder = edit_config(saved, tmp_path / "published", lambda config: config.update(published))
+    assert largest_error(Loaded(folder), saved) < 1e-3
 
 
 def test_gemma_3_has_the_limits_that_its_published_config_leaves_out():
@@ -201,7 +200,10 @@ def test_a_checkpoint_that_would_be_misread_is_refused(gemma, tmp_path, change, 
 
 
 def test_weights_that_are_not_finite_are_refused(gemma, tmp_path):
-    folder = edit_tensors(gemma, tmp_path, lambda x: x["model.norm.weight"].fill_(torch.nan))
+    folder = edit_config(gemma, tmp_path, lambda _: None)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] * torch.nan
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     assert "aren't finite" in refusal(folder)
 
 
