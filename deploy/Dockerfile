@@ -1,8 +1,8 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t pdmesh:0.1.0 .
-# For GPUs, add: --build-arg TORCH_INDEX=https://pypi.org/simple --build-arg EXTRAS=nixl,mooncake-cuda,eval
+# For GPUs, add: --build-arg TORCH_INDEX=https://pypi.org/simple --build-arg EXTRAS=nixl,mooncake-cuda,eval,transformers
 FROM python:3.11-slim-bookworm AS build
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-ARG EXTRAS=nixl,mooncake,eval
+ARG EXTRAS=nixl,mooncake,eval,transformers
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 RUN python -m venv /opt/pdmesh
 COPY constraints.txt /source/

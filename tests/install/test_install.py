@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tiny
+from tests.support import architectures, tiny
 from tests.support.needs import need
 from tests.support.processes import Up
 
@@ -44,7 +44,7 @@ def test_a_copy_installed_outside_the_checkout_serves(model, reference, tmp_path
         assert ("install a C++ compiler" in mesh.output) is not compiles
 
 
-def test_the_install_for_make_run_serves_over_nixl_without_test_tools(model, reference, tmp_path):
+def test_the_install_for_make_run_serves_any_model_without_test_tools(model, reference, tmp_path):
     need(platform.system() == "Linux", "Linux, for NIXL")
     run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
     run("make", "-C", tmp_path / "clone", "install-serving", f"PYTHON={sys.executable}")
@@ -60,3 +60,10 @@ def test_the_install_for_make_run_serves_over_nixl_without_test_tools(model, ref
         decode = mesh.workers()["decode-0"]
         assert decode["pairings"][0]["transport"] == "nixl"
         assert decode["kernels"].startswith("native")
+
+    gemma = architectures.save(tmp_path / "gemma", "gemma2")
+    refused = subprocess.run([venv / "bin/pdmesh", "up", gemma, "--port=0"], capture_output=True)
+    assert b"needs pdmesh's 'transformers' extra" in refused.stderr
+    run("make", "-C", tmp_path / "clone", ".venv/.transformers")
+    with Up(gemma, program=[venv / "bin/pdmesh"], cwd=venv) as mesh:
+        assert mesh.tokens(prompt, 10) == architectures.PlainReference(gemma).greedy(prompt, 10)
