@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,10 @@ pytest.register_assert_rewrite("tests.support.handoff_faults")
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("PDMESH_", "OTEL_"))]:
     del os.environ[name]
+# A test's process may load the transformers back end, which hides the `kernels` package. It must be
+# hidden from the start then, and the reference models must not ask for it.
+sys.modules.setdefault("kernels", None)
+os.environ["USE_HUB_KERNELS"] = "NO"
 # The tests start hundreds of processes. Without bytecode files, each would compile the source.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tests stop their processes with SIGINT. If a script started pytest with `&`, SIGINT is ignored,

@@ -12,7 +12,7 @@ from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.sampling.params import SamplingParams
-from tests.support import tiny
+from tests.support import architectures, tiny
 from tests.support.families import FAMILIES
 from tests.support.loaded import Loaded, fetch
 from tests.support.needs import quick
@@ -35,6 +35,20 @@ def test_each_family_matches_transformers(checkpoint, device, name):
     expected = tiny.Reference(checkpoint(name)).logits(tokens)[16:]
     found = on_triton(checkpoint(name), device).logits([tokens], ends)
     torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "phi3", "olmo3"])
+def test_a_model_that_transformers_builds_matches_its_plain_forward_pass(
+    tmp_path, device, model_type
+):
+    folder = architectures.save(tmp_path, model_type)
+    tokens = tiny.prompt_of(19)
+    expected = architectures.PlainReference(folder).logits(tokens)[16:]
+    loaded = on_triton(folder, device)
+    found = loaded.logits([tokens], [17, 18, 19])
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-3, rtol=0)
+    assert "transformers" in graph_obstacle(loaded.spec, loaded.kernels)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter uses numpy.

@@ -78,12 +78,14 @@ def _from_checkpoint(folder: Path, spec: TransformersSpec, dtype: torch.dtype) -
     model.requires_grad_(False)
     for name in spec.unused_modules:
         model.set_submodule(name, nn.Module())
-    if dtype is torch.float32:
-        kernel_names = set(spec.kernel_layers)
-        for name, module in model.named_modules():
-            for weight in module.parameters(recurse=False):
-                if name not in kernel_names and weight.is_floating_point():
-                    weight.data = weight.data.float()
+    # What stays in torch is copied, so that the checkpoint's files don't stay mapped.
+    kernel_names = set(spec.kernel_layers)
+    for name, module in model.named_modules():
+        weights = [] if name in kernel_names else list(module.parameters(recurse=False))
+        for weight in weights:
+            weight.data = weight.data.to(torch.promote_types(weight.dtype, dtype), copy=True)
+        for buffer in module.buffers(recurse=False):
+            buffer.data = buffer.data.clone()
     return model
 
 

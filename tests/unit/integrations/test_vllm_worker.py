@@ -25,6 +25,8 @@ def line_of(settings_class=DecodeSettings, is_on_cpu=False, **given):
     [
         ({"page_size": 64}, "--block-size 64"),
         ({"dtype": "float16"}, "--dtype float16"),
+        ({"model_impl": "native"}, "--model-impl vllm"),
+        ({"model_impl": "transformers"}, "--model-impl transformers"),
         ({"is_on_cpu": True, "dtype": "auto"}, "--dtype float32"),
         ({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype fp8_e4m3"),
         ({"context_length": 900}, "--max-model-len 900"),

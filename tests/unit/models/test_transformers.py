@@ -1,9 +1,11 @@
 """The transformers back end in one process. tests/families tries it on every model type."""
 
+import gc
 import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -199,6 +201,14 @@ def test_a_checkpoint_that_would_be_misread_is_refused(gemma, tmp_path, change, 
     assert reason in refusal(edit_config(gemma, tmp_path, lambda config: config.update(change)))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_loaded_model_no_longer_maps_its_checkpoint(gemma, tmp_path, dtype):
+    loaded = Loaded(edit_config(gemma, tmp_path, lambda _: None), dtype=dtype)
+    gc.collect()
+    assert not [each for each in psutil.Process().memory_maps() if str(tmp_path) in each.path]
+    assert loaded.logits([TOKENS], [40]).isfinite().all()
+
+
 def test_weights_that_are_not_finite_are_refused(gemma, tmp_path):
     folder = edit_config(gemma, tmp_path, lambda _: None)
     tensors = load_file(folder / "model.safetensors")
@@ -219,7 +229,8 @@ def test_a_setting_that_the_back_end_lacks_is_refused(gemma, settings, reason):
     assert reason in refusal(gemma, **settings)
 
 
-def test_neither_a_checkpoints_code_nor_the_hubs_is_run(gemma, tmp_path):
+def test_neither_a_checkpoints_code_nor_the_hubs_is_run(gemma, tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS")
     asks_for_code = {
         "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"},
         "attn_implementation": "kernels-community/flash-attn2",
