@@ -97,7 +97,7 @@ def loading_gb_per_s(folder: Path, backend: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     runs = range(parser.parse_args().runs)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -20,6 +22,9 @@ PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
 READING_THREADS = 32
 """On a network file system each read waits for a round trip, so many are kept in flight."""
 TENSORS_PER_BATCH = 64
+CACHED_BATCH_S = 0.025
+"""Until a batch takes longer than this, the files are in the page cache, and threads would only
+contend for the interpreter."""
 MAX_GAP_BYTES = 16 << 10
 
 _Sample = tuple[int, int]
@@ -59,12 +64,19 @@ def _digest_json(value: object) -> str:
 
 def _tensor_digests(paths: list[Path]) -> list[_TensorDigest]:
     with ThreadPoolExecutor(READING_THREADS, "fingerprint") as threads:
-        batches = []
+        batches: deque[tuple[Path, list[TensorHeader]]] = deque()
         for path, tensors in zip(paths, threads.map(_in_file_order, paths), strict=True):
             for first in range(0, len(tensors), TENSORS_PER_BATCH):
-                batch = tensors[first : first + TENSORS_PER_BATCH]
-                batches.append(threads.submit(_digest_batch, path, batch))
-        return [digest for batch in batches for digest in batch.result()]
+                batches.append((path, tensors[first : first + TENSORS_PER_BATCH]))
+        digests = []
+        batch_s = 0.0
+        while batches and batch_s < CACHED_BATCH_S:
+            started = time.monotonic()
+            digests += _digest_batch(*batches.popleft())
+            batch_s = time.monotonic() - started
+        for result in [threads.submit(_digest_batch, *batch) for batch in batches]:
+            digests += result.result()
+        return digests
 
 
 def _in_file_order(path: Path) -> list[TensorHeader]:

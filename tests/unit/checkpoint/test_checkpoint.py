@@ -3,13 +3,14 @@
 import os
 import shutil
 import threading
+import time
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from pdmesh.checkpoint.files import locate
-from pdmesh.checkpoint.fingerprint import fingerprint
+from pdmesh.checkpoint.fingerprint import CACHED_BATCH_S, fingerprint
 from pdmesh.errors import StartupError
 from tests.support import tiny
 
@@ -61,20 +62,25 @@ def test_the_digest_of_the_weights_is_the_one_that_released_workers_compute(copy
     assert fingerprint(copy).weights == "96d5c10a877f06c4"
 
 
-def test_the_fingerprint_reads_neighbouring_samples_together_and_batches_at_once(copy, monkeypatch):
-    save_counting_tensors(copy, [2000] * 128)
+def test_the_fingerprint_reads_neighbouring_samples_together_and_slow_batches_at_once(
+    copy, monkeypatch
+):
+    save_counting_tensors(copy, [2000] * 192)
     both_are_reading = threading.Barrier(2, timeout=60)
     real_pread = os.pread
     sizes = []
 
     def pread(descriptor, size, offset):
-        both_are_reading.wait()
+        if sizes:
+            both_are_reading.wait()
+        else:
+            time.sleep(2 * CACHED_BATCH_S)
         sizes.append(size)
         return real_pread(descriptor, size, offset)
 
     monkeypatch.setattr(os, "pread", pread)
     fingerprint(copy)
-    assert sizes == [64 * 2000] * 2
+    assert sizes == [64 * 2000] * 3
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 5, 100, -100])
