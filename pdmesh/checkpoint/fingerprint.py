@@ -22,9 +22,9 @@ PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
 READING_THREADS = 32
 """On a network file system each read waits for a round trip, so many are kept in flight."""
 TENSORS_PER_BATCH = 64
-CACHED_BATCH_S = 0.025
-"""Until a batch takes longer than this, the files are in the page cache, and threads would only
-contend for the interpreter."""
+SERIAL_WAIT_S = 0.2
+"""Threads take over once reads have waited this long in all. On files in the page cache they would
+only contend for the interpreter."""
 MAX_GAP_BYTES = 16 << 10
 
 _Sample = tuple[int, int]
@@ -69,14 +69,16 @@ def _tensor_digests(paths: list[Path]) -> list[_TensorDigest]:
             for first in range(0, len(tensors), TENSORS_PER_BATCH):
                 batches.append((path, tensors[first : first + TENSORS_PER_BATCH]))
         digests = []
-        batch_s = 0.0
-        while batches and batch_s < CACHED_BATCH_S:
-            started = time.monotonic()
+        started = _time_off_cpu()
+        while batches and _time_off_cpu() - started < SERIAL_WAIT_S:
             digests += _digest_batch(*batches.popleft())
-            batch_s = time.monotonic() - started
         for result in [threads.submit(_digest_batch, *batch) for batch in batches]:
             digests += result.result()
         return digests
+
+
+def _time_off_cpu() -> float:
+    return time.monotonic() - time.thread_time()
 
 
 def _in_file_order(path: Path) -> list[TensorHeader]:

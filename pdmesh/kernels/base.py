@@ -143,8 +143,11 @@ class Kernels(ABC):
         """Makes a layer from an [out, in] weight."""
 
     @abstractmethod
-    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        """Makes a layer for silu(gate) * up. The weight has the gate's rows, then those of up."""
+    def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
+        """Makes a layer for silu(gate) * up.
+
+        The two weights must be stored alike. `bias` has the gate's, and then that of up.
+        """
 
     @abstractmethod
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:

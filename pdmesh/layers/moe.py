@@ -81,9 +81,9 @@ def _load_experts(
     own_units = slice(units.start, units.stop)
 
     def from_stacks(expert_id: int) -> Expert:
-        gate_up = all_gate_up[expert_id].view(2, size, -1)[:, own_units].flatten(0, 1)
+        gate, up = all_gate_up[expert_id].view(2, size, -1)[:, own_units]
         down = all_down[expert_id][:, own_units]
-        return _expert(loader.gated_linear(gate_up), loader.linear(down))
+        return _expert(loader.gated_linear(gate, up), loader.linear(down))
 
     return load_experts(from_stacks, expert_ids)
 

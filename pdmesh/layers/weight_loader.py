@@ -106,8 +106,10 @@ class WeightLoader:
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
         return self.kernels.linear(self._in_weight_dtype(weight), bias)
 
-    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return self.kernels.gated_linear(self._in_weight_dtype(weight), bias)
+    def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
+        return self.kernels.gated_linear(
+            self._in_weight_dtype(gate), self._in_weight_dtype(up), bias
+        )
 
     def read(self, shard: OutputShard, num_inputs: int) -> Matrix:
         return self.tensors.matrix(
@@ -151,11 +153,12 @@ class WeightLoader:
     def gate_up(self, prefix: str, num_units: int, units: range, bias: bool = False) -> Linear:
         """Loads an MLP's gate and up projections as one layer, for these intermediate units."""
         shards = [OutputShard(f"{prefix}.{x}_proj", num_units, units) for x in ("gate", "up")]
-        try:
-            weight = stacked([self.read(shard, self.hidden_size) for shard in shards])
-        except ValueError as error:
-            raise StartupError(f"can't load gate_proj and up_proj of {prefix}: {error}") from None
-        return self.gated_linear(weight, self._bias(shards) if bias else None)
+        gate, up = (self.read(shard, self.hidden_size) for shard in shards)
+        if storage(gate) != storage(up):
+            raise StartupError(
+                f"can't load gate_proj and up_proj of {prefix}: they are not quantised alike"
+            )
+        return self.gated_linear(gate, up, self._bias(shards) if bias else None)
 
     def _bias(self, shards: Sequence[OutputShard]) -> Tensor:
         biases = []

@@ -57,7 +57,7 @@ def launch_every_kernel(kernels, shape, layout, kv_dtype):
         attention.write(cache, k, None if group.kind is GroupKind.LATENT else v)
         attention.attend(cache, q, 0.1, sinks, soft_cap=50.0 if group.window else 0.0)
     kernels.rotate(kernels.rms_norm(q, q[0, 0], 1e-6), q[:, 0, :64])
-    kernels.gated_linear(torch.zeros(4096, group.key_dim))(q[:, 0])
+    kernels.gated_linear(*torch.zeros(2, 2048, group.key_dim))(q[:, 0])
     for view, scales in zip(kv_memory.views[0], kv_memory.scales[0], strict=True):
         kernels.copy_tokens([Copy(Slab(view, [0], 0, 9), Slab(view, [1], 0, 9), scales)])
 

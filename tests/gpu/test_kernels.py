@@ -138,7 +138,7 @@ def test_triton_norm_rotation_and_gate_match_torch(triton, device, half, is_narr
     for kernels in triton(dtype), TorchKernels(device, dtype):
         out = kernels.rms_norm(x, norm, 1e-5)
         kernels.rotate(out[:, 1:], cos_sin)
-        found.append([out, kernels.gated_linear(weight)(x.flatten(1))])
+        found.append([out, kernels.gated_linear(*weight.chunk(2))(x.flatten(1))])
     torch.testing.assert_close(*found, atol=tolerance, rtol=tolerance)
 
 

@@ -74,9 +74,9 @@ void check_attention(int64_t dtype) {
 }
 
 void check_pack(int64_t element_bytes) {
-  const auto matrix = random_elements(50 * 37, kFloat4);
+  const auto matrix = random_elements(25 * 37, kFloat4), up = random_elements(25 * 37, kFloat4);
   std::vector<uint8_t> panels(64 * 37 * element_bytes);
-  pack({matrix.data(), panels.data(), 50, 37, 37, 1, element_bytes, 1, element_bytes == 2, 2});
+  pack({matrix.data(), up.data(), panels.data(), 25, 37, 37, 1, element_bytes, element_bytes == 2, 2});
   report("pack", element_bytes, panels);
 }
 

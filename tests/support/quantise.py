@@ -60,6 +60,16 @@ def nvfp4(weight, by_modelopt):
     return stored | {"weight_scale": scales}, exact
 
 
+def halves(matrix):
+    """Returns the first and the second half of a matrix's rows, whether or not it is quantised."""
+    if isinstance(matrix, torch.Tensor):
+        return matrix.chunk(2)
+    parts = zip(
+        matrix.codes.chunk(2), matrix.scales.chunk(2), matrix.row_scales.chunk(2), strict=True
+    )
+    return [type(matrix)(matrix.bits, matrix.group, *part) for part in parts]
+
+
 class Format(NamedTuple):
     quantise: Callable
     quantization_config: dict

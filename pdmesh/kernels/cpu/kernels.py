@@ -84,12 +84,10 @@ class NativeKernels(Kernels):
         return self._views[cache]
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
-        return NativeLinear(
-            self.module, self._allocate, self.num_threads, weight, bias, gated=False
-        )
+        return NativeLinear(self.module, self._allocate, self.num_threads, [weight], bias)
 
-    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return NativeLinear(self.module, self._allocate, self.num_threads, weight, bias, gated=True)
+    def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
+        return NativeLinear(self.module, self._allocate, self.num_threads, [gate, up], bias)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         layers = list(map(self.linear, weight))

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pdmesh.kernels.cpu.arguments import DTYPE_CODES, FP4_CODE, INT8_CODE, NULL, address
-from pdmesh.kernels.matrix import Matrix, Quantised
+from pdmesh.kernels.matrix import Matrix, Quantised, as_floats, storage
 from pdmesh.kv.views import FP8
 
 PANEL = 32
@@ -38,41 +38,48 @@ class _PackedWeight(NamedTuple):
 class _Packer:
     """Copies one layer's matrices, each [out, in], to [panel, in, half, column].
 
-    Panels are padded with zeros. In a gated layer each low half is from the gate projection, and
-    each high half from the up one.
+    Panels are padded with zeros. A gated layer has two `projections`: each low half is from the
+    gate, and each high half from up.
     """
 
-    def __init__(
-        self, module: ModuleType, allocate: Allocate, num_threads: int, gated: bool
-    ) -> None:
+    def __init__(self, module: ModuleType, allocate: Allocate, num_threads: int) -> None:
         self._module = module
         self._allocate = allocate
         self._num_threads = num_threads
-        self._gated = gated
         self._kept: list[Tensor] = []
         """The addresses that the packer has returned are valid for as long as it holds these."""
 
-    def pack(self, matrix: Tensor) -> int:
-        panels = self._keep(self._num_elements(matrix) * matrix.element_size())
-        self._pack_into(panels, matrix)
+    def pack(self, projections: Sequence[Tensor]) -> int:
+        panels = self._keep(_num_packed(projections) * projections[0].element_size())
+        self._pack_into(panels, projections)
         return panels.data_ptr()
 
-    def pack_weight(self, weight: Matrix) -> _PackedWeight:
-        if not isinstance(weight, Quantised):
-            return _PackedWeight(self.pack(weight), DTYPE_CODES[weight.dtype])
-        is_int8 = weight.codes.dtype is torch.int8
-        if is_int8 and weight.group % HALF_PANEL:
+    def pack_weights(self, projections: Sequence[Matrix]) -> _PackedWeight:
+        if len(set(map(storage, projections))) > 1:
+            raise ValueError("the projections are not quantised alike")
+        quantised = [each for each in projections if isinstance(each, Quantised)]
+        if not quantised:
+            floats = list(map(as_floats, projections))
+            dtype = torch.promote_types(floats[0].dtype, floats[-1].dtype)
+            return _PackedWeight(self.pack([each.to(dtype) for each in floats]), DTYPE_CODES[dtype])
+        first = quantised[0]
+        is_int8 = first.codes.dtype is torch.int8
+        if is_int8 and first.group % HALF_PANEL:
             raise ValueError(f"int8 groups must be multiples of {HALF_PANEL} long")
-        row_scales = weight.row_scales[:, None]
-        quantisation = _Quantisation(self.pack(weight.scales), self.pack(row_scales), weight.group)
-        if weight.bits == 4:
-            return _PackedWeight(self._pack_nibbles(weight.codes), FP4_CODE, quantisation)
+        quantisation = _Quantisation(
+            self.pack([each.scales for each in quantised]),
+            self.pack([each.row_scales[:, None] for each in quantised]),
+            first.group,
+        )
+        codes = [each.codes for each in quantised]
+        if first.bits == 4:
+            return _PackedWeight(self._pack_nibbles(codes), FP4_CODE, quantisation)
         dtype_code = INT8_CODE if is_int8 else DTYPE_CODES[FP8]
-        return _PackedWeight(self.pack(weight.codes), dtype_code, quantisation)
+        return _PackedWeight(self.pack(codes), dtype_code, quantisation)
 
-    def _pack_nibbles(self, codes: Tensor) -> int:
+    def _pack_nibbles(self, codes: Sequence[Tensor]) -> int:
         """A byte has one column of each half."""
-        halves = torch.empty(self._num_elements(codes), dtype=torch.uint8).view(-1, 2, HALF_PANEL)
+        halves = torch.empty(_num_packed(codes), dtype=torch.uint8).view(-1, 2, HALF_PANEL)
         self._pack_into(halves, codes)
         panels = self._keep(halves.numel() // 2).view(-1, HALF_PANEL)
         torch.bitwise_or(halves[:, 0], halves[:, 1] << 4, out=panels)
@@ -82,26 +89,31 @@ class _Packer:
         self._kept.append(self._allocate(num_bytes))
         return self._kept[-1]
 
-    @staticmethod
-    def _num_elements(matrix: Tensor) -> int:
-        rows, depth = matrix.shape
-        return -(-rows // PANEL) * PANEL * depth
-
-    def _pack_into(self, panels: Tensor, matrix: Tensor) -> None:
-        if not matrix.is_cpu or matrix.element_size() > 4:
-            raise ValueError(f"can't pack a {matrix.dtype} matrix on {matrix.device}")
+    def _pack_into(self, panels: Tensor, projections: Sequence[Tensor]) -> None:
+        if len({each.stride() for each in projections}) > 1:
+            projections = [each.contiguous() for each in projections]
+        first, last = projections[0], projections[-1]
+        are_alike = (first.shape, first.dtype) == (last.shape, last.dtype)
+        if not (are_alike and first.is_cpu and last.is_cpu and first.element_size() <= 4):
+            raise ValueError(f"can't pack {[(each.dtype, each.shape) for each in projections]}")
         # bfloat16 halves are interleaved in memory, so that a shift and a mask widen them.
-        is_interleaved = matrix.dtype is torch.bfloat16
+        is_interleaved = first.dtype is torch.bfloat16
         self._module.pack(
-            matrix.data_ptr(),
+            first.data_ptr(),
+            last.data_ptr() if len(projections) == 2 else NULL,
             panels.data_ptr(),
-            *matrix.shape,
-            *matrix.stride(),
-            matrix.element_size(),
-            int(self._gated),
+            *first.shape,
+            *first.stride(),
+            first.element_size(),
             int(is_interleaved),
             self._num_threads,
         )
+
+
+def _num_packed(projections: Sequence[Tensor]) -> int:
+    """Returns the number of elements in the panels."""
+    rows, depth = projections[0].shape
+    return -(-rows * len(projections) // PANEL) * PANEL * depth
 
 
 class NativeLinear:
@@ -112,19 +124,19 @@ class NativeLinear:
         module: ModuleType,
         allocate: Allocate,
         num_threads: int,
-        weight: Matrix,
+        projections: Sequence[Matrix],
         bias: Tensor | None,
-        gated: bool,
     ) -> None:
+        """`projections` is one weight, or those of the gate and of up."""
+        gated = len(projections) == 2
         self._module = module
-        self._packer = _Packer(module, allocate, num_threads, gated)
-        self._depth = weight.shape[1]
-        self._columns = weight.shape[0] // 2 if gated else weight.shape[0]
+        self._packer = _Packer(module, allocate, num_threads)
+        self._columns, self._depth = projections[0].shape
         self.shape = (self._columns, self._depth)
         self._bias_address = NULL
         if bias is not None:
-            self._bias_address = self._packer.pack(bias.float()[:, None])
-        packed = self._packer.pack_weight(weight)
+            self._bias_address = self._packer.pack(bias.float()[:, None].chunk(len(projections)))
+        packed = self._packer.pack_weights(projections)
         self._panels_address = packed.panels_address
         self._can_embed = not gated and packed.dtype_code not in (DTYPE_CODES[FP8], FP4_CODE)
         self._constant_fields = (

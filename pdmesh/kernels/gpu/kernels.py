@@ -10,7 +10,7 @@ from pdmesh.kernels.base import Attention, EmbeddingTable, Linear, RefillableAtt
 from pdmesh.kernels.gpu import rowwise, staging
 from pdmesh.kernels.gpu.attention import TritonAttention
 from pdmesh.kernels.gpu.launch import Launch, run
-from pdmesh.kernels.matrix import Matrix
+from pdmesh.kernels.matrix import Matrix, stacked
 from pdmesh.kernels.reference.kernels import TorchKernels
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.kv.views import Copy
@@ -29,9 +29,9 @@ class TritonKernels(TorchKernels):
             weight = weight.to(self.dtype)
         return super().linear(weight, bias)
 
-    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        gate_and_up = self.linear(weight, bias)
-        width = weight.shape[0] // 2
+    def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
+        gate_and_up = self.linear(stacked([gate, up]), bias)
+        width = gate.shape[0]
 
         def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out = x.new_empty((*x.shape[:-1], width))

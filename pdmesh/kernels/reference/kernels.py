@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdmesh.kernels.base import Attention, EmbeddingTable, Kernels, Linear, Recurrence
-from pdmesh.kernels.matrix import Matrix, Quantised, unpack_nibbles
+from pdmesh.kernels.matrix import Matrix, Quantised, stacked, unpack_nibbles
 from pdmesh.kernels.reference.recurrence import ChunkedRecurrence
 from pdmesh.kv.memory import LayerCache
 from pdmesh.kv.spans import Segment, TokenSpan
@@ -184,8 +184,8 @@ class TorchKernels(Kernels):
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
         return _TorchLinear(self, weight, bias, gated=False)
 
-    def gated_linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return _TorchLinear(self, weight, bias, gated=True)
+    def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
+        return _TorchLinear(self, stacked([gate, up]), bias, gated=True)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         kept = weight.to(self.device, copy=True)

@@ -159,9 +159,9 @@ class KernelLayers:
             layer.forward = partial(fused.output, index)  # type: ignore[method-assign]
 
     def _gated_mlp(self, gate: nn.Linear, up: nn.Linear, down: nn.Linear) -> Forward:
-        weight = self._rounded(torch.cat([gate.weight, up.weight]))
-        bias = _joined_bias([gate, up])
-        gate_up_proj = self._kernels.gated_linear(weight, bias)
+        gate_up_proj = self._kernels.gated_linear(
+            self._rounded(gate.weight), self._rounded(up.weight), _joined_bias([gate, up])
+        )
         down_proj = self._layer(down.weight, down.bias)
         return self._on_any_input(lambda x: down_proj(gate_up_proj(x)))
 

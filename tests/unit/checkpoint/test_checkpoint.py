@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pdmesh.checkpoint.files import locate
-from pdmesh.checkpoint.fingerprint import CACHED_BATCH_S, fingerprint
+from pdmesh.checkpoint.fingerprint import SERIAL_WAIT_S, fingerprint
 from pdmesh.errors import StartupError
 from tests.support import tiny
 
@@ -74,7 +74,7 @@ def test_the_fingerprint_reads_neighbouring_samples_together_and_slow_batches_at
         if sizes:
             both_are_reading.wait()
         else:
-            time.sleep(2 * CACHED_BATCH_S)
+            time.sleep(2 * SERIAL_WAIT_S)
         sizes.append(size)
         return real_pread(descriptor, size, offset)
 

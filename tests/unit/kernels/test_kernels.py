@@ -12,6 +12,7 @@ from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import NO_PAGE, TokenSpan
 from pdmesh.kv.views import FP8, TORCH_DTYPES
+from tests.support.quantise import halves
 
 CPU = torch.device("cpu")
 FLOAT64_KERNELS = TorchKernels(CPU, torch.float64)
@@ -40,7 +41,9 @@ def test_linear_is_right_and_the_same_in_any_batch_and_build(builds, dtype, gate
     residual = torch.randn(61, columns // 2 if gated else columns)
 
     def layer_on(kernels):
-        return kernels.gated_linear(weight, bias) if gated else kernels.linear(weight, bias)
+        if gated:
+            return kernels.gated_linear(*halves(weight), bias)
+        return kernels.linear(weight, bias)
 
     whole = layer_on(builds[0])(x, residual)
     assert_close(whole, layer_on(FLOAT64_KERNELS)(x.double(), residual.double()))
@@ -53,7 +56,7 @@ def test_linear_is_right_and_the_same_in_any_batch_and_build(builds, dtype, gate
 def test_gated_linear_is_finite_at_extreme_inputs(builds):
     x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     for kernels in builds:
-        out = kernels.gated_linear(torch.ones(2, 1))(x)
+        out = kernels.gated_linear(*torch.ones(2, 1, 1))(x)
         torch.testing.assert_close(out, torch.nn.functional.silu(x) * x)
 
 

@@ -38,10 +38,10 @@ def test_any_shard_of_a_quantised_layer_equals_its_dequantised_weights(
     for kernels in [REFERENCE, *builds]:
         torch.testing.assert_close(kernels.linear(matrix)(torch.eye(len(columns))).T, exact)
         gate, up = (x @ exact.T).chunk(2, 1)
-        gated = kernels.gated_linear(matrix)(x)
+        gated = kernels.gated_linear(*quantise.halves(matrix))(x)
         torch.testing.assert_close(gated, gate * gate.sigmoid() * up, atol=1e-3, rtol=1e-4)
         if kernels is not REFERENCE:
-            assert torch.equal(builds[0].gated_linear(matrix)(x[-1:]), gated[-1:])
+            assert torch.equal(builds[0].gated_linear(*quantise.halves(matrix))(x[-1:]), gated[-1:])
 
 
 @pytest.mark.parametrize(("form", "bits"), [("fp8-blocks", 8), ("nvfp4-modelopt", 4.5)])

@@ -7,23 +7,22 @@ namespace {
 
 struct PackArgs {
   const void* matrix;  // [rows][depth], with these strides in elements
+  const void* up;      // A gated layer has this second matrix, for each panel's high half. Otherwise it is null.
   void* panels;        // [panel][depth][kPanel], padded with zeros
   int64_t rows, depth, row_stride, depth_stride, element_bytes;
-  int64_t gated;        // A panel's low half is from the first half of the rows, and its high half from the second.
   int64_t interleaved;  // The two halves' columns alternate.
   int64_t num_threads;
 };
 
-// A panel's columns are these rows of the matrix. A null row is padding.
+// Finds the row that becomes each of a panel's columns. A null row is padding.
 template <class T>
 void find_rows(const PackArgs& a, int64_t panel, const T* (&rows)[kPanel]) {
-  const int64_t projection_rows = a.gated ? a.rows / 2 : a.rows;
   for (int column = 0; column < kPanel; ++column) {
     const int half = a.interleaved ? column % 2 : column / kGroup;
     const int within = a.interleaved ? column / 2 : column % kGroup;
-    const int64_t row = a.gated ? panel * kGroup + within : panel * kPanel + half * kGroup + within;
-    const int64_t first_row = a.gated ? half * projection_rows : 0;
-    rows[column] = row < projection_rows ? static_cast<const T*>(a.matrix) + (first_row + row) * a.row_stride : nullptr;
+    const int64_t row = a.up ? panel * kGroup + within : panel * kPanel + half * kGroup + within;
+    const T* const matrix = static_cast<const T*>(a.up && half ? a.up : a.matrix);
+    rows[column] = row < a.rows ? matrix + row * a.row_stride : nullptr;
   }
 }
 
@@ -53,12 +52,11 @@ void pack_panel(const PackArgs& a, int64_t panel) {
 }
 
 inline void pack(const PackArgs& a) {
-  ThreadPool::instance().run(a.num_threads, a.gated ? ceil_div(a.rows / 2, kGroup) : ceil_div(a.rows, kPanel),
-                             [&](int64_t panel) {
-                               if (a.element_bytes == 1) pack_panel<uint8_t>(a, panel);
-                               else if (a.element_bytes == 2) pack_panel<uint16_t>(a, panel);
-                               else pack_panel<uint32_t>(a, panel);
-                             });
+  ThreadPool::instance().run(a.num_threads, ceil_div(a.rows, a.up ? kGroup : kPanel), [&](int64_t panel) {
+    if (a.element_bytes == 1) pack_panel<uint8_t>(a, panel);
+    else if (a.element_bytes == 2) pack_panel<uint16_t>(a, panel);
+    else pack_panel<uint32_t>(a, panel);
+  });
 }
 
 }  // namespace
