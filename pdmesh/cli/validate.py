@@ -55,7 +55,7 @@ def _check_models(recipe: Recipe) -> Iterator[Finding]:
     """Checks each group against its model's config.json, if that is on this host."""
     # These load numpy, which other commands don't need.
     from pdmesh.checkpoint.files import config_at_hand
-    from pdmesh.launch.model_check import check_model
+    from pdmesh.launch.model_check import check_model, check_settings
     from pdmesh.models.select import MissingExtraError
 
     for group in recipe.groups:
@@ -65,6 +65,7 @@ def _check_models(recipe: Recipe) -> Iterator[Finding]:
         line = recipe.line_of(group, "model")
         try:
             check_model(folder, settings)
+            check_settings(folder, settings)
         except MissingExtraError as error:
             yield Finding.warning("model", line, "the model wasn't checked", str(error))
         except StartupError as error:

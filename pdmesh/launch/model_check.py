@@ -13,6 +13,7 @@ from pathlib import Path
 from pdmesh.checkpoint.limits import read_limits
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import StartupError
+from pdmesh.models import families
 from pdmesh.models.select import MissingExtraError, read_spec, uses_transformers
 
 TIMEOUT_S = 600
@@ -31,13 +32,22 @@ LACKS_EXTRA_EXIT_CODE = 4
 
 
 def check_model(folder: Path, settings: WorkerSettings, python: str = sys.executable) -> None:
-    """Raises StartupError with the reason if it can't. vLLM is left to check its own models."""
+    """Raises StartupError with the reason if it can't. vLLM is left to check its own models.
+
+    Whether the settings suit one of pdmesh's own families is left to `check_settings`.
+    """
     if settings.engine != "pdmesh":
         read_limits(folder, settings.model, settings.model_overrides)
     elif not uses_transformers(folder, settings):
-        read_spec(folder, settings)
+        families.read_spec(folder, settings.model, settings.model_overrides)
     elif error := _ask_child(python, folder, settings.model_dump_json(include=DECIDING_SETTINGS)):
         raise error
+
+
+def check_settings(folder: Path, settings: WorkerSettings) -> None:
+    """A launcher leaves this to the workers, so that `run` records the failure in its results."""
+    if settings.engine == "pdmesh" and not uses_transformers(folder, settings):
+        read_spec(folder, settings)
 
 
 @functools.cache

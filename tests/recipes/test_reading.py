@@ -182,7 +182,7 @@ def test_the_projects_recipes_have_no_finding_and_follow_the_published_schema(re
     assert published == schema.render(), "run `make docs`"
     validator = jsonschema.Draft202012Validator(json.loads(published))
     files = list((ROOT / "recipes").rglob("*.yaml"))
-    assert len(files) == 11
+    assert len(files) == 12
     for text in [TEXT, *(file.read_text() for file in files)]:
         assert not read(text).findings.found
         validator.validate(yaml.safe_load(text))
