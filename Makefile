@@ -71,9 +71,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	scripts/offline.sh $(BIN)/pytest -m slow $(ARGS)
 
-# Tries every causal model type in transformers, and writes docs/architectures.md.
+# Tests the transformers back end, on every causal model type, and writes docs/architectures.md.
 test-architectures: $(INSTALLED)
-	scripts/offline.sh $(BIN)/pytest -m slow tests/families/test_architectures.py $(ARGS)
+	scripts/offline.sh $(BIN)/pytest -n 2 --dist loadfile tests/architectures $(ARGS)
 
 # Sends the costliest requests that the limits allow, and checks the CPU time and memory they take.
 test-costs: $(INSTALLED)

@@ -13,7 +13,7 @@ from pdmesh.errors import StartupError
 from pdmesh.kernels import select
 from pdmesh.kernels.cpu.kernels import instruction_sets
 from pdmesh.kv.spans import TokenSpan
-from tests.support import tiny
+from tests.support import architectures, tiny
 from tests.support.loaded import Loaded, edit_config, fetch
 from tests.support.needs import need
 
@@ -55,6 +55,11 @@ def test_each_family_matches_transformers(tmp_path, variant):
     for backend in ("auto", "torch"):
         found = Loaded(folder, attention_backend=backend).logits([tokens], ends)
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_a_model_without_a_family_is_served_through_transformers(tmp_path):
+    folder = architectures.save(tmp_path, "gemma2")
+    assert architectures.largest_error(Loaded(folder), folder) < 1e-3
 
 
 def test_older_rope_and_window_keys_mean_what_the_newer_ones_do(tmp_path):

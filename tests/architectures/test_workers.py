@@ -9,7 +9,7 @@ from tests.support.architectures import PlainReference
 from tests.support.pairs import check_pair, logprob_errors, start_workers, terms
 from tests.support.processes import Cluster, Up, events, run_cli, streamed_ids
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 TYPES = ["gemma2", "gemma3", "gemma3_text", "gpt_oss", "glm4_moe", "phi3", "mixtral", "olmo3"]
 TYPES += ["minimax_m2"]

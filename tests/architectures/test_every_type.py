@@ -14,7 +14,7 @@ from tests.support import architectures
 from tests.support.architectures import CAUSAL_TYPES
 from tests.support.loaded import Loaded
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 TOLERANCE = 1e-3

@@ -1,4 +1,4 @@
-"""The transformers back end in one process. tests/families tries it on every model type."""
+"""The transformers back end in one process."""
 
 import gc
 import json
