@@ -32,9 +32,9 @@ LACKS_EXTRA_EXIT_CODE = 4
 
 
 def check_model(folder: Path, settings: WorkerSettings, python: str = sys.executable) -> None:
-    """Raises StartupError with the reason if it can't. vLLM is left to check its own models.
+    """Raises StartupError if the model can't be served. vLLM is left to check its own models.
 
-    Whether the settings suit one of pdmesh's own families is left to `check_settings`.
+    For one of pdmesh's own families, `check_settings` checks the settings.
     """
     if settings.engine != "pdmesh":
         read_limits(folder, settings.model, settings.model_overrides)
@@ -45,7 +45,10 @@ def check_model(folder: Path, settings: WorkerSettings, python: str = sys.execut
 
 
 def check_settings(folder: Path, settings: WorkerSettings) -> None:
-    """A launcher leaves this to the workers, so that `run` records the failure in its results."""
+    """Raises StartupError if the settings don't suit a model of one of pdmesh's own families.
+
+    A launcher leaves this check to the workers, so that `run` records the failure in its results.
+    """
     if settings.engine == "pdmesh" and not uses_transformers(folder, settings):
         read_spec(folder, settings)
 
