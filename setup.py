@@ -13,7 +13,7 @@ COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errn
 instruction_sets: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     instruction_sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    instruction_sets["avx512"] = ["-mavx512f", "-mfma", "-mf16c"]
+    instruction_sets["avx512"] = ["-mavx512f", "-mavx512bw", "-mfma", "-mf16c"]
 
 setup(
     ext_modules=[

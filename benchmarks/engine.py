@@ -57,11 +57,11 @@ class OneProcessEngine:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--weight-dtype", default="auto")
+    parser.add_argument("--settings", type=json.loads, default={}, help="further ones, in JSON")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("cases", nargs="+", metavar="STREAMS,PROMPT,STEPS")
     args = parser.parse_args()
-    own = {"weight_dtype": args.weight_dtype, "num_threads": args.threads}
+    own = {"num_threads": args.threads, **args.settings}
     engine = OneProcessEngine(DecodeSettings(model=args.model, prefix_cache=False, **own))
     engine.rates(1, 256, 2)
     print(json.dumps([engine.rates(*map(int, case.split(","))) for case in args.cases]))

@@ -77,7 +77,8 @@ class WorkerState:
         """The prefill incarnations that this decode worker can read from."""
         self.context_length = 0
         self.fingerprint = ModelFingerprint()
-        """The record's fingerprint without `kv_form`, since resuming an answer needs no KV."""
+        """The record's fingerprint without `kv_form` and `dtype`. Resuming an answer needs no KV,
+        and workers of different types may share an answer, as they do in a handoff."""
         self.missing_features: Features = frozenset()
         self.is_fake = False
         self.is_usable = False
@@ -152,6 +153,7 @@ class WorkerState:
         self.context_length = info.context_length
         self.fingerprint = copy.deepcopy(info.fingerprint)
         self.fingerprint.ClearField("kv_form")
+        self.fingerprint.ClearField("dtype")
         self.missing_features = missing_features(info)
         self.is_fake = is_fake(info)
         is_ready = self.status.state == WORKER_STATE_READY and not self.mismatch

@@ -33,7 +33,7 @@ LIST_TIMEOUT_S = 10
 
 # Each probe runs in a process of its own, because a broken library can crash on import.
 TORCH = "import torch; print(f'{torch.__version__}, {torch.cuda.device_count()} GPUs')"
-KERNELS = "from pdmesh.kernels.cpu.kernels import instruction_sets as s; print(', '.join(s()))"
+KERNELS = "from pdmesh.kernels.cpu.precision import instruction_sets as s; print(', '.join(s()))"
 LIBRARIES = {
     "nixl": ("from nixl import _bindings", "reinstall pdmesh with its 'nixl' extra"),
     "mooncake": (

@@ -87,10 +87,15 @@ class WorkerSettings(ServingSettings):
     """The model and the KV cache live on this torch device. `auto` is `cuda` where there is a GPU,
     and is the default for vLLM."""
     dtype: Annotated[FloatType, DTYPE_ALIASES, Topic.MODEL] = "auto"
-    """The model computes in this type. `auto` is float32 on a CPU and bfloat16 elsewhere."""
-    weight_dtype: Annotated[Literal["auto", "int8"], Topic.MODEL] = "auto"
-    """`auto` keeps the weights as they are stored. `int8` quantises float weights as they load,
-    which decodes faster on a CPU. Only workers with the same value pair."""
+    """The model [computes](precision.md) in this type. `auto` is float32 on a CPU and bfloat16
+    elsewhere."""
+    weight_dtype: Annotated[Literal["auto", "int8", "int4"], Topic.MODEL] = "auto"
+    """`auto` keeps the weights as they are stored. `int8` and `int4` quantise float weights as they
+    load, which decodes faster on a CPU. Only workers with the same value pair."""
+    activation_dtype: Annotated[Literal["auto", "int8"], Topic.MODEL] = "auto"
+    """`auto` follows `dtype`. `int8` rounds the inputs of layers with integer weights, which is
+    faster for prompts and batches. It needs `weight_dtype` and the native CPU kernels. Only workers
+    with the same value pair."""
     attention_backend: Annotated[Backend, Topic.HARDWARE] = "auto"
     """These kernels run attention and the linear layers. `auto` is `native` on a CPU and `triton`
     on a GPU."""
@@ -266,6 +271,20 @@ class WorkerSettings(ServingSettings):
         settings = validate({**given, "device": "auto"})
         settings.model_fields_set.discard("device")  # A default doesn't count as given.
         return settings
+
+    @field_validator("activation_dtype")
+    @classmethod
+    def _has_integer_weights(cls, dtype: str, known: ValidationInfo) -> str:
+        if dtype != "auto" and known.data.get("weight_dtype") == "auto" and _is_builtin(known):
+            raise ValueError("it needs --weight-dtype int8 or int4")
+        return dtype
+
+    @field_validator("attention_backend")
+    @classmethod
+    def _has_int8_products(cls, backend: str, known: ValidationInfo) -> str:
+        if backend not in ("auto", "native") and known.data.get("activation_dtype") == "int8":
+            raise ValueError("--activation-dtype int8 needs the native kernels")
+        return backend
 
     @field_validator("speculative_num_steps", "speculative_num_draft_tokens")
     @classmethod

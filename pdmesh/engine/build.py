@@ -9,6 +9,7 @@ import torch
 from pdmesh.config.settings import PrefillSettings, WorkerSettings, flag
 from pdmesh.errors import StartupError
 from pdmesh.kernels.base import Kernels
+from pdmesh.kernels.cpu.precision import Precision
 from pdmesh.kernels.phased import PhasedAttention
 from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
@@ -43,10 +44,11 @@ def choose_kernels(
     device = _device(settings, rank)
     default = "float32" if device.type == "cpu" else "bfloat16"
     dtype = getattr(torch, default if settings.dtype == "auto" else settings.dtype)
+    precision = Precision(dtype, int8_activations=settings.activation_dtype == "int8")
     threads = max(1, (settings.num_threads or 1) // settings.num_ranks)
 
     def select(setting: str, backend: str) -> Kernels:
-        return select_kernels(setting, backend, device, dtype, threads, fallbacks)
+        return select_kernels(setting, backend, device, precision, threads, fallbacks)
 
     kernels = select("attention_backend", settings.attention_backend)
     prefill = decode = kernels
@@ -95,7 +97,7 @@ def choose_geometries(
 ) -> tuple[Geometry, ...]:
     """Returns the geometry of each rank of a replica."""
     ranks = settings.ranks_per_replica
-    compute = KvDtype(str(kernels.dtype).removeprefix("torch."))
+    compute = KvDtype(str(kernels.product_dtype).removeprefix("torch."))
 
     def chosen(setting: str, default: KvDtype) -> KvDtype:
         return default if setting == "auto" else KvDtype(setting)

@@ -52,6 +52,9 @@ class BuiltinEngine:
         model_fingerprint.kv_form = spec.kv_form
         if settings.weight_dtype != "auto":
             model_fingerprint.weight_dtype = settings.weight_dtype
+        if settings.activation_dtype != "auto":
+            model_fingerprint.activation_dtype = settings.activation_dtype
+        model_fingerprint.dtype = str(self._kernels.product_dtype).removeprefix("torch.")
         spec = build.choose_spec(settings, spec)
         geometries = build.choose_geometries(settings, spec, self._kernels)
         context_length = build.choose_context(settings, spec)

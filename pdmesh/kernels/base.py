@@ -2,17 +2,21 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from pdmesh.kernels.experts import Experts, GatedMlp, Router, Routing
 from pdmesh.kernels.matrix import Matrix
 from pdmesh.kv.memory import KvMemory, LayerCache
 from pdmesh.kv.spans import Segment, TokenSpan
 from pdmesh.kv.views import Copy, copy_tokens
+
+if TYPE_CHECKING:
+    from pdmesh.kernels.fusion import FusedLayer, LayerStack
 
 
 class Linear(Protocol):
@@ -94,45 +98,22 @@ class Norm:
         return self.kernels.rms_norm(x, self.weight, self.epsilon)
 
 
-class DenseLayer(NamedTuple):
-    """Plain grouped-query attention and a gated MLP, each after a norm, on one rank."""
-
-    mixer_norm: Norm
-    """The norm before attention."""
-    qk_norms: Sequence[Norm]
-    """The norms of Q and of K, or none."""
-    mlp_norm: Norm
-    linears: Sequence[Callable[[Tensor], Tensor]]
-    """The QKV, output, gate-and-up and down projections, in that order."""
-    rope: Tensor
-    """RoPE's table, as [position, dim]: cosines, then sines."""
-    slot: tuple[int, int]
-    """The layer's cache group, and its index among that group's layers."""
-    heads: int
-    """The number of query heads on this rank."""
-    scale: float
-
-
-class LayerStack(Protocol):
-    """Consecutive dense layers that run in one call, with no Python between them."""
-
-    def __call__(self, x: Tensor, attention: Attention, count: int) -> bool:
-        """Runs the first `count` layers on `x`, in place.
-
-        Returns False, and does nothing, if `attention` belongs to another back end.
-        """
-
-
 class Kernels(ABC):
-    """A back end. Weights are given to it as stored, on the CPU, and keep their type."""
+    """A back end. Weights are given to it as stored, on the CPU."""
 
     name: str
     device: torch.device
     dtype: torch.dtype
+    """The compute type: that of the tensors which pass between the kernels."""
     weight_bytes = 0
     """The bytes of weights in all the layers that these kernels have made."""
     _loading_lock = threading.RLock()
     """Several threads may make layers at once."""
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """The `dtype` setting. Matrix products round their inputs to it."""
+        return self.dtype
 
     def count_weight_bytes(self, num_bytes: int) -> None:
         with self._loading_lock:
@@ -141,6 +122,10 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
         """Makes a layer from an [out, in] weight."""
+
+    def unrounded_linear(self, weight: Tensor, bias: Tensor | None = None) -> EmbeddingTable:
+        """Makes a layer whose products are in the compute type, even if `product_dtype` is narrower."""
+        return self.linear(weight, bias)
 
     @abstractmethod
     def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
@@ -154,7 +139,12 @@ class Kernels(ABC):
         """Makes a layer from [row, head, in] to [row, head, out], with a [head, out, in] weight."""
 
     @abstractmethod
-    def exp(self, x: Tensor) -> Tensor: ...
+    def router(self, weight: Tensor, routing: Routing) -> Router:
+        """Makes a router that computes in float32, from an [expert, in] weight."""
+
+    @abstractmethod
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int) -> Experts:
+        """Joins this rank's experts, whose layers these kernels have made."""
 
     @abstractmethod
     def sigmoid(self, x: Tensor) -> Tensor: ...
@@ -180,7 +170,7 @@ class Kernels(ABC):
         """Makes attention for `rows` sequences, whose page tables total at most `pages` pages."""
         raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
 
-    def stack(self, layers: Sequence[DenseLayer], kv_memory: KvMemory) -> LayerStack | None:
+    def stack(self, layers: Sequence["FusedLayer"], kv_memory: KvMemory) -> "LayerStack | None":
         """Returns the layers as one operation, or None if this back end can't fuse them."""
         return None
 

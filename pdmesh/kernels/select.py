@@ -9,10 +9,14 @@ import torch
 from pdmesh.config.settings import flag
 from pdmesh.errors import StartupError
 from pdmesh.kernels.base import Kernels
-from pdmesh.kernels.cpu.kernels import NativeKernels, instruction_sets
+from pdmesh.kernels.cpu.kernels import NativeKernels
+from pdmesh.kernels.cpu.precision import INSTRUCTION_SETS, PORTABLE, Precision, instruction_sets
+from pdmesh.kernels.cpu.self_check import first_difference
 from pdmesh.kernels.reference.kernels import TorchKernels
 
 log = logging.getLogger(__name__)
+
+NATIVE_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -27,12 +31,26 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     return TritonKernels(device, dtype)
 
 
-def _native_obstacle(available: list[str], backend: str) -> str | None:
-    """Returns the reason not to use any of these builds of the native kernels, if there is one."""
-    if not available:
+def _checked_instruction_set(precision: Precision, fallbacks: Counter[str]) -> str | None:
+    """Returns the best instruction set whose kernels agree with the portable ones, if any is built."""
+    for name in instruction_sets():
+        if not INSTRUCTION_SETS[name].suits(precision):
+            continue
+        faulty_kernel = None if name == PORTABLE else first_difference(name, precision)
+        if faulty_kernel is None:
+            return name
+        message = "not using the %s kernels: %s differs from the portable kernels' result"
+        log.error(message, name, faulty_kernel)
+        fallbacks["kernels"] += 1
+    return None
+
+
+def _native_obstacle(instruction_set: str | None, is_required: bool) -> str | None:
+    """Returns the reason not to use the native kernels, if there is one."""
+    if instruction_set is None:
         return "they weren't built; install a C++ compiler and reinstall pdmesh"
-    if backend == "auto" and available == ["portable"] and platform.machine() == "x86_64":
-        return "this CPU lacks AVX2"  # Fused multiply-adds would be emulated.
+    if not is_required and instruction_set == PORTABLE and platform.machine() == "x86_64":
+        return "there are none for AVX2 that this CPU can run"  # Multiply-adds would be emulated.
     return None
 
 
@@ -40,11 +58,23 @@ def select_kernels(
     setting: str,
     backend: str,
     device: torch.device,
-    dtype: torch.dtype,
+    precision: Precision,
     num_threads: int,
     fallbacks: Counter[str],
 ) -> Kernels:
     """`backend` is the value of `setting`. Only `auto` falls back, and logs and counts that."""
+    dtype = precision.dtype
+    demand = None  # This is the setting, if any, that only the native kernels can meet.
+    if precision.int8_activations:
+        demand = "--activation-dtype int8"
+    elif backend == "native":
+        demand = f"{flag(setting)} native"
+    suits_native = device.type == "cpu" and dtype in NATIVE_DTYPES
+    if demand and not suits_native:
+        raise StartupError(
+            f"{demand} needs --device cpu and --dtype float32 or bfloat16, "
+            f"and they are {device} and {str(dtype).removeprefix('torch.')}"
+        )
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         try:
             return _triton(device, dtype)
@@ -53,19 +83,13 @@ def select_kernels(
                 raise StartupError(f"{flag(setting)} triton can't run: {error}") from None
             log.warning("using the slower torch kernels instead of Triton's: %s", error)
             fallbacks["kernels"] += 1
-    suits_native = device.type == "cpu" and dtype is torch.float32
-    if backend == "native" and not suits_native:
-        raise StartupError(
-            f"{flag(setting)} native needs --device cpu and --dtype float32, "
-            f"and they are {device} and {str(dtype).removeprefix('torch.')}"
-        )
     if backend != "torch" and suits_native:
-        available = instruction_sets()
-        obstacle = _native_obstacle(available, backend)
-        if obstacle is None:
-            return NativeKernels(available[0], num_threads)
-        if backend == "native":
-            raise StartupError(f"{flag(setting)} native can't run: {obstacle}")
+        instruction_set = _checked_instruction_set(precision, fallbacks)
+        obstacle = _native_obstacle(instruction_set, is_required=demand is not None)
+        if instruction_set and not obstacle:
+            return NativeKernels(instruction_set, num_threads, precision)
+        if demand:
+            raise StartupError(f"{demand} can't run on the native kernels: {obstacle}")
         log.warning("using the slower torch kernels instead of the native ones: %s", obstacle)
         fallbacks["kernels"] += 1
     return TorchKernels(device, dtype)

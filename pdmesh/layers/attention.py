@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from pdmesh.kernels.base import DenseLayer, Linear, Norm
+from pdmesh.kernels.base import Norm
+from pdmesh.kernels.fusion import AttentionMixer
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.specs import AttentionSpec, CacheSlot
 from pdmesh.layers.weight_loader import OutputShard, WeightLoader, head_elements
@@ -91,22 +92,19 @@ class GroupedAttention:
                 sinks_name = f"{name}.attention_sink_bias"
             self._sinks = loader.keep(loader.tensors.get(sinks_name, spec.num_heads)[heads])
 
-    def as_dense(
-        self, mixer_norm: Norm, mlp_norm: Norm, gate_up_proj: Linear, down_proj: Linear
-    ) -> DenseLayer | None:
-        """Describes the whole layer, or returns None if it has a feature that DenseLayer lacks."""
-        spec = self._spec
-        if spec.output_gate or spec.sinks or spec.value_scale != 1 or spec.output_scale != 1:
-            return None
-        return DenseLayer(
-            mixer_norm,
-            self._qk_norms,
-            mlp_norm,
-            (self._qkv_proj, self._o_proj, gate_up_proj, down_proj),
-            self._rope,
-            self._slot,
-            self._num_heads,
-            self._scale,
+    def describe(self) -> AttentionMixer:
+        return AttentionMixer(
+            qkv_proj=self._qkv_proj,
+            o_proj=self._o_proj,
+            qk_norms=self._qk_norms,
+            rope=self._rope,
+            slot=self._slot,
+            sinks=self._sinks,
+            num_heads=self._num_heads,
+            has_output_gate=self._spec.output_gate,
+            scale=self._scale,
+            value_scale=self._spec.value_scale,
+            output_scale=self._spec.output_scale,
         )
 
     def update_cache(self, x: Tensor, batch: ForwardBatch) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from pdmesh.kernels.base import DenseLayer
+from pdmesh.kernels.fusion import FusedLayer, FusedMixer
 from pdmesh.layers.attention import GroupedAttention
 from pdmesh.layers.delta_net import DeltaNet
 from pdmesh.layers.forward_batch import ForwardBatch
@@ -21,6 +21,8 @@ from pdmesh.layers.weight_loader import WeightLoader
 
 
 class Mixer(Protocol):
+    def describe(self) -> FusedMixer: ...
+
     def update_cache(self, x: Tensor, batch: ForwardBatch) -> list[Tensor]:
         """Brings the cache up to date, and returns the activations for `mix`, each by row."""
 
@@ -64,15 +66,10 @@ class DecoderLayer:
             self._mlp = _load_mlp(loader, spec)
         loader.tensors.unmap()
 
-    def as_dense(self) -> DenseLayer | None:
-        """Describes the layer for `Kernels.stack`, or returns None if it can't be fused."""
-        mixer = self._mixer
-        mlp = self._mlp
-        if self._parallel.size > 1:
-            return None
-        if not isinstance(mixer, GroupedAttention) or not isinstance(mlp, Mlp):
-            return None
-        return mixer.as_dense(self._mixer_norm, self._mlp_norm, mlp.gate_up_proj, mlp.down_proj)
+    def describe(self) -> FusedLayer:
+        """Describes the layer for `Kernels.stack`. It must be whole on this rank."""
+        mixer = self._mixer.describe()
+        return FusedLayer(self._mixer_norm, mixer, self._mlp_norm, self._mlp.describe())
 
     def update_cache(self, x: Tensor, batch: ForwardBatch) -> list[Tensor]:
         """Caches x, [row, hidden], and returns the activations for `finish`, each by row."""

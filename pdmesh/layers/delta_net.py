@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pdmesh.kernels.base import DeltaGates, Recurrence
+from pdmesh.kernels.base import DeltaGates, Norm, Recurrence
+from pdmesh.kernels.fusion import DeltaMixer
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.specs import CacheSlot, DeltaSpec
 from pdmesh.layers.weight_loader import OutputShard, WeightLoader, head_elements
@@ -20,7 +21,6 @@ class DeltaNet:
         name = f"{prefix}.linear_attn"
         tensors = loader.tensors
         value_heads = loader.parallel.heads(spec.num_value_heads)
-        self._spec = spec
         self._kernels = loader.kernels
         self._slots = slots
 
@@ -55,13 +55,26 @@ class DeltaNet:
         self._decay_rates = loader.keep(-a_log[value_heads].double().exp(), torch.float32)
         self._dt_bias = loader.keep(dt_bias[value_heads], torch.float32)
         # RMS norms with these weights give K a length of 1, and Q one of 1 / sqrt(key_dim).
-        self._q_norm_weight = loader.keep(torch.full([spec.key_dim], spec.key_dim**-1))
-        self._k_norm_weight = loader.keep(torch.full([spec.key_dim], spec.key_dim**-0.5))
+        q_weight = loader.keep(torch.full([spec.key_dim], spec.key_dim**-1))
+        k_weight = loader.keep(torch.full([spec.key_dim], spec.key_dim**-0.5))
+        self._q_norm = Norm(loader.kernels, q_weight, L2_NORM_EPSILON / spec.key_dim)
+        self._k_norm = Norm(loader.kernels, k_weight, L2_NORM_EPSILON / spec.key_dim)
+
+    def describe(self) -> DeltaMixer:
+        return DeltaMixer(
+            in_proj=self._in_proj,
+            out_proj=self._out_proj,
+            conv_weights=self._conv_weights,
+            qk_norms=(self._q_norm, self._k_norm),
+            output_norm=self._norm,
+            slots=self._slots,
+            decay_rates=self._decay_rates,
+            dt_bias=self._dt_bias,
+        )
 
     def update_cache(self, x: Tensor, batch: ForwardBatch) -> list[Tensor]:
         """Advances the states, and returns the recurrence's output and its gate."""
         kernels = self._kernels
-        epsilon = L2_NORM_EPSILON / self._spec.key_dim
         *qkv, z, b, a = self._in_proj(x).split_with_sizes(self._in_widths, 1)
         gates = DeltaGates(a.float() + self._dt_bias, self._decay_rates, kernels.sigmoid(b.float()))
         *conv_states, ssm_state = map(batch.cache, self._slots)
@@ -71,9 +84,7 @@ class DeltaNet:
                 recurrence.convolve(state, inputs.view(-1, *weight.shape[1:]), weight)
                 for state, inputs, weight in zip(conv_states, qkv, self._conv_weights, strict=True)
             )
-            q = kernels.rms_norm(q, self._q_norm_weight, epsilon)
-            k = kernels.rms_norm(k, self._k_norm_weight, epsilon)
-            return recurrence.delta(ssm_state, (q, k, v), gates)
+            return recurrence.delta(ssm_state, (self._q_norm(q), self._k_norm(k), v), gates)
 
         return [batch.run_recurrence(advance), z]
 

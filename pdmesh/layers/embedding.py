@@ -10,7 +10,8 @@ class VocabParallelEmbedding:
         self._parallel = loader.parallel
         self.token_range = loader.parallel.shard(vocab_size)
         weight = loader.tensors.get(f"{name}.weight", vocab_size, loader.hidden_size)
-        self.table = loader.linear(weight[self.token_range.start : self.token_range.stop])
+        own_rows = weight[self.token_range.start : self.token_range.stop]
+        self.table = loader.vocabulary_linear(own_rows)
         """With tied weights, this table is also the LM head."""
 
     def __call__(self, token_ids: Tensor) -> Tensor:

@@ -80,14 +80,18 @@ class ForwardBatch:
         """The first use is a collective call among the replicas that share experts."""
         return self.parallel.rows_by_replica(self.first_rows[-1])
 
+    @property
+    def has_draft_tokens(self) -> bool:
+        return any(span.num_draft_tokens for span in self.spans)
+
     def run_recurrence(self, advance: Callable[[Recurrence], Tensor]) -> Tensor:
         """Runs a layer's recurrence.
 
         A span with draft tokens keeps its old state until `commit_states`.
         """
-        if any(span.num_draft_tokens for span in self.spans):
+        if self.has_draft_tokens:
             self._uncommitted.append(advance)
-        return advance(self._forward_recurrence)
+        return advance(self.recurrence)
 
     def commit_states(self, num_accepted_rows: Sequence[int]) -> None:
         """Runs the recurrences again for the spans with draft tokens, over their accepted rows."""
@@ -102,7 +106,7 @@ class ForwardBatch:
             advance(recurrence)
 
     @cached_property
-    def _forward_recurrence(self) -> Recurrence:
+    def recurrence(self) -> Recurrence:
         all_segments = []
         for index, span in enumerate(self.spans):
             all_segments += self._segments(index, None if span.num_draft_tokens else span.rows)

@@ -10,28 +10,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pdmesh.kernels.base import Norm
+from pdmesh.kernels.fusion import LatentMixer, Projection
 from pdmesh.kernels.matrix import as_floats
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.specs import CacheSlot, LatentSpec
-from pdmesh.layers.weight_loader import OutputShard, TensorFunction, WeightLoader, head_elements
+from pdmesh.layers.weight_loader import OutputShard, WeightLoader, head_elements
 
 NORM_EPSILON = 1e-6
-
-
-def _load_query_path(
-    loader: WeightLoader, spec: LatentSpec, name: str, heads: range
-) -> list[TensorFunction]:
-    """Returns the functions that, applied in turn, take a hidden state to its queries."""
-    query_dim = spec.nope_dim + spec.rotary_dim
-    if not spec.query_rank:
-        q_proj = OutputShard.of_heads(f"{name}.q_proj", spec.num_heads, heads, query_dim)
-        return [loader.column_parallel([q_proj], loader.hidden_size)]
-    q_b_proj = OutputShard.of_heads(f"{name}.q_b_proj", spec.num_heads, heads, query_dim)
-    return [
-        loader.replicated(f"{name}.q_a_proj", spec.query_rank, loader.hidden_size, spec.bias),
-        loader.norm(f"{name}.q_a_layernorm", spec.query_rank, NORM_EPSILON),
-        loader.column_parallel([q_b_proj], spec.query_rank),
-    ]
 
 
 class LatentAttention:
@@ -44,7 +30,15 @@ class LatentAttention:
         self._kernels = loader.kernels
         (self._slot,) = slots
         self._rope = loader.rope(spec.rope, spec.rotary_dim)
-        self._query_path = _load_query_path(loader, spec, name, heads)
+        self._low_rank_query: tuple[Projection, Norm] | None = None
+        if rank := spec.query_rank:
+            self._low_rank_query = (
+                loader.replicated(f"{name}.q_a_proj", rank, loader.hidden_size, spec.bias),
+                loader.norm(f"{name}.q_a_layernorm", rank, NORM_EPSILON),
+            )
+        q_name = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
+        q_proj = OutputShard.of_heads(q_name, spec.num_heads, heads, spec.nope_dim + spec.rotary_dim)
+        self._q_proj = loader.column_parallel([q_proj], rank or loader.hidden_size)
         cached_dim = spec.latent_rank + spec.rotary_dim
         self._kv_a_proj = loader.replicated(
             f"{name}.kv_a_proj_with_mqa", cached_dim, loader.hidden_size, spec.bias
@@ -63,6 +57,21 @@ class LatentAttention:
             spec.num_heads * spec.value_dim,
             head_elements(heads, spec.value_dim),
             spec.bias,
+        )
+
+    def describe(self) -> LatentMixer:
+        return LatentMixer(
+            low_rank_query=self._low_rank_query,
+            q_proj=self._q_proj,
+            kv_a_proj=self._kv_a_proj,
+            latent_norm=self._latent_norm,
+            into_latent=self._into_latent,
+            out_of_latent=self._out_of_latent,
+            o_proj=self._o_proj,
+            rope=self._rope,
+            slot=self._slot,
+            is_interleaved=self._spec.interleaved,
+            scale=self._spec.scale,
         )
 
     def _with_rope(self, x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -85,9 +94,10 @@ class LatentAttention:
     ) -> Tensor:
         spec = self._spec
         (q,) = activations
-        for function in self._query_path:
-            q = function(q)
-        q = q.view(len(q), -1, spec.nope_dim + spec.rotary_dim)
+        if self._low_rank_query:
+            q_a_proj, q_a_norm = self._low_rank_query
+            q = q_a_norm(q_a_proj(q))
+        q = self._q_proj(q).view(len(q), -1, spec.nope_dim + spec.rotary_dim)
         q_latent = self._into_latent(q[..., : spec.nope_dim])
         q_rope = self._with_rope(q[..., spec.nope_dim :], batch)
         q = torch.cat([q_latent, q_rope], 2)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pdmesh.errors import StartupError
-from pdmesh.kernels.base import Linear
+from pdmesh.kernels.experts import GatedMlp
 from pdmesh.layers.checkpoint_tensors import FP4_GROUP
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.parallel import shard_range
@@ -23,22 +23,22 @@ def shard_units(num_units: int, rank: int, num_ranks: int) -> range:
 
 def load_projections(
     loader: WeightLoader, name: str, spec: MlpSpec, units: range
-) -> tuple[Linear, Linear]:
-    """Returns the fused gate and up projection, and the down projection, for these units."""
+) -> GatedMlp:
+    """Loads an MLP's projections for these units."""
     gate_up_proj = loader.gate_up(name, spec.intermediate_size, units, spec.bias)
     down_proj = loader.row_parallel(f"{name}.down_proj", spec.intermediate_size, units, spec.bias)
-    return gate_up_proj, down_proj
+    return GatedMlp(gate_up_proj, down_proj)
 
 
 class Mlp:
     def __init__(self, loader: WeightLoader, spec: MlpSpec, name: str) -> None:
         self._parallel = loader.parallel
         units = shard_units(spec.intermediate_size, self._parallel.rank, self._parallel.size)
-        self.gate_up_proj, self.down_proj = load_projections(loader, name, spec, units)
+        self._partial_sum = load_projections(loader, name, spec, units)
 
-    def partial_sum(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down_proj(self.gate_up_proj(x), residual)
+    def describe(self) -> GatedMlp:
+        return self._partial_sum
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
         own_residual = residual if self._parallel.rank == 0 else None
-        return self._parallel.sum(self.partial_sum(x, own_residual))
+        return self._parallel.sum(self._partial_sum(x, own_residual))

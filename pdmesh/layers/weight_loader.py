@@ -9,7 +9,9 @@ from torch import Tensor
 
 from pdmesh.errors import StartupError
 from pdmesh.kernels.base import EmbeddingTable, Kernels, Linear, Norm
-from pdmesh.kernels.matrix import Matrix, stacked, storage, to_int8
+from pdmesh.kernels.fusion import Projection
+from pdmesh.kernels.matrix import Matrix, stacked, storage
+from pdmesh.kernels.quantise import for_vocabulary, quantise
 from pdmesh.layers.checkpoint_tensors import CheckpointTensors
 from pdmesh.layers.parallel import Parallel
 from pdmesh.layers.rope import rope_table
@@ -64,7 +66,7 @@ class WeightLoader:
         kernels: Kernels,
         parallel: Parallel,
         context_length: int,
-        in_int8: bool = False,
+        weight_dtype: str = "auto",
     ) -> None:
         self._constants = constants
         self.tensors = tensors
@@ -72,7 +74,7 @@ class WeightLoader:
         self.parallel = parallel
         self.hidden_size = constants.hidden_size
         self._context_length = context_length
-        self._in_int8 = in_int8
+        self._weight_dtype = weight_dtype
         self._rope_tables: dict[tuple[RopeSpec, int], Tensor] = {}
 
     def keep(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -104,11 +106,15 @@ class WeightLoader:
         return Norm(self.kernels, self.keep(weight), epsilon or self._constants.norm_epsilon)
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
-        return self.kernels.linear(self._in_weight_dtype(weight), bias)
+        return self.kernels.linear(quantise(weight, self._weight_dtype), bias)
+
+    def vocabulary_linear(self, weight: Matrix) -> EmbeddingTable:
+        """Makes the embedding or the LM head."""
+        return self.kernels.linear(quantise(weight, for_vocabulary(self._weight_dtype)))
 
     def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
         return self.kernels.gated_linear(
-            self._in_weight_dtype(gate), self._in_weight_dtype(up), bias
+            quantise(gate, self._weight_dtype), quantise(up, self._weight_dtype), bias
         )
 
     def read(self, shard: OutputShard, num_inputs: int) -> Matrix:
@@ -118,7 +124,7 @@ class WeightLoader:
 
     def column_parallel(
         self, shards: Sequence[OutputShard], num_inputs: int, bias: bool = False
-    ) -> TensorFunction:
+    ) -> Projection:
         """Loads a layer that computes all these shards, side by side.
 
         Neighbouring shards that are quantised alike are fused into one matrix.
@@ -129,13 +135,11 @@ class WeightLoader:
             fused_shards, fused_matrices = zip(*alike, strict=True)
             fused_bias = self._bias(fused_shards) if bias else None
             layers.append(self.linear(stacked(fused_matrices), fused_bias))
-        if len(layers) == 1:
-            return layers[0]
-        return lambda x: torch.cat([layer(x) for layer in layers], 1)
+        return Projection(layers)
 
     def replicated(
         self, name: str, num_outputs: int, num_inputs: int, bias: bool = False
-    ) -> TensorFunction:
+    ) -> Projection:
         """Loads a layer that every rank computes whole."""
         whole = OutputShard(name, num_outputs, range(num_outputs))
         return self.column_parallel([whole], num_inputs, bias)
@@ -166,6 +170,3 @@ class WeightLoader:
             whole = self.tensors.get(f"{shard.name}.bias", shard.num_outputs)
             biases.append(whole[shard.outputs])
         return torch.cat(biases)
-
-    def _in_weight_dtype(self, weight: Matrix) -> Matrix:
-        return to_int8(weight) if self._in_int8 and isinstance(weight, Tensor) else weight

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pdmesh.kernels.base import LayerStack
+from pdmesh.kernels.fusion import LayerStack
 from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.memory import KvMemory, Scales
 from pdmesh.kv.spans import TokenSpan
@@ -35,12 +35,13 @@ class Decoder:
         self._vocab_size = spec.vocab_size
         self._embedding_scale = spec.embedding_scale
         self._logit_scale = spec.logit_scale
+        self._has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
         self._embedding = VocabParallelEmbedding(loader, "model.embed_tokens", self._vocab_size)
         loader.tensors.unmap()
         self._lm_head = self._embedding.table
         if not spec.config.tie_word_embeddings:
             rows = self._embedding.token_range
-            self._lm_head = loader.linear(
+            self._lm_head = loader.vocabulary_linear(
                 loader.tensors.matrix("lm_head", self._vocab_size, loader.hidden_size, rows)
             )
         self._norm = loader.norm("model.norm", loader.hidden_size)
@@ -113,19 +114,28 @@ class Decoder:
 
     def _run_layers(self, x: Tensor, batch: ForwardBatch, num_layers: int) -> Tensor:
         """Takes x through the first `num_layers` layers, in one call where the kernels can."""
-        stack = self._stack(batch.kv_memory) if batch.spans else None
-        if stack and stack(x, batch.attention, num_layers):
-            return x
+        if stack := self._stack(batch):
+            recurrence = batch.recurrence if self._has_state else None
+            if stack(x, batch.attention, recurrence, num_layers):
+                return x
         for layer in self._layers[:num_layers]:
             x = layer.finish(layer.update_cache(x, batch), batch)
         return x
 
-    def _stack(self, kv_memory: KvMemory) -> LayerStack | None:
-        """Returns the layers as one operation, if they are all dense and the kernels have one."""
+    def _stack(self, batch: ForwardBatch) -> LayerStack | None:
+        """Returns the layers as one operation, if the kernels have one that suits the batch.
+
+        Ranks exchange sums between the layers. And once draft tokens are verified, a recurrence
+        runs again on its inputs, which a stack doesn't keep.
+        """
+        if self.parallel.world_size > 1 or not batch.spans:
+            return None
+        if self._has_state and batch.has_draft_tokens:
+            return None
+        kv_memory = batch.kv_memory
         if kv_memory not in self._stacks:
-            dense = [found for layer in self._layers if (found := layer.as_dense())]
-            all_dense = len(dense) == len(self._layers)
-            self._stacks[kv_memory] = self._kernels.stack(dense, kv_memory) if all_dense else None
+            layers = [layer.describe() for layer in self._layers]
+            self._stacks[kv_memory] = self._kernels.stack(layers, kv_memory)
         return self._stacks[kv_memory]
 
 

@@ -33,11 +33,10 @@ def load_model(
     Unless the model `drafts`, it loads only as much of an MTP head as fills that head's cache.
     `progress` wraps the loop over the layers.
     """
-    in_int8 = weight_dtype == "int8"
     if isinstance(spec, TransformersSpec):
         load: Callable[..., Model] = import_function("loader:load")
         with refusing(spec.model):
-            return load(folder, spec, kernels, attention, in_int8, progress)
+            return load(folder, spec, kernels, attention, weight_dtype, progress)
     tensors = CheckpointTensors(folder, spec.scale_block)
-    loader = WeightLoader(spec, tensors, kernels, parallel, context_length, in_int8)
+    loader = WeightLoader(spec, tensors, kernels, parallel, context_length, weight_dtype)
     return Decoder(spec, loader, attention, drafts, progress)

@@ -8,18 +8,20 @@ from pdmesh.config.settings import WorkerSettings
 from pdmesh.recipes.findings import Finding
 from pdmesh.recipes.recipe import Group, Recipe
 
+QUANTISE_IN_VLLM = "remove it, and give vLLM's --quantization in engine_args"
 REFUSED_VALUES = {
-    "weight_dtype": ("int8", "remove it, and give vLLM's --quantization in engine_args"),
-    "kv_staging": ("never", "remove it, since a vLLM worker always stages"),
-    "speculative_algorithm": ("nextn", "use ngram, since a draft model's KV can't be handed off"),
-    "transport": ("fake", "choose a real transport, or set engine to pdmesh"),
-    "enable_dp_attention": (
-        "true",
+    ("weight_dtype", "int8"): QUANTISE_IN_VLLM,
+    ("weight_dtype", "int4"): QUANTISE_IN_VLLM,
+    ("activation_dtype", "int8"): QUANTISE_IN_VLLM,
+    ("kv_staging", "never"): "remove it, since a vLLM worker always stages",
+    ("speculative_algorithm", "nextn"): "use ngram, since a draft model's KV can't be handed off",
+    ("transport", "fake"): "choose a real transport, or set engine to pdmesh",
+    ("enable_dp_attention", "true"): (
         "remove it; vLLM does the same with data_parallel_size, and an expert_parallel_size of "
-        "all the ranks",
+        "all the ranks"
     ),
 }
-"""For each setting, the value that only the built-in engine has, and the remedy."""
+"""The remedy for each setting and value that only the built-in engine has."""
 REFUSED_FLAGS = {
     "--kv-transfer-config": "remove it, since the mesh moves the KV; see the transport setting",
     "--revision": "set model_revision instead, which the mesh must know too",
@@ -58,9 +60,8 @@ def missing_parallelism(flag: str, found: str, line: int) -> Finding:
 
 
 def _values(recipe: Recipe, group: Group) -> Iterator[Finding]:
-    for setting, value in group.settings.model_dump(include=set(REFUSED_VALUES)).items():
-        refused, remedy = REFUSED_VALUES[setting]
-        if str(value).lower() == refused:
+    for (setting, refused), remedy in REFUSED_VALUES.items():
+        if str(getattr(group.settings, setting, None)).lower() == refused:
             message = f"{group.name} runs vLLM, which can't have {setting} {refused}"
             yield Finding.error("engine-setting", recipe.line_of(group, setting), message, remedy)
 

@@ -467,6 +467,8 @@ class ModelFingerprint(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     WEIGHT_DTYPE_FIELD_NUMBER: _builtins.int
     KV_FORM_FIELD_NUMBER: _builtins.int
+    ACTIVATION_DTYPE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     config: _builtins.str
     """The digest of config.json, without the keys that only record where it came from."""
     tokenizer: _builtins.str
@@ -479,6 +481,12 @@ class ModelFingerprint(_message.Message):
     """Whose convention the cached values follow, such as the order of a key's rotated dimensions.
     Empty for pdmesh's own, which another engine states only where it is known to follow it.
     """
+    activation_dtype: _builtins.str
+    """The type that the worker rounds the inputs of its integer weights to. Empty if it has none."""
+    dtype: _builtins.str
+    """The type that the worker computes in, or empty if it doesn't say. Workers that differ in it
+    still pair, with a warning, since their KV is converted.
+    """
     def __init__(
         self,
         *,
@@ -487,10 +495,12 @@ class ModelFingerprint(_message.Message):
         weights: _builtins.str = ...,
         weight_dtype: _builtins.str = ...,
         kv_form: _builtins.str = ...,
+        activation_dtype: _builtins.str = ...,
+        dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "kv_form", b"kv_form", "tokenizer", b"tokenizer", "weight_dtype", b"weight_dtype", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation_dtype", b"activation_dtype", "config", b"config", "dtype", b"dtype", "kv_form", b"kv_form", "tokenizer", b"tokenizer", "weight_dtype", b"weight_dtype", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

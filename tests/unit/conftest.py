@@ -1,6 +1,7 @@
 import pytest
 
-from pdmesh.kernels.cpu.kernels import NativeKernels, instruction_sets
+from pdmesh.kernels.cpu.kernels import NativeKernels
+from pdmesh.kernels.cpu.precision import instruction_sets
 from tests.support.needs import need
 
 

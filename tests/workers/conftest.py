@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from pdmesh.engine.scheduler.costs import StepCosts
-from pdmesh.kernels.cpu.kernels import instruction_sets
+from pdmesh.kernels.cpu.precision import instruction_sets
 from tests.support import tiny
 from tests.support.in_process import Pair
 from tests.support.needs import need

@@ -25,6 +25,7 @@ from pdmesh.models.transformers.spec import TransformersSpec
 FLOAT32_BYTES = 4
 HALF_BYTES = 2
 INT8_GROUP = 64
+INT4_GROUP = 32
 FP4_GROUP = 16
 """This many of a row's inputs share a scale. The kernels' own constants would bring in torch."""
 
@@ -34,6 +35,7 @@ VECTOR_ENDINGS = (".weight", "bias", ".A_log", ".sinks")
 ROUTERS = (".mlp.gate.", ".router.layer.")
 EXPERTS = (".experts.", ".input_linear.", ".output_linear.")
 LATENT_UP_PROJECTION = ".kv_b_proj."
+VOCABULARY = ("model.embed_tokens.", "lm_head.")
 UNSPLIT_MATRICES = (*ROUTERS, ".q_a_proj.", ".kv_a_proj_with_mqa.")
 KV_PROJECTIONS = (".k_proj.", ".v_proj.")
 
@@ -58,8 +60,21 @@ def estimate_weight_bytes(
 
 
 def _compute_bytes(settings: WorkerSettings, on_cpu: bool) -> int:
+    """The native kernels keep their small tensors in float32, whatever their products' type."""
     is_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu)
-    return FLOAT32_BYTES if is_float32 else HALF_BYTES
+    return FLOAT32_BYTES if is_float32 or _is_native_bfloat16(settings, on_cpu) else HALF_BYTES
+
+
+def _is_native_bfloat16(settings: WorkerSettings, on_cpu: bool) -> bool:
+    is_native = on_cpu and settings.attention_backend in ("auto", "native")
+    return is_native and settings.dtype == "bfloat16"
+
+
+def _integer_row_bytes(num_columns: int, weight_dtype: str) -> int:
+    """A row is its codes, and a scale for each group of them."""
+    if weight_dtype == "int4":
+        return num_columns // 2 + HALF_BYTES * math.ceil(num_columns / INT4_GROUP)
+    return num_columns + FLOAT32_BYTES * math.ceil(num_columns / INT8_GROUP)
 
 
 def _transformers_bytes(
@@ -67,8 +82,10 @@ def _transformers_bytes(
 ) -> int:
     compute_bytes = _compute_bytes(settings, on_cpu)
     kernel_bytes: float = min(compute_bytes, FLOAT_BYTES[main_float_type(all_headers(folder))])
-    if settings.weight_dtype == "int8":
-        kernel_bytes = 1 + FLOAT32_BYTES / INT8_GROUP
+    if settings.weight_dtype != "auto":
+        kernel_bytes = _integer_row_bytes(INT8_GROUP, settings.weight_dtype) / INT8_GROUP
+    elif _is_native_bfloat16(settings, on_cpu):
+        kernel_bytes = HALF_BYTES
     return int(spec.num_kernel_weights * kernel_bytes) + spec.num_other_weights * compute_bytes
 
 
@@ -81,6 +98,7 @@ class _Estimator:
         self._num_ranks = settings.ranks_per_replica
         self._headers = {text_name(header.name): header for header in all_headers(folder)}
         self._compute_bytes = _compute_bytes(settings, on_cpu)
+        self._rounds_to_bfloat16 = _is_native_bfloat16(settings, on_cpu)
         backend = settings.attention_backend
         self._uses_triton = backend == "triton" or (backend == "auto" and not on_cpu)
 
@@ -142,17 +160,23 @@ class _Estimator:
         num_columns = 2 * header.shape[-1] if is_fp4 else header.shape[-1]
         num_weights = num_rows * num_columns
         stored_bytes = FLOAT_BYTES.get(header.dtype)
-        # These two are dequantised as they load, and are never rounded to int8.
+        weight_dtype = self._settings.weight_dtype
+        # These two are dequantised as they load, and are never rounded to integers.
         if _has_any(name, ROUTERS):
             return num_weights * self._float_weight_bytes(FLOAT32_BYTES)
+        if self._rounds_to_bfloat16 and (stored_bytes or LATENT_UP_PROJECTION in name):
+            stored_bytes = HALF_BYTES
         if LATENT_UP_PROJECTION in name:
             return num_weights * (stored_bytes or FLOAT32_BYTES)
-        if stored_bytes and self._settings.weight_dtype != "int8":
+        if stored_bytes and weight_dtype == "auto":
             return num_weights * self._float_weight_bytes(stored_bytes)
 
         # A quantised row is its codes, a scale for each group of them, and a scale of its own.
         if stored_bytes:
-            row_bytes = num_columns + FLOAT32_BYTES * math.ceil(num_columns / INT8_GROUP)
+            own_dtype = "int8" if name.startswith(VOCABULARY) else weight_dtype
+            row_bytes = _integer_row_bytes(num_columns, own_dtype)
+            if self._settings.activation_dtype == "int8":  # That layout leaves out the row's scale.
+                return num_rows * row_bytes
         elif is_fp4:
             row_bytes = num_columns // 2 + math.ceil(num_columns / FP4_GROUP)
         else:

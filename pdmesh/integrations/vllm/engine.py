@@ -101,6 +101,7 @@ class VllmEngine:
             found.weights = "dummy"
         if not read_config(folder, overrides).get("quantization_config"):
             found.weight_dtype = config.model_config.quantization or ""
+        found.dtype = str(config.model_config.dtype).removeprefix("torch.")
         return found
 
     def _make_replica(

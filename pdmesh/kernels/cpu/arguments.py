@@ -3,7 +3,9 @@
 The kernels check nothing, so every shape and stride that they assume is checked here.
 """
 
+import struct
 from array import array
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +15,8 @@ from pdmesh.kv.views import FP8, Slab
 # These are the values of `Dtype` in csrc/simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 FP4_CODE = 4
-INT8_CODE = 5
+INTEGER_CODES = {8: 5, 4: 6}
+"""The codes of integer weights, by their bits."""
 
 NULL = 0
 """The address of an argument that is left out."""
@@ -26,12 +29,47 @@ def address(x: Tensor, *shape: int) -> int:
     return x.data_ptr()
 
 
+def checked(x: Tensor, *shape: int) -> Tensor:
+    """Returns a tensor that must be contiguous float32 of this shape."""
+    address(x, *shape)
+    return x
+
+
 def rows_address(x: Tensor, dtype: torch.dtype, *shape: int) -> int:
     """Returns the address of a [row, head, dim] tensor, of which each row is contiguous."""
     dense = x.stride(2) == 1 and (shape[1] == 1 or x.stride(1) == shape[2])
     if x.shape != shape or x.dtype is not dtype or not dense:
         raise ValueError(f"expected dense {dtype} rows {shape}, found {x.dtype} {tuple(x.shape)}")
     return x.data_ptr()
+
+
+Fields: TypeAlias = "tuple[int | float | Tensor | Struct | Fields | None, ...]"
+
+
+class Struct:
+    """A C struct or array of 8-byte fields at `address`, which keeps alive all that it points to.
+
+    A float is a double, and a tuple is its own fields in turn. A tensor, a Struct or None is a pointer.
+    """
+
+    def __init__(self, *fields: "int | float | Tensor | Struct | Fields | None") -> None:
+        self._fields = fields
+        self._words = array("q")
+        self._append(fields)
+        self.address: int = self._words.buffer_info()[0]
+
+    def _append(self, fields: Fields) -> None:
+        for field in fields:
+            if isinstance(field, tuple):
+                self._append(field)
+            elif isinstance(field, float):
+                self._words.frombytes(struct.pack("d", field))
+            elif isinstance(field, Struct):
+                self._words.append(field.address)
+            elif isinstance(field, Tensor):
+                self._words.append(field.data_ptr())
+            else:
+                self._words.append(NULL if field is None else field)
 
 
 class CacheView:

@@ -73,20 +73,26 @@ class NativeAttention:
         keys, values = self._kernels.views(cache)
         # Query heads that don't divide among the KV heads then fail the check of the shape.
         heads = queries.shape[1] // keys.heads * keys.heads
-        out = queries.new_empty((self.rows, heads * values.width))
+        # Where torch runs the rest of the model, the queries and the sinks may have 16 bits.
+        wide_queries = queries.float()
+        wide_sinks = None if sinks is None else sinks.float()
+        out = wide_queries.new_empty((self.rows, heads * values.width))
         self._kernels.module.attend(
-            rows_address(queries, torch.float32, self.rows, heads, keys.width),
+            rows_address(wide_queries, torch.float32, self.rows, heads, keys.width),
             out.data_ptr(),
             keys.address,
             values.address,
             *self.addresses(cache, keys),
-            NULL if sinks is None else address(sinks, heads),
-            queries.stride(0),
+            NULL if wide_sinks is None else address(wide_sinks, heads),
+            wide_queries.stride(0),
             heads,
             len(self.spans),
             cache.window,
             self._kernels.num_threads,
+            self._kernels.attention_product(keys),
             float(scale * cache.key_scale if keys.dtype is FP8 else scale),
             float(soft_cap),
         )
-        return out.mul_(cache.value_scale) if values.dtype is FP8 else out
+        if values.dtype is FP8:
+            out.mul_(cache.value_scale)
+        return out.to(queries.dtype)

@@ -1,29 +1,24 @@
-"""The native CPU kernels (csrc/), which compute in float32 and are batch-invariant to the bit."""
+"""The native CPU kernels (csrc/), whose tensors are float32. They are batch-invariant to the bit."""
 
 import ctypes
-import importlib
-import importlib.util
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from pdmesh.kernels.base import (
-    Attention,
-    DenseLayer,
-    EmbeddingTable,
-    Kernels,
-    LayerStack,
-    Linear,
-    Recurrence,
-)
+from pdmesh.kernels.base import Attention, EmbeddingTable, Kernels, Linear, Recurrence
 from pdmesh.kernels.cpu.arguments import CacheView, SlabArguments, address, rows_address
 from pdmesh.kernels.cpu.attention import NativeAttention
-from pdmesh.kernels.cpu.linear import NativeLinear
+from pdmesh.kernels.cpu.experts import NativeExperts, NativeRouter
+from pdmesh.kernels.cpu.linear import NativeHeadLinear, NativeLinear
+from pdmesh.kernels.cpu.packing import Packer
+from pdmesh.kernels.cpu.precision import FLOAT32, INSTRUCTION_SETS, Precision, Product
 from pdmesh.kernels.cpu.recurrence import NativeRecurrence
 from pdmesh.kernels.cpu.stack import NativeLayerStack
-from pdmesh.kernels.matrix import Matrix
+from pdmesh.kernels.experts import Experts, GatedMlp, Router, Routing
+from pdmesh.kernels.fusion import FusedLayer, LayerStack
+from pdmesh.kernels.matrix import Matrix, Quantised
 from pdmesh.kv.memory import KvMemory, LayerCache, allocate_bytes
 from pdmesh.kv.spans import Segment, TokenSpan
 from pdmesh.kv.views import Copy
@@ -34,27 +29,25 @@ _IDLE_FLAGS: list[ctypes.c_bool] = []
 """Native threads read these until the process exits, so they must never be freed."""
 
 
-def instruction_sets() -> list[str]:
-    """Returns the builds that are installed and that this CPU can run, best first."""
-    try:
-        portable = importlib.import_module("pdmesh.kernels.cpu._portable")
-    except ImportError:
-        return []
-    names = [*portable.cpu_instruction_sets(), "portable"]
-    return [name for name in names if importlib.util.find_spec(f"pdmesh.kernels.cpu._{name}")]
-
-
 class NativeKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, instruction_set: str, num_threads: int) -> None:
+    def __init__(
+        self, instruction_set: str, num_threads: int, precision: Precision = FLOAT32
+    ) -> None:
         self.name = f"native-{instruction_set}"
-        self.module = importlib.import_module(f"pdmesh.kernels.cpu._{instruction_set}")
+        self._instruction_set = INSTRUCTION_SETS[instruction_set]
+        self._precision = precision
+        self.module = self._instruction_set.load()
         self.num_threads = num_threads
         self._arena_left = torch.empty(0)
         """The unused end of the newest arena."""
         self._views: dict[LayerCache, tuple[CacheView, CacheView]] = {}
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return self._precision.dtype
 
     def borrow(self, is_idle: ctypes.c_bool, cpus: Iterable[int], num_threads: int) -> None:
         """Adds threads on another worker's `cpus`, which compute only while `is_idle` is set.
@@ -83,32 +76,49 @@ class NativeKernels(Kernels):
             self._views[cache] = CacheView(cache.keys), CacheView(cache.values)
         return self._views[cache]
 
+    def attention_product(self, keys: CacheView) -> Product:
+        """Attention rounds nothing unless the cache is in bfloat16."""
+        if keys.dtype is not torch.bfloat16:
+            return Product.IN_FLOAT32
+        return self._instruction_set.float_product(self._precision, on_bfloat16=True)
+
+    def _product_with(self, weight: Matrix) -> Product:
+        is_quantised = isinstance(weight, Quantised)
+        if isinstance(weight, Quantised) and weight.is_integer and self._precision.int8_activations:
+            return self._instruction_set.int8_product
+        return self._instruction_set.float_product(self._precision, on_bfloat16=not is_quantised)
+
+    def _layer(
+        self, projections: Sequence[Matrix], bias: Tensor | None, product: Product
+    ) -> NativeLinear:
+        packer = Packer(self.module, self._allocate, self.num_threads)
+        return NativeLinear(self.module, packer, self.num_threads, projections, bias, product)
+
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
-        return NativeLinear(self.module, self._allocate, self.num_threads, [weight], bias)
+        return self._layer([weight], bias, self._product_with(weight))
+
+    def unrounded_linear(self, weight: Tensor, bias: Tensor | None = None) -> EmbeddingTable:
+        return self._layer([weight], bias, Product.IN_FLOAT32)
 
     def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
-        return NativeLinear(self.module, self._allocate, self.num_threads, [gate, up], bias)
+        return self._layer([gate, up], bias, self._product_with(gate))
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        layers = list(map(self.linear, weight))
+        product = self._product_with(weight)
+        return NativeHeadLinear([self._layer([head], None, product) for head in weight])
 
-        def apply(x: Tensor) -> Tensor:
-            pairs = zip(layers, x.transpose(0, 1).contiguous(), strict=True)
-            return torch.stack([layer(rows) for layer, rows in pairs], 1)
+    def router(self, weight: Tensor, routing: Routing) -> Router:
+        gate = self._layer([weight.float()], None, Product.IN_FLOAT32)
+        return NativeRouter(self.module, gate, routing)
 
-        return apply
-
-    def _exponential(self, x: Tensor, is_sigmoid: bool) -> Tensor:
-        x = x.contiguous()
-        out = torch.empty_like(x)
-        self.module.exponential(address(x, *x.shape), out.data_ptr(), x.numel(), int(is_sigmoid))
-        return out
-
-    def exp(self, x: Tensor) -> Tensor:
-        return self._exponential(x, is_sigmoid=False)
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int) -> Experts:
+        return NativeExperts(self.module, by_id, hidden_size)
 
     def sigmoid(self, x: Tensor) -> Tensor:
-        return self._exponential(x, is_sigmoid=True)
+        x = x.contiguous()
+        out = torch.empty_like(x)
+        self.module.sigmoids(address(x, *x.shape), out.data_ptr(), x.numel())
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         x = x.contiguous()
@@ -140,10 +150,9 @@ class NativeKernels(Kernels):
     def attention(self, spans: Sequence[TokenSpan], page_size: int) -> Attention:
         return NativeAttention(self, spans, page_size)
 
-    def stack(self, layers: Sequence[DenseLayer], kv_memory: KvMemory) -> LayerStack | None:
-        if not NativeLayerStack.suits(layers, kv_memory):
-            return None
-        return NativeLayerStack(self.module.run_stack, self.views, layers, kv_memory)
+    def stack(self, layers: Sequence[FusedLayer], kv_memory: KvMemory) -> LayerStack | None:
+        stack = NativeLayerStack(self, layers, kv_memory)
+        return stack if stack.can_write_caches else None
 
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
         return NativeRecurrence(self, segments)

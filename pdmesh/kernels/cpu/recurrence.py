@@ -26,27 +26,28 @@ class NativeRecurrence:
         self._end_row = max((each.first_row + each.rows for each in segments), default=0)
         self._last_slot = max((max(each.source, each.target) for each in segments), default=0)
 
-    def _state_address(self, cache: LayerCache, rows: int, heads: int, width: int) -> int:
-        """Returns the address of the state's view, if the segments and this shape fit it."""
-        view, _ = self._kernels.views(cache)
-        fits = self._end_row <= rows and self._last_slot < view.num_pages
-        if not fits or (view.heads, view.width) != (heads, width):
+    def segments(self, rows: int, num_slots: int) -> tuple[int, int]:
+        """Returns the segments' address and number, if they fit so many rows and state slots."""
+        if self._end_row > rows or self._last_slot >= num_slots:
             raise ValueError("the batch's states are not in this cache")
-        return view.address
+        return self._segments_address, self._num_segments
+
+    def _state_fields(self, cache: LayerCache, rows: int, heads: int, width: int) -> list[int]:
+        """Returns the address of the state's view, which must have this shape, and the segments."""
+        view, _ = self._kernels.views(cache)
+        if (view.heads, view.width) != (heads, width):
+            raise ValueError("the batch's states are not in this cache")
+        return [view.address, *self.segments(rows, view.num_pages)]
 
     def convolve(self, state: LayerCache, x: Tensor, weight: Tensor) -> Tensor:
         rows, heads, width = x.shape
         taps = len(weight)
-        if state.keys.dtype is not torch.float32:
-            raise ValueError(f"expected a float32 state, found {state.keys.dtype}")
         out = x.new_zeros(x.shape)
         self._kernels.module.convolve(
             rows_address(x, torch.float32, rows, heads, width),
             address(weight, taps, heads, width),
             out.data_ptr(),
-            self._state_address(state, rows, heads, (taps - 1) * width),
-            self._segments_address,
-            self._num_segments,
+            *self._state_fields(state, rows, heads, (taps - 1) * width),
             x.stride(0),
             width,
             taps,
@@ -68,9 +69,7 @@ class NativeRecurrence:
             address(gates.rates, heads),
             address(gates.strengths, rows, heads),
             out.data_ptr(),
-            self._state_address(state, rows, heads, key_width * value_width),
-            self._segments_address,
-            self._num_segments,
+            *self._state_fields(state, rows, heads, key_width * value_width),
             key_heads,
             key_width,
             value_width,

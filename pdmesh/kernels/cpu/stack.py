@@ -1,120 +1,95 @@
-"""Describes dense layers to csrc/stack.h, which runs them all in one call."""
+"""Describes layers to csrc/stack.h, which runs them all in one call."""
 
-import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from pdmesh.kernels.base import Attention, DenseLayer, Norm
-from pdmesh.kernels.cpu.arguments import NULL, CacheView, address
+from pdmesh.kernels.base import Attention, Recurrence
+from pdmesh.kernels.cpu.arguments import NULL, Fields, Struct, address
 from pdmesh.kernels.cpu.attention import NativeAttention
-from pdmesh.kernels.cpu.linear import NativeLinear
-from pdmesh.kv.memory import KvMemory, LayerCache
+from pdmesh.kernels.cpu.experts import NO_MLP, NativeExperts, NativeRouter, mlp_fields
+from pdmesh.kernels.cpu.linear import weights_of
+from pdmesh.kernels.cpu.mixers import MixerStructs, norm_fields, require_fit
+from pdmesh.kernels.cpu.recurrence import NativeRecurrence
+from pdmesh.kernels.experts import GatedMlp
+from pdmesh.kernels.fusion import FusedLayer, MoeMlp
+from pdmesh.kv.memory import KvMemory
+
+if TYPE_CHECKING:
+    from pdmesh.kernels.cpu.kernels import NativeKernels
 
 CACHE_DTYPES = (torch.float32, torch.bfloat16)
-"""csrc/stack.h can write K and V only in these types."""
-NO_NORM = (NULL, 0)
-
-Views = Callable[[LayerCache], tuple[CacheView, CacheView]]
+"""csrc/mixers.h can write K and V only in these types."""
 
 
-def _double_bits(number: float) -> int:
-    """Returns the int64 with this double's bits, since a struct is built as an array of int64."""
-    return int(struct.unpack("q", struct.pack("d", number))[0])
-
-
-def _norm_fields(norm: Norm, width: int) -> tuple[int, int]:
-    return address(norm.weight, width), _double_bits(norm.epsilon)
-
-
-def _layer_fields(layer: DenseLayer, cache: LayerCache, views: Views, hidden: int) -> list[int]:
-    """Checks the layer's shapes, and returns the fields of its `DenseLayer` struct."""
-    keys, values = views(cache)
-    linears = [linear for linear in layer.linears if isinstance(linear, NativeLinear)]
-    qkv, output, gate_and_up, down = linears
-    qkv_width = (layer.heads + keys.heads) * keys.width + values.heads * values.width
-    mlp_width = down.shape[1]
-    rotated_dims = layer.rope.shape[1]
-    fits = (
-        qkv.shape == (qkv_width, hidden)
-        and output.shape == (hidden, layer.heads * values.width)
-        and gate_and_up.shape == (mlp_width, hidden)
-        and down.shape == (hidden, mlp_width)
-        and rotated_dims <= keys.width
-        and layer.heads % keys.heads == 0
-    )
-    if not fits:
-        raise ValueError("the layer's parts don't fit each other and its cache")
-
-    fields = list(_norm_fields(layer.mixer_norm, hidden))
-    if layer.qk_norms:
-        query_norm, key_norm = layer.qk_norms
-        fields += _norm_fields(query_norm, keys.width) + _norm_fields(key_norm, keys.width)
-    else:
-        fields += NO_NORM + NO_NORM
-    fields += _norm_fields(layer.mlp_norm, hidden)
-    for linear in linears:
-        fields += linear.fields
-    fields += [keys.address, values.address, address(layer.rope, *layer.rope.shape), rotated_dims]
-    fields += [layer.heads, cache.window, cache.pool, _double_bits(layer.scale)]
-    return fields
-
-
-def _cache_of(layer: DenseLayer, kv_memory: KvMemory) -> LayerCache:
-    group, index = layer.slot
-    return kv_memory.layers[group][index]
+def _mlp_pointers(mlp: GatedMlp | MoeMlp, hidden: int) -> Fields:
+    """Returns a `Layer`'s pointers to a dense MLP and to a mixture of experts."""
+    if isinstance(mlp, GatedMlp):
+        return Struct(mlp_fields(mlp, hidden)), None
+    router, experts = mlp.router, mlp.experts
+    assert isinstance(router, NativeRouter) and isinstance(experts, NativeExperts)
+    require_fit(router.hidden == experts.hidden == hidden)
+    shared = mlp_fields(mlp.shared_expert, hidden) if mlp.shared_expert else NO_MLP
+    shared_gate = None
+    if mlp.shared_expert and mlp.shared_gate:
+        shared_gate = weights_of(mlp.shared_gate.parts[0], 1, hidden)
+    return None, Struct(router.struct, experts.struct, shared, shared_gate)
 
 
 class NativeLayerStack:
     def __init__(
-        self,
-        run: Callable[..., None],
-        views: Views,
-        layers: Sequence[DenseLayer],
-        kv_memory: KvMemory,
+        self, kernels: "NativeKernels", layers: Sequence[FusedLayer], kv_memory: KvMemory
     ) -> None:
-        self._run = run
-        self._layers = layers
-        self._hidden = len(layers[0].mixer_norm.weight)
-        self._max_positions = min(len(layer.rope) for layer in layers)
-        self._cache_by_pool: dict[int, tuple[LayerCache, CacheView]] = {}
-        """One layer's cache and K view for each pool, to check a batch's pages against."""
-        self._layer_fields = array("q")
-        for layer in layers:
-            cache = _cache_of(layer, kv_memory)
-            key_view, _ = views(cache)
-            self._cache_by_pool[cache.pool] = (cache, key_view)
-            self._layer_fields.extend(_layer_fields(layer, cache, views, self._hidden))
-        self._num_pools = max(self._cache_by_pool) + 1
+        self._run = kernels.module.run_stack
+        self._num_layers = len(layers)
+        self._num_pools = len(kv_memory.geometry.pools)
+        self._hidden = hidden = len(layers[0].mixer_norm.weight)
+        self._mixers = MixerStructs(kernels, kv_memory, hidden)
+        layer_fields = [
+            (
+                norm_fields(layer.mixer_norm, hidden),
+                norm_fields(layer.mlp_norm, hidden),
+                self._mixers.pointers(layer.mixer),
+                _mlp_pointers(layer.mlp, hidden),
+            )
+            for layer in layers
+        ]
+        self._layers = Struct(*layer_fields)
 
-    @staticmethod
-    def suits(layers: Sequence[DenseLayer], kv_memory: KvMemory) -> bool:
-        """Whether csrc/stack.h can run all of these layers."""
-        for layer in layers:
-            if not all(isinstance(linear, NativeLinear) for linear in layer.linears):
-                return False
-            if _cache_of(layer, kv_memory).keys.dtype not in CACHE_DTYPES:
-                return False
-        return True
+    @property
+    def can_write_caches(self) -> bool:
+        return all(view.dtype in CACHE_DTYPES for _, view in self._mixers.paged_caches.values())
 
-    def __call__(self, x: Tensor, attention: Attention, count: int) -> bool:
+    def __call__(
+        self, x: Tensor, attention: Attention, recurrence: Recurrence | None, count: int
+    ) -> bool:
         if not isinstance(attention, NativeAttention):
             return False
-        if max(span.end for span in attention.spans) > self._max_positions:
-            raise ValueError(f"the rotary table ends at position {self._max_positions}")
+        mixers = self._mixers
+        if max(span.end for span in attention.spans) > mixers.max_positions:
+            raise ValueError(f"the rotary table ends at position {mixers.max_positions}")
         spans_address = NULL
         page_addresses = array("q", [NULL] * self._num_pools)
-        for pool, (cache, view) in self._cache_by_pool.items():
+        for pool, (cache, view) in mixers.paged_caches.items():
             spans_address, page_addresses[pool] = attention.addresses(cache, view)
+        segments_address, num_segments = NULL, 0
+        if mixers.num_state_slots is not None:
+            assert isinstance(recurrence, NativeRecurrence)
+            segments_address, num_segments = recurrence.segments(
+                attention.rows, mixers.num_state_slots
+            )
         self._run(
             address(x, attention.rows, self._hidden),
-            self._layer_fields.buffer_info()[0],
+            self._layers.address,
+            min(count, self._num_layers),
             spans_address,
             page_addresses.buffer_info()[0],
+            segments_address,
             attention.rows,
-            min(count, len(self._layers)),
             len(attention.spans),
+            num_segments,
         )
         return True

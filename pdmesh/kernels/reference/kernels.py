@@ -1,6 +1,6 @@
 """The kernels in plain torch, for any device. A row's last bits can depend on its batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from pdmesh.kernels.base import Attention, EmbeddingTable, Kernels, Linear, Recurrence
+from pdmesh.kernels.experts import Experts, GatedMlp, Router, Routing
 from pdmesh.kernels.matrix import Matrix, Quantised, stacked, unpack_nibbles
+from pdmesh.kernels.reference.experts import TorchExperts, TorchRouter
 from pdmesh.kernels.reference.recurrence import ChunkedRecurrence
 from pdmesh.kv.memory import LayerCache
 from pdmesh.kv.spans import Segment, TokenSpan
@@ -34,7 +36,7 @@ class _TorchLinear:
             if weight.bits == 4:
                 # Each pair of codes is packed into one byte.
                 codes = functional.pad(codes, (0, codes.shape[1] % 2))
-                codes = codes[:, ::2] | codes[:, 1::2] << 4
+                codes = codes[:, ::2] & 0xF | codes[:, 1::2] << 4
             self._weight = replace(
                 weight,
                 codes=keep(codes),
@@ -192,8 +194,11 @@ class TorchKernels(Kernels):
         self.count_weight_bytes(kept.nbytes)
         return lambda x: torch.einsum("rhi,hoi->rho", x, kept.to(x.dtype))
 
-    def exp(self, x: Tensor) -> Tensor:
-        return x.exp()
+    def router(self, weight: Tensor, routing: Routing) -> Router:
+        return TorchRouter(self.linear(weight.float()), routing)
+
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int) -> Experts:
+        return TorchExperts(by_id)
 
     def sigmoid(self, x: Tensor) -> Tensor:
         return x.sigmoid()

@@ -80,6 +80,12 @@ def _compare_workers(prefill: WorkerInfo, request: HandshakeRequest) -> list[Com
             "set --weight-dtype alike",
         ),
         Comparison(
+            "fingerprint.activation_dtype",
+            ours.activation_dtype or "auto",
+            theirs.activation_dtype or "auto",
+            "set --activation-dtype alike",
+        ),
+        Comparison(
             "fingerprint.kv_form",
             ours.kv_form or "pdmesh",
             theirs.kv_form or "pdmesh",

@@ -62,7 +62,7 @@ class StartupCheck:
     @torch.inference_mode()
     def _run(self, model: TransformersModel, kernels: Kernels, ends: list[int]) -> Tensor:
         """Returns each token's next-token probabilities, from steps that end at `ends`."""
-        dtype = KvDtype(str(kernels.dtype).removeprefix("torch."))
+        dtype = KvDtype(str(kernels.product_dtype).removeprefix("torch."))
         geometry = Geometry(PAGE_SIZE, Layout.NHD, dtype, self._spec.cache_groups)
         num_pages = geometry.pages_for(len(self._tokens))
         kv_memory = KvMemory(geometry, [num_pages] * len(geometry.pools), kernels.device)

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from pdmesh.kernels.base import EmbeddingTable, Kernels
-from pdmesh.kernels.matrix import Matrix, to_int8
-from pdmesh.layers.experts import Expert, load_experts, run_experts
-from pdmesh.models.transformers.patterns import MLP_LAYERS, RmsNorm, as_rms_norm, is_gated_mlp
+from pdmesh.kernels.experts import Experts, GatedMlp
+from pdmesh.kernels.matrix import Matrix
+from pdmesh.kernels.quantise import for_vocabulary, quantise
+from pdmesh.kernels.reference.experts import TorchExperts
+from pdmesh.layers.experts import load_experts
+from pdmesh.models.transformers.patterns import MLP_LAYERS, RmsNorm, as_rms_norm, has_gated_experts, is_gated_mlp
 
 Forward = Callable[..., Tensor]
 
@@ -48,6 +52,13 @@ def _matrix(module: Any) -> Tensor:
     """Returns a linear layer's or an embedding's weight, as [out, in]."""
     weight: Tensor = module.weight
     return weight.T if isinstance(module, Conv1D) else weight
+
+
+def _expert_layer(module: Any, name: str, expert_id: int) -> tuple[Tensor, Tensor | None]:
+    """Returns one expert's [out, in] weight of this name, and its bias."""
+    weight = getattr(module, name).data[expert_id]
+    bias = getattr(module, f"{name}_bias").data[expert_id] if module.has_bias else None
+    return weight.T if module.is_transposed else weight, bias
 
 
 def zero_forward(module: nn.Module) -> Forward:
@@ -93,11 +104,12 @@ class _FusedLayers:
 
 class KernelLayers:
     def __init__(
-        self, model: nn.Module, names: Iterable[str], kernels: Kernels, in_int8: bool
+        self, model: PreTrainedModel, names: Iterable[str], kernels: Kernels, weight_dtype: str
     ) -> None:
         """`names` are the modules that `suits` accepts, and that may lose their weights."""
         self._kernels = kernels
-        self._in_int8 = in_int8
+        self._weight_dtype = weight_dtype
+        self._lm_head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
         self._names = {model.get_submodule(name): name for name in names}
         self._tables: dict[Tensor, EmbeddingTable] = {}
         """The embeddings by their weights, so that a tied LM head is stored once."""
@@ -129,15 +141,24 @@ class KernelLayers:
             return self._experts(module)
         if _is_embedding(module):
             return self._embedding(module)
-        tied = self._tables.get(module.weight) if module.bias is None else None
-        is_router = self._names[module].rpartition(".")[2] in ROUTER_NAMES
-        return self._on_any_input(tied or self._layer(_matrix(module), module.bias, is_router))
+        return self._on_any_input(self._linear(module))
+
+    def _linear(self, module: Any) -> EmbeddingTable:
+        if module.bias is None and module.weight in self._tables:
+            return self._tables[module.weight]
+        if self._names[module].rpartition(".")[2] in ROUTER_NAMES:
+            return self._kernels.unrounded_linear(_matrix(module), module.bias)
+        make = self._vocabulary_layer if module is self._lm_head else self._layer
+        return make(_matrix(module), module.bias)
 
     def _rounded(self, weight: Tensor) -> Matrix:
-        return to_int8(weight) if self._in_int8 else weight
+        return quantise(weight, self._weight_dtype)
 
-    def _layer(self, weight: Tensor, bias: Tensor | None, is_exact: bool = False) -> EmbeddingTable:
-        return self._kernels.linear(weight if is_exact else self._rounded(weight), bias)
+    def _layer(self, weight: Tensor, bias: Tensor | None) -> EmbeddingTable:
+        return self._kernels.linear(self._rounded(weight), bias)
+
+    def _vocabulary_layer(self, weight: Tensor, bias: Tensor | None) -> EmbeddingTable:
+        return self._kernels.linear(quantise(weight, for_vocabulary(self._weight_dtype)), bias)
 
     def _on_any_input(self, function: Callable[[Tensor], Tensor]) -> Forward:
         """The kernels take only contiguous tensors in the compute type."""
@@ -171,7 +192,7 @@ class KernelLayers:
         return lambda x: kernels.rms_norm(x, weight, norm.epsilon)
 
     def _embedding(self, module: Any) -> Forward:
-        table = self._tables[module.weight] = self._layer(module.weight, None)
+        table = self._tables[module.weight] = self._vocabulary_layer(module.weight, None)
 
         def forward(ids: Tensor) -> Tensor:
             rows = table.rows(ids.flatten()).view(*ids.shape, -1)
@@ -180,23 +201,34 @@ class KernelLayers:
         return forward
 
     def _experts(self, module: Any) -> Forward:
-        first_name = "gate_up_proj" if module.has_gate else "up_proj"
-        activation = module._apply_gate if module.has_gate else module.act_fn
-
-        def projection(name: str, expert_id: int) -> EmbeddingTable:
-            weight = getattr(module, name).data[expert_id]
-            bias = getattr(module, f"{name}_bias").data[expert_id] if module.has_bias else None
-            return self._layer(weight.T if module.is_transposed else weight, bias)
-
-        def load(expert_id: int) -> Expert:
-            first = projection(first_name, expert_id)
-            down = projection("down_proj", expert_id)
-            return lambda x: down(activation(first(x)).contiguous())
-
-        experts = load_experts(load, range(len(module.down_proj)))
+        make = self._gated_experts if has_gated_experts(module) else self._other_experts
+        experts = make(module)
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
             weights = top_k_weights.to(hidden_states.dtype)
-            return run_experts(experts, hidden_states, top_k_index, weights)
+            return experts(hidden_states.contiguous(), top_k_index, weights)
 
         return forward
+
+    def _gated_experts(self, module: Any) -> Experts:
+        def load(expert_id: int) -> GatedMlp:
+            weight, bias = _expert_layer(module, "gate_up_proj", expert_id)
+            gate, up = map(self._rounded, weight.chunk(2))
+            down_proj = self._layer(*_expert_layer(module, "down_proj", expert_id))
+            return GatedMlp(self._kernels.gated_linear(gate, up, bias), down_proj)
+
+        down_weight, _ = _expert_layer(module, "down_proj", 0)
+        by_id = load_experts(load, range(len(module.down_proj)))
+        return self._kernels.experts(by_id, hidden_size=len(down_weight))
+
+    def _other_experts(self, module: Any) -> Experts:
+        """The activation stays in torch, between two kernel calls for each expert."""
+        first_name = "gate_up_proj" if module.has_gate else "up_proj"
+        activation = module._apply_gate if module.has_gate else module.act_fn
+
+        def load(expert_id: int) -> Forward:
+            first = self._layer(*_expert_layer(module, first_name, expert_id))
+            down = self._layer(*_expert_layer(module, "down_proj", expert_id))
+            return lambda x: down(activation(first(x)).contiguous())
+
+        return TorchExperts(load_experts(load, range(len(module.down_proj))))

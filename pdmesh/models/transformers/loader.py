@@ -33,14 +33,15 @@ def load(
     spec: TransformersSpec,
     kernels: Kernels,
     attention: MakeAttention,
-    in_int8: bool,
+    weight_dtype: str,
     progress: Callable[[range], Iterable[int]],
 ) -> TransformersModel:
     """Raises UnsupportedModelError."""
     model = _from_checkpoint(folder, spec, kernels.dtype)
-    check = StartupCheck(model, spec, is_rounded=in_int8 or kernels.dtype is not torch.float32)
+    is_rounded = weight_dtype != "auto" or kernels.product_dtype is not torch.float32
+    check = StartupCheck(model, spec, is_rounded)
     with failing_as("it doesn't run on pdmesh's kernels", TRY_VLLM):
-        layers = kernel_layers.KernelLayers(model, spec.kernel_layers, kernels, in_int8)
+        layers = kernel_layers.KernelLayers(model, spec.kernel_layers, kernels, weight_dtype)
         modules = list(model.modules())
         for index in progress(range(len(modules))):
             layers.take_over(modules[index])

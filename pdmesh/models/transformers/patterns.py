@@ -40,6 +40,12 @@ def is_gated_mlp(module: nn.Module) -> bool:
     return False
 
 
+def has_gated_experts(module: Any) -> bool:
+    """Whether an experts module computes silu(gate) * up, from the two halves of one projection."""
+    is_default = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+    return is_default and type(module.act_fn) in (nn.SiLU, SiLUActivation)
+
+
 def _expression(node: Any) -> object:
     return "x" if node.op == "placeholder" else (node.target, *map(_expression, node.args))
 

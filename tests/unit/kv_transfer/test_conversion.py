@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from pdmesh.kernels.cpu.kernels import NativeKernels, instruction_sets
+from pdmesh.kernels.cpu.kernels import NativeKernels
+from pdmesh.kernels.cpu.precision import instruction_sets
 from pdmesh.kernels.reference.kernels import TorchKernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceInput
 from pdmesh.errors import StartupError
-from pdmesh.kernels.cpu.kernels import instruction_sets
+from pdmesh.kernels.cpu.precision import instruction_sets
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.sampling.params import SamplingParams
 from tests.support import families, quantise, tiny

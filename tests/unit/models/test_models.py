@@ -11,7 +11,7 @@ from pdmesh.config.settings import DecodeSettings
 from pdmesh.engine import build
 from pdmesh.errors import StartupError
 from pdmesh.kernels import select
-from pdmesh.kernels.cpu.kernels import instruction_sets
+from pdmesh.kernels.cpu.precision import instruction_sets
 from pdmesh.kv.spans import TokenSpan
 from tests.support import architectures, tiny
 from tests.support.loaded import Loaded, edit_config, fetch

@@ -104,4 +104,19 @@ inline void read_rows(const CacheView& cache, const int64_t* page_table, int64_t
   });
 }
 
+// Does the same for a bfloat16 cache, without widening: each row is padded to a multiple of 2 * kGroup numbers.
+inline void read_narrow_rows(const CacheView& cache, const int64_t* page_table, int64_t head, int64_t first,
+                             int64_t count, float* spare, const float** rows) {
+  const int64_t width = cache.width(), padded = round_up(width, 2 * kGroup);
+  const bool whole_vectors = cache.rows_are_contiguous() && width == padded;
+  const BFloat16* const base = static_cast<const BFloat16*>(cache.data) + head * cache.head_stride;
+  cache.for_tokens(page_table, first, count, [&](int64_t i, int64_t at) {
+    rows[i] = whole_vectors ? reinterpret_cast<const float*>(base + at) : spare + i * padded / 2;
+    if (whole_vectors) return;
+    char* const to = reinterpret_cast<char*>(spare + i * padded / 2);
+    std::memset(to + 2 * width, 0, 2 * (padded - width));
+    cache.for_dims([&](int64_t d, int64_t offset) { std::memcpy(to + 2 * d, base + at + offset, 2); });
+  });
+}
+
 }  // namespace

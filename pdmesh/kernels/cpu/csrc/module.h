@@ -5,10 +5,18 @@
 #pragma once
 
 #include <Python.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include <string>
 
 #include "attention.h"
 #include "copy.h"
 #include "embed.h"
+#include "experts.h"
 #include "linear.h"
 #include "pack.h"
 #include "recurrent.h"
@@ -45,14 +53,27 @@ PyObject* call(PyObject*, PyObject* const* values, Py_ssize_t count) {
   return Py_NewRef(Py_None);  // In later headers, Py_RETURN_NONE omits the reference that 3.11 needs.
 }
 
-// The instruction sets beyond the portable one that this CPU can run, best first.
+// The instruction sets beyond the portable one that this CPU can run, best first and with spaces between.
 PyObject* cpu_instruction_sets(PyObject*, PyObject*) {
+  std::string names;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return __builtin_cpu_supports("avx512f") ? Py_BuildValue("(ss)", "avx512", "avx2") : Py_BuildValue("(s)", "avx2");
-  }
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  constexpr unsigned kAvxVnni = 1 << 4, kAvx512BFloat16 = 1 << 5;  // Not every compiler has names for them.
+  if (vnni && features & kAvx512BFloat16) names += "avx512_bf16 ";
+  if (vnni) names += "avx512_vnni ";
+  if (avx512) names += "avx512 ";
+  if (avx2 && features & kAvxVnni) names += "avx_vnni ";
+  if (avx2) names += "avx2 ";
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names += "neon_dot ";
+#elif defined(__ARM_FEATURE_DOTPROD)
+  names += "neon_dot ";
 #endif
-  return PyTuple_New(0);
+  return PyUnicode_FromString(names.c_str());
 }
 
 #define KERNEL(name, Args) \
@@ -64,11 +85,13 @@ PyMethodDef methods[] = {
     KERNEL(embed, EmbedArgs),
     KERNEL(rms_norm, RmsNormArgs),
     KERNEL(rotate, RotateArgs),
-    KERNEL(exponential, ExponentialArgs),
+    KERNEL(sigmoids, SigmoidArgs),
     KERNEL(convolve, ConvolveArgs),
     KERNEL(delta, DeltaArgs),
     KERNEL(write_cache, WriteCacheArgs),
     KERNEL(attend, AttendArgs),
+    KERNEL(route, RouteArgs),
+    KERNEL(run_experts, ExpertsArgs),
     KERNEL(run_stack, StackArgs),
     KERNEL(copy_tokens, CopyTokensArgs),
     KERNEL(borrow, BorrowArgs),

@@ -1,7 +1,8 @@
 // Lays a matrix out in the panels of linear.h, as a model loads.
 #pragma once
 
-#include "linear.h"
+#include "panels.h"
+#include "threads.h"
 
 namespace {
 
@@ -11,6 +12,7 @@ struct PackArgs {
   void* panels;        // [panel][depth][kPanel], padded with zeros
   int64_t rows, depth, row_stride, depth_stride, element_bytes;
   int64_t interleaved;  // The two halves' columns alternate.
+  int64_t makes_pairs;  // Each element is two bfloat16 numbers, which become a pair (see pairs.h).
   int64_t num_threads;
 };
 
@@ -48,6 +50,9 @@ void pack_panel(const PackArgs& a, int64_t panel) {
     for (int column = 0; column < kPanel; ++column) {
       out[k * kPanel + column] = rows[column] ? load_as<T>(rows[column] + k * a.depth_stride) : T{};
     }
+  }
+  if constexpr (sizeof(T) == 4) {
+    for (int64_t i = 0, end = a.makes_pairs ? a.depth * kPanel : 0; i < end; ++i) out[i] = out[i] << 16 | out[i] >> 16;
   }
 }
 

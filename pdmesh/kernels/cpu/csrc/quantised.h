@@ -1,20 +1,11 @@
-// Widens a panel of quantised weights (see linear.h) to floats, just before it is used.
+// Widens a panel of fp8 or fp4 weights to floats, just before it is used.
 #pragma once
 
-#include <algorithm>
-
-#include "simd.h"
+#include "panels.h"
 
 namespace {
 
-constexpr int kPanel = 2 * kGroup;
-
-// A weight is its code's value times a scale that `group` consecutive inputs share.
-struct Quantisation {
-  const void* scales;       // [panels][groups][32]: floats for 8-bit codes, Float8 for 4-bit ones
-  const float* row_scales;  // [panels][32], which multiply the scales
-  int64_t group;
-};
+inline bool is_widened_first(int64_t dtype) { return dtype == kFloat8 || dtype == kFloat4; }
 
 // Widens e2m1 codes. With its magnitude shifted left by 9 bits, a code is the float16 of 2^-14 times
 // its value.
@@ -26,10 +17,12 @@ ALWAYS_INLINE Vec widen_nibbles(Halves codes) {
 // Writes one panel to out[depth][32]. In a 4-bit panel, a byte's low bits are a column of the panel's
 // low half, and its high bits are the same column of the high half.
 template <int CodeBits>
-void widen_panel(const void* weight, const Quantisation& q, int64_t panel, int64_t depth, float* out) {
+void widen_panel(const Weights& w, int64_t panel, float* out) {
+  const Quantisation q = w.quantisation;
+  const int64_t depth = w.depth;
   using Scale = std::conditional_t<CodeBits == 8, float, Float8>;
   constexpr int kRowBytes = kPanel * CodeBits / 8, kVectors = kPanel / kLanes;
-  const uint8_t* codes = static_cast<const uint8_t*>(weight) + panel * depth * kRowBytes;
+  const uint8_t* codes = static_cast<const uint8_t*>(w.panels) + panel * depth * kRowBytes;
   const Scale* stored = static_cast<const Scale*>(q.scales) + panel * ceil_div(depth, q.group) * kPanel;
   for (int64_t k = 0; k < depth; stored += kPanel) {
     Vec scales[kVectors];

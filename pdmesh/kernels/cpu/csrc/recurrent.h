@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "cache.h"
+#include "rounding.h"
 #include "threads.h"
 
 namespace {
@@ -26,63 +27,43 @@ struct ConvolveArgs {
   const float* x;          // [rows][heads][width], rows row_stride apart
   const float* weight;     // [taps][heads][width]
   float* out;              // [rows][heads][width]: silu of the convolution
-  const CacheView* state;  // It holds each head's last taps - 1 inputs as floats, oldest first.
+  const CacheView* state;  // It holds each head's last taps - 1 inputs, oldest first.
   const Segment* segments;
   int64_t num_segments, row_stride, width, taps, num_threads;
 };
 
-inline void convolve(const ConvolveArgs& a) {
+// Every input is rounded to the state's type, T, whether or not it passes through a state.
+template <class T>
+void convolve_head(const ConvolveArgs& a, int64_t head) {
   const int64_t width = a.width, channels = a.state->heads * width, kept = a.taps - 1;
-  ThreadPool::instance().run(a.num_threads, a.state->heads, [&](int64_t head) {
-    float* const before = scratch(kept * width);
-    for (const Segment* s = a.segments; s < a.segments + a.num_segments; ++s) {
-      if (s->source < 0) std::fill_n(before, kept * width, 0.0f);
-      else std::copy_n(state_of<float>(*a.state, s->source, head), kept * width, before);
-      const auto input = [&](int64_t row) {
-        return row < 0 ? before + (kept + row) * width : a.x + (s->first_row + row) * a.row_stride + head * width;
-      };
-      for (int64_t row = 0; row < s->rows; ++row) {
-        for (int64_t d = 0; d < width; d += kLanes) {
-          Vec sum = {};
-          for (int64_t tap = 0; tap < a.taps; ++tap) {
-            const Vec weight = load_first(a.weight + tap * channels + head * width + d, width - d);
-            sum = fma(weight, load_first(input(row - kept + tap) + d, width - d), sum);
-          }
-          store_first(a.out + (s->first_row + row) * channels + head * width + d, sum / (1.0f + exp(-sum)), width - d);
+  float* const before = scratch<kTaskScratch>(kept * width + kLanes);
+  for (const Segment* s = a.segments; s < a.segments + a.num_segments; ++s) {
+    for (int64_t i = 0; i < kept * width; i += kLanes) {
+      store(before + i, s->source < 0 ? Vec{} : load_first(state_of<T>(*a.state, s->source, head) + i, kept * width - i));
+    }
+    const auto input = [&](int64_t row) {
+      return row < 0 ? before + (kept + row) * width : a.x + (s->first_row + row) * a.row_stride + head * width;
+    };
+    for (int64_t row = 0; row < s->rows; ++row) {
+      for (int64_t d = 0; d < width; d += kLanes) {
+        Vec sum = {};
+        for (int64_t tap = 0; tap < a.taps; ++tap) {
+          const Vec weight = load_first(a.weight + tap * channels + head * width + d, width - d);
+          sum = fma(weight, rounded<T>(load_first(input(row - kept + tap) + d, width - d)), sum);
         }
-      }
-      for (int64_t i = 0; s->target >= 0 && i < kept; ++i) {
-        std::copy_n(input(s->rows - kept + i), width, state_of<float>(*a.state, s->target, head) + i * width);
+        store_first(a.out + (s->first_row + row) * channels + head * width + d, sum / (1.0f + exp(-sum)), width - d);
       }
     }
+    for (int64_t i = 0; s->target >= 0 && i < kept; ++i) {
+      round_row<T>(input(s->rows - kept + i), width, state_of<T>(*a.state, s->target, head) + i * width);
+    }
+  }
+}
+
+inline void convolve(const ConvolveArgs& a) {
+  ThreadPool::instance().run(a.num_threads, a.state->heads, [&](int64_t head) {
+    with_dtype(a.state->dtype, [&](auto* element) { convolve_head<std::remove_pointer_t<decltype(element)>>(a, head); });
   });
-}
-
-// Rounds to the nearest value that T can hold, with ties to even.
-template <class T>
-ALWAYS_INLINE Vec rounded(Vec v) {
-  const Bits bits = (Bits)v;
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return (Vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000u);
-  } else if constexpr (std::is_same_v<T, Float16>) {
-    // Adding 2^13 times the value's power of two pushes out the bits that a float16 lacks.
-    const Vec size = -max(-(Vec)(bits & 0x7fffffff), splat(-65504.0f));
-    const Vec push = max((Vec)((Bits)size & 0x7f800000), splat(0x1p-14f)) * 0x1p13f;
-    return (Vec)((Bits)(size + push - push) | (bits & 0x80000000u));
-  }
-  return v;
-}
-
-// Stores values that are already rounded.
-template <class T>
-ALWAYS_INLINE void store_rounded(T* p, Vec v, int64_t count) {
-  if constexpr (std::is_same_v<T, float>) {
-    store_first(p, v, count);
-  } else {
-    Bits bits = (Bits)v >> 16;
-    if constexpr (std::is_same_v<T, Float16>) bits = (bits & 0x8000) | ((Bits)(v * 0x1p-112f) >> 13 & 0x7fff);
-    store_first(p, __builtin_convertvector(bits, Halves), count);
-  }
 }
 
 struct DeltaArgs {
@@ -102,7 +83,7 @@ template <class T, int Vectors>
 void delta_columns(const DeltaArgs& a, const Segment& s, int64_t head, int64_t column, const float* decays) {
   const int64_t heads = a.state->heads, depth = a.key_width, width = a.value_width;
   const int64_t key_head = head / (heads / a.key_heads), left = width - column;
-  Vec(*const state)[Vectors] = reinterpret_cast<Vec(*)[Vectors]>(scratch(depth * Vectors * kLanes));
+  Vec(*const state)[Vectors] = reinterpret_cast<Vec(*)[Vectors]>(scratch<kTaskScratch>(depth * Vectors * kLanes));
   for (int64_t i = 0; i < depth; ++i) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       const int64_t at = i * width + column + v * kLanes;
@@ -140,7 +121,7 @@ inline void delta(const DeltaArgs& a) {
   constexpr int kWide = 4;
   ThreadPool::instance().run(a.num_threads, a.state->heads, [&](int64_t head) {
     for (const Segment* s = a.segments; s < a.segments + a.num_segments; ++s) {
-      float* const decays = scratch<1>(s->rows);
+      float* const decays = scratch<kInputScratch>(s->rows);
       for (int64_t row = 0; row < s->rows; ++row) {
         const double step = a.steps[(s->first_row + row) * a.state->heads + head];
         decays[row] = std::exp(a.rates[head] * (step > 20 ? step : std::log1p(std::exp(step))));

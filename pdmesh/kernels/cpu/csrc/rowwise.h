@@ -59,18 +59,14 @@ inline void rotate(const RotateArgs& a) {
   }
 }
 
-struct ExponentialArgs {
+struct SigmoidArgs {
   const float* x;
   float* out;
   int64_t count;
-  int64_t is_sigmoid;  // The result is 1 / (1 + e^-x), and not e^x.
 };
 
-inline void exponential(const ExponentialArgs& a) {
-  for (int64_t i = 0; i < a.count; i += kLanes) {
-    const Vec x = load_first(a.x + i, a.count - i);
-    store_first(a.out + i, a.is_sigmoid ? 1.0f / (1.0f + exp(-x)) : exp(x), a.count - i);
-  }
+inline void sigmoids(const SigmoidArgs& a) {
+  for (int64_t i = 0; i < a.count; i += kLanes) store_first(a.out + i, sigmoid(load_first(a.x + i, a.count - i)), a.count - i);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 //
 // Every kernel gives the same bits on every instruction set, in any batch. The rules:
 // products are summed by explicit fused multiply-adds (the compiler may not contract),
-// lanes are never combined except by max, and a sum across a row keeps kGroup partial sums.
+// float lanes are never combined except by max, and a sum across a row keeps kGroup partial sums.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,15 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 // Element types, numbered as in arguments.py.
-enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3, kFloat4 = 4, kInt8 = 5 };
+enum Dtype : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kFloat8 = 3, kFloat4 = 4, kInt8 = 5, kInt4 = 6 };
+// How products are computed, numbered as in precision.py. Each second one is the first in fewer instructions.
+enum Product : int64_t {
+  kInFloat32 = 0,
+  kInBFloat16 = 1,  // The inputs are rounded to bfloat16, and the sums are float32.
+  kInBFloat16Pairs = 2,
+  kInInt8 = 3,  // The inputs are rounded to int8, with a scale for every kBlockInputs of a row.
+  kInInt8Directly = 4,
+};
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 struct Float8 { uint8_t bits; };  // e4m3, without infinities.
@@ -73,7 +81,9 @@ ALWAYS_INLINE V load_as(const void* p) {
 
 ALWAYS_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
-ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+template <class V>
+ALWAYS_INLINE V max(V a, V b) { return a > b ? a : b; }
 
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
@@ -85,16 +95,6 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #else
   UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
-#endif
-}
-
-// Computes fma(splat(a), b, c) in one instruction. A compiler would emit a separate, shared splat.
-ALWAYS_INLINE Vec fma_from_memory(const float& a, Vec b, Vec c) {
-#if defined(__AVX512F__)
-  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(c) : "v"(b), "m"(a));
-  return c;
-#else
-  return fma(splat(a), b, c);
 #endif
 }
 
@@ -112,16 +112,31 @@ ALWAYS_INLINE Vec load(const BFloat16* p) {
 #endif
 }
 
-ALWAYS_INLINE Vec load(const int8_t* p) {
+ALWAYS_INLINE Integers load_integers(const int8_t* p) {
 #if defined(__AVX512F__)
-  return __builtin_convertvector((Integers)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(p)), Vec);
+  return (Integers)_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(p));
 #elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(p))));
+  return (Integers)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(p)));
 #elif defined(__aarch64__)
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(p))))));
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(p)))));
 #else
-  return Vec{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+  return Integers{p[0], p[1], p[2], p[3]};
 #endif
+}
+
+ALWAYS_INLINE Vec load(const int8_t* p) { return __builtin_convertvector(load_integers(p), Vec); }
+
+// Stores the lowest byte of each lane.
+ALWAYS_INLINE void store_low_bytes(void* p, Bits v) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v);
+#elif defined(__AVX2__)
+  const Bits gathered = (Bits)_mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  const uint32_t bytes[] = {gathered[0], gathered[4]};
+#else
+  const Bytes bytes = __builtin_convertvector(v, Bytes);
+#endif
+  std::memcpy(p, &bytes, kLanes);
 }
 
 ALWAYS_INLINE Vec load(const Float16* p) {
@@ -177,6 +192,8 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : result;
 }
 
+ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
 // Interleaves the lower (Half = 0) or upper (Half = 1) halves of a and b.
 template <int Half, class V, int... Lane>
 ALWAYS_INLINE V zip(V a, V b, std::integer_sequence<int, Lane...>) {
@@ -205,10 +222,31 @@ ALWAYS_INLINE void transpose(V (&rows)[N]) {
   }
 }
 
-// Returns the largest lane's value in every lane.
-ALWAYS_INLINE Vec max_of_lanes(Vec v) {
-  UNROLL for (int round = 1; round < kLanes; round *= 2) v = max(zip<0>(v, v), zip<1>(v, v));
+// Exchanges each lane with the one at a distance that is a power of two.
+template <int Distance, class V, int... Lane>
+ALWAYS_INLINE V swap_lanes(V v, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(v, Integers{(Lane ^ Distance)...});
+#endif
+}
+
+// Returns, in every lane, all the lanes combined by f. Its result mustn't depend on their order.
+template <int Distance = kLanes / 2, class V, class F>
+ALWAYS_INLINE V across_lanes(V v, F f) {
+  v = f(v, swap_lanes<Distance>(v, std::make_integer_sequence<int, kLanes>()));
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(v, f);
   return v;
+}
+
+template <class V>
+ALWAYS_INLINE V max_of_lanes(V v) {
+  return across_lanes(v, [](V a, V b) { return max(a, b); });
+}
+
+ALWAYS_INLINE Integers sum_of_lanes(Integers v) {
+  return across_lanes(v, [](Integers a, Integers b) { return a + b; });
 }
 
 inline float sum_of_group(const float* partial) {

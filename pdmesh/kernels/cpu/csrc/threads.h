@@ -144,13 +144,40 @@ class ThreadPool {
 
 inline void borrow(const BorrowArgs& a) { ThreadPool::instance().borrow(a); }
 
-// Returns room for `count` floats, aligned to a cache line. It is valid until this thread's next call
-// with the same Purpose.
-template <int Purpose = 0>
-float* scratch(int64_t count) {
-  thread_local std::vector<float> buffer;
+// Returns room in the buffer for `count` floats, aligned to a cache line.
+inline float* room_in(std::vector<float>& buffer, int64_t count) {
   if (static_cast<int64_t>(buffer.size()) < count + 16) buffer.resize(count + 16);
   return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(buffer.data()) + 63) & ~uintptr_t{63});
 }
+
+// A kernel may prepare inputs in one buffer, and read them while its tasks use the other.
+enum ScratchPurpose { kInputScratch, kTaskScratch };
+
+// Returns room that is valid until this thread's next call with the same Purpose.
+template <ScratchPurpose Purpose>
+float* scratch(int64_t count) {
+  thread_local std::vector<float> buffer;
+  return room_in(buffer, count);
+}
+
+// Room for floats that pass from one kernel to another. A thread's buffers form a stack, so the next
+// Temporary reuses the memory of one that has just ended, while that is still in the CPU's cache.
+class Temporary {
+ public:
+  explicit Temporary(int64_t count) {
+    if (num_in_use_ == buffers_.size()) buffers_.emplace_back();
+    data_ = room_in(buffers_[num_in_use_], count);
+    ++num_in_use_;
+  }
+  Temporary(const Temporary&) = delete;
+  ~Temporary() { --num_in_use_; }
+
+  operator float*() const { return data_; }
+
+ private:
+  static inline thread_local std::vector<std::vector<float>> buffers_;
+  static inline thread_local size_t num_in_use_ = 0;
+  float* data_;
+};
 
 }  // namespace
