@@ -1,12 +1,12 @@
-"""Measures pdmesh beside llama.cpp and vLLM, taking turns on the same cores."""
+"""Measures pdmesh beside llama.cpp and OpenVINO GenAI, taking turns on the same cores."""
 
 import argparse
 import itertools
 import random
+import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -15,15 +15,20 @@ import peers
 import serving_labels as labels
 import ttft
 from goodput import goodput
-from results import Table
+from precisions import BFLOAT16, DEFAULT, EIGHT_BIT
+from results import Cell, Table
 from tables import publish, ratio, spread, table
 from workloads import measure
 
 from pdmesh.bench.load import LoadGenerator
 from pdmesh.config.settings import DEFAULT_MODEL
 
-PARTS = ["one-core", "ttft", "serving", "goodput"]
-GOODPUT_ONLY = labels.llama_with_batch(8)
+HEADLINE_PARTS = ["one-core", "serving"]
+PARTS = [*HEADLINE_PARTS, "ttft", "goodput"]
+SERVED_PRECISIONS = [DEFAULT, BFLOAT16, EIGHT_BIT]
+
+Samples = dict[str, list[float]]
+"""Each server's figure in each run."""
 
 
 def take_turns(servers: dict[str, peers.Turn], runs: int) -> Iterator[tuple[int, str, peers.Turn]]:
@@ -38,10 +43,35 @@ def fresh_seeds() -> Iterator[int]:
     return itertools.count(random.getrandbits(32))
 
 
-def compare_serving(servers: dict[str, peers.Turn], model: str, runs: int) -> Table:
-    throughputs: dict[str, list[float]] = defaultdict(list)
-    max_itls_ms: dict[str, list[float]] = defaultdict(list)
-    ttfts_s: dict[str, list[float]] = defaultdict(list)
+def serving_turns(peers_dir: Path, model: str) -> dict[str, peers.Turn]:
+    turns = {labels.pdmesh(each.name): peers.pdmesh_turn(model, each) for each in SERVED_PRECISIONS}
+    for gguf_type in (*DEFAULT.gguf_types, *EIGHT_BIT.gguf_types):
+        turns[labels.llama(gguf_type)] = peers.llama_turn(peers_dir, model, gguf_type)
+    for gguf_type in DEFAULT.gguf_types:
+        name = labels.llama(gguf_type, labels.SMALL_BATCH)
+        turns[name] = peers.llama_turn(peers_dir, model, gguf_type, labels.SMALL_BATCH)
+    return turns
+
+
+def leads(throughputs: Samples, max_itls_ms: Samples) -> Table:
+    """Compares each precision with llama-server's best configuration of the same width."""
+    rows: list[list[Cell]] = []
+    for precision in SERVED_PRECISIONS:
+        ours = labels.pdmesh(precision.name)
+        rivals = map(labels.llama, precision.gguf_types)
+        best = max(rivals, key=lambda name: statistics.median(throughputs[name]))
+        rows.append([f"chat, {precision.name}", best, ratio(throughputs[ours], throughputs[best])])
+    rivals = (labels.llama(gguf_type, labels.SMALL_BATCH) for gguf_type in DEFAULT.gguf_types)
+    best = min(rivals, key=lambda name: statistics.median(max_itls_ms[name]))
+    ours = labels.pdmesh(DEFAULT.name)
+    rows.append([f"max ITL, {DEFAULT.name}", best, ratio(max_itls_ms[best], max_itls_ms[ours])])
+    return table(["pdmesh's lead", labels.BEST_PEER, labels.RATIO], rows)
+
+
+def compare_serving(servers: dict[str, peers.Turn], model: str, runs: int) -> list[Table]:
+    throughputs: Samples = defaultdict(list)
+    max_itls_ms: Samples = defaultdict(list)
+    ttfts_s: Samples = defaultdict(list)
     seeds = fresh_seeds()
     for run, name, turn in take_turns(servers, runs):
         with turn() as url:
@@ -51,26 +81,16 @@ def compare_serving(servers: dict[str, peers.Turn], model: str, runs: int) -> Ta
         throughputs[name].append(chat["output_tokens_per_s"])
         max_itls_ms[name].append(interference["longest_gap_ms"])
         ttfts_s[name].append(interference["long_prompt_first_token_s"])
-    header = [Path(model).name, labels.CHAT, labels.CHAT_LEAD]
-    header += [labels.MAX_ITL, labels.MAX_ITL_LEAD, labels.LONG_PROMPT_TTFT]
-    rows = [
-        [
-            name,
-            spread(throughputs[name]),
-            ratio(throughputs[labels.AUTO], throughputs[name]),
-            spread(max_itls_ms[name]),
-            ratio(max_itls_ms[name], max_itls_ms[labels.AUTO]),
-            spread(ttfts_s[name]),
-        ]
-        for name in servers
-    ]
-    return table(header, rows)
+    header = [Path(model).name, labels.CHAT, labels.MAX_ITL, labels.LONG_PROMPT_TTFT]
+    columns = (throughputs, max_itls_ms, ttfts_s)
+    rows = [[name, *(spread(column[name]) for column in columns)] for name in servers]
+    return [table(header, rows), leads(throughputs, max_itls_ms)]
 
 
 def compare_goodput(
     servers: dict[str, peers.Turn], model: str, runs: int, min_requests: int
 ) -> Table:
-    rates: dict[str, list[float]] = defaultdict(list)
+    rates: Samples = defaultdict(list)
     seeds = fresh_seeds()
     for run, name, turn in take_turns(servers, runs):
         # The run's number seeds the arrivals, so that they are the same for every server.
@@ -79,30 +99,22 @@ def compare_goodput(
             rate = measure(url, model, next(seeds), workload)
         print(f"run {run + 1}, {name}: {rate:.2f} requests/s", file=sys.stderr)
         rates[name].append(rate)
-    rows = [[name, spread(rates[name]), ratio(rates[labels.AUTO], rates[name])] for name in servers]
-    return table([Path(model).name, "goodput, requests/s", "`auto`'s lead"], rows)
+    ours = rates[labels.pdmesh(DEFAULT.name)]
+    rows = [[name, spread(rates[name]), ratio(ours, rates[name])] for name in servers]
+    return table([Path(model).name, "goodput, requests/s", "the default's lead"], rows)
 
 
-def compare_model(model: str, args: argparse.Namespace) -> None:
-    subject = f"{Path(model).name} {args.label}".strip()
-    if "one-core" in args.parts:
-        engines = one_core.compare(args.peers, model, args.runs)
-        publish(f"one-core {subject}", engines, runs=args.runs)
+def compare_servers(model: str, args: argparse.Namespace) -> None:
+    name = Path(model).name
+    servers = serving_turns(args.peers, model)
+    if "serving" in args.parts:
+        publish(f"serving {name}", *compare_serving(servers, model, args.runs), runs=args.runs)
     if "ttft" in args.parts:
         turns = args.runs * ttft.TURNS_PER_RUN
-        publish(f"ttft {subject}", ttft.compare(model, turns), runs=turns)
-    if {"serving", "goodput"}.isdisjoint(args.parts):
-        return
-    with ExitStack() as stack:
-        servers = peers.pdmesh_turns(model) | peers.llama_turns(args.peers, model)
-        servers[labels.VLLM] = peers.vllm_turn(args.peers, model, args.vllm_dtype, stack)
-        if "serving" in args.parts:
-            chosen = {name: turn for name, turn in servers.items() if name != GOODPUT_ONLY}
-            publish(f"serving {subject}", compare_serving(chosen, model, args.runs), runs=args.runs)
-        if "goodput" in args.parts:
-            runs = args.goodput_runs or args.runs
-            rates = compare_goodput(servers, model, runs, args.goodput_requests)
-            publish(f"goodput {subject}", rates, runs=runs)
+        publish(f"ttft {name}", ttft.compare(model, turns), runs=turns)
+    if "goodput" in args.parts:
+        rates = compare_goodput(servers, model, args.runs, args.goodput_requests)
+        publish(f"goodput {name}", rates, runs=args.runs)
 
 
 def main() -> None:
@@ -110,20 +122,23 @@ def main() -> None:
     parser.add_argument(
         "--peers", type=Path, required=True, help="the folder that scripts/install-peers.sh filled"
     )
-    parser.add_argument("--models", nargs="+", default=[DEFAULT_MODEL])
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[DEFAULT_MODEL],
+        help="all run on one core, and only the first in the servers",
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=HEADLINE_PARTS)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--goodput-runs", type=int, help="by default the same as --runs")
     parser.add_argument(
         "--goodput-requests", type=int, default=20, help="the fewest requests in a trial"
     )
-    parser.add_argument("--vllm-dtype", default="float32", help="bfloat16 suits some CPUs")
-    parser.add_argument(
-        "--label", default="", help="keeps a second CPU's tables apart from the main ones: avx2"
-    )
     args = parser.parse_args()
-    for model in args.models:
-        compare_model(model, args)
+    if "one-core" in args.parts:
+        comparison = one_core.Comparison(args.peers, args.runs)
+        for model in args.models:
+            publish(f"one-core {Path(model).name}", comparison.compare(model), runs=args.runs)
+    compare_servers(args.models[0], args)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
-"""pdmesh's scheduler, model and sampler in one process, as llama-batched-bench runs llama.cpp."""
+"""pdmesh's scheduler, model and sampler in one process, as llama-batched-bench runs llama.cpp.
+
+For each line of input, "STREAMS PROMPT_TOKENS STEPS", it prints the rates of prefill and of decode.
+"""
 
 import argparse
 import json
 import random
+import sys
 import time
 
 from pdmesh.config.settings import DEFAULT_MODEL, DecodeSettings
@@ -59,12 +63,11 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--settings", type=json.loads, default={}, help="further ones, in JSON")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("cases", nargs="+", metavar="STREAMS,PROMPT,STEPS")
     args = parser.parse_args()
     own = {"num_threads": args.threads, **args.settings}
     engine = OneProcessEngine(DecodeSettings(model=args.model, prefix_cache=False, **own))
-    engine.rates(1, 256, 2)
-    print(json.dumps([engine.rates(*map(int, case.split(","))) for case in args.cases]))
+    for line in sys.stdin:
+        print("rates", *engine.rates(*map(int, line.split())), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 
-// Reads one byte of each cache line. Several distant streams at once are faster than one.
+// Reads one byte of each cache line. On some CPUs, several distant streams at once are faster than one.
 int read_lines(const unsigned char* memory, size_t bytes, int streams) {
   const size_t part = bytes / streams / LINE_BYTES * LINE_BYTES;
   int sum = 0;

@@ -21,7 +21,7 @@ from pdmesh.config.settings import DEFAULT_MODEL, DecodeSettings
 from pdmesh.kv.memory import allocate_bytes
 from pdmesh.runtime.cores import this_machine
 
-READ_STREAMS = [2, 4, 8, 12]
+READ_STREAMS = [1, 2, 4, 8, 12]
 PROBE_OPERATIONS = 50 * 10**9
 PROMPT_TOKENS = 512
 DECODE_PROMPT_TOKENS = 16

@@ -1,7 +1,7 @@
-"""Does for OpenVINO GenAI what engine.py does for pdmesh. It runs in OpenVINO's own environment."""
+"""Does for OpenVINO GenAI what engine.py does for pdmesh. It runs in OpenVINO's environment."""
 
 import argparse
-import json
+import sys
 import time
 
 import numpy as np
@@ -40,12 +40,11 @@ def rates(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="a GGUF file")
-    parser.add_argument("--paged", action="store_true", help="use continuous batching")
-    parser.add_argument("cases", nargs="+", metavar="STREAMS,PROMPT,STEPS")
+    parser.add_argument("--attention", choices=["paged", "stateful"], default="paged")
     args = parser.parse_args()
-    pipeline = load(args.model, args.paged)
-    rates(pipeline, 1, 256, 2)
-    print(json.dumps([rates(pipeline, *map(int, case.split(","))) for case in args.cases]))
+    pipeline = load(args.model, is_paged=args.attention == "paged")
+    for line in sys.stdin:
+        print("rates", *rates(pipeline, *map(int, line.split())), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The servers that compare.py measures. Each one runs only during its own turns."""
+"""The servers that compare.py and vllm_workers.py measure. Each one runs only during its own turns."""
 
 import json
 import os
@@ -9,24 +9,18 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-import serving_labels as labels
-from servers import Server, free_port, pdmesh_up, running, thread_cpu_seconds
+from precisions import Precision, gguf
+from servers import THIS_CHECKOUT, Server, free_port, running, thread_cpu_seconds
 
 from pdmesh.runtime.cores import divide_cores, this_machine
 
 Turn = Callable[[], AbstractContextManager[str]]
 """Entering a turn gives the server's URL, and leaving it frees the cores."""
 
-AUTO_OPTIONS = ["--set", "gateway.local_prefill=auto", "--set", "decode.hold_first_token=true"]
-LLAMA_BATCH_SIZES = [64, 16, 8]
 SPIN_WATCH_S = 2.0
 SPIN_SHARE = 0.2
 """A thread of an idle server is taken to be polling if it uses this share of a core."""
 LOWEST_PRIORITY = 19
-
-
-def gguf(peers_dir: Path, model: str, quantisation: str) -> str:
-    return str(peers_dir / f"{Path(model).name}-{quantisation}.gguf")
 
 
 @contextmanager
@@ -35,27 +29,19 @@ def _fresh_server(command: list[str], ready_path: str) -> Iterator[str]:
         yield server.url
 
 
-def pdmesh_turns(model: str) -> dict[str, Turn]:
-    return {
-        labels.AUTO: partial(_fresh_server, pdmesh_up(model, *AUTO_OPTIONS), "/ready"),
-        labels.NEVER: partial(_fresh_server, pdmesh_up(model), "/ready"),
-    }
+def pdmesh_turn(model: str, precision: Precision) -> Turn:
+    """All other settings are the defaults."""
+    command = THIS_CHECKOUT.pdmesh("up", "--model", model, *precision.options)
+    return partial(_fresh_server, command, "/ready")
 
 
-def llama_turns(peers_dir: Path, model: str) -> dict[str, Turn]:
-    command = [str(peers_dir / "llama/llama-server"), "-m", gguf(peers_dir, model, "F16")]
+def llama_turn(peers_dir: Path, model: str, gguf_type: str, batch_size: int | None = None) -> Turn:
+    command = [str(peers_dir / "llama/llama-server"), "-m", gguf(peers_dir, model, gguf_type)]
     # Prompts never repeat, so saving them to the prompt cache would only slow the server.
     command += f"-t {this_machine().num_threads} -np 8 -c 16384 --cache-ram 0".split()
-    turns: dict[str, Turn] = {labels.LLAMA: partial(_fresh_server, command, "/health")}
-    for size in LLAMA_BATCH_SIZES:
-        batched = [*command, "-b", str(size), "-ub", str(size)]
-        turns[labels.llama_with_batch(size)] = partial(_fresh_server, batched, "/health")
-    return turns
-
-
-def vllm_turn(peers_dir: Path, model: str, dtype: str, stack: ExitStack) -> Turn:
-    programs = peers_dir / "vllm/bin"
-    return routed_turn(programs, start_vllm(programs, model, dtype, stack), stack)
+    if batch_size:
+        command += ["-b", str(batch_size), "-ub", str(batch_size)]
+    return partial(_fresh_server, command, "/health")
 
 
 def start_vllm(

@@ -1,16 +1,16 @@
-"""The serving table's row and column names. compare.py writes them, and render.py looks them up."""
-
-AUTO = "pdmesh, `auto`"
-NEVER = "pdmesh, `never`"
-LLAMA = "llama-server"
-VLLM = "vLLM, 1P1D"
+"""The comparisons' row and column names. compare.py writes them, and render.py looks them up."""
 
 CHAT = "chat, tokens/s"
-CHAT_LEAD = "`auto`'s lead in chat"
 MAX_ITL = "max ITL, ms"
-MAX_ITL_LEAD = "`auto`'s lead in max ITL"
 LONG_PROMPT_TTFT = "long prompt's TTFT, s"
+BEST_PEER = "best peer"
+RATIO = "ratio"
+SMALL_BATCH = 16
 
 
-def llama_with_batch(batch_size: int) -> str:
-    return f"{LLAMA} `-b {batch_size}`"
+def pdmesh(precision_name: str) -> str:
+    return f"pdmesh, {precision_name}"
+
+
+def llama(gguf_type: str, batch_size: int | None = None) -> str:
+    return f"llama-server {gguf_type}" + (f" `-b {batch_size}`" if batch_size else "")

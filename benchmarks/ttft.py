@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import peers
 from results import Table
 from servers import Server, pdmesh_up, running, thread_cpu_seconds
 from tables import paired_ratio, spread, table
@@ -46,8 +45,8 @@ def _options() -> dict[str, list[str]]:
     aggregated += ["--set", f"decode.cpus={first_core[0]}", "--set", "decode.num_threads=1"]
     return {
         AGGREGATED: aggregated,
-        DISAGGREGATED: [*peers.AUTO_OPTIONS, "--set", "workers.borrow_cores=false"],
-        SHARING_CORES: peers.AUTO_OPTIONS,
+        DISAGGREGATED: ["--set", "workers.borrow_cores=false"],
+        SHARING_CORES: [],
     }
 
 

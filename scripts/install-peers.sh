@@ -36,4 +36,4 @@ print(locate(sys.argv[1], weights=True))' "$model")
 done
 
 [ -x openvino/bin/pip ] || "$python" -m venv openvino
-openvino/bin/pip install -q openvino-genai
+openvino/bin/pip install -q openvino-genai==2026.4.1.0

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from pdmesh.kernels.cpu.precision import FLOAT32
 from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.memory import KvMemory
@@ -24,7 +25,7 @@ class RandomKvRank:
     ) -> None:
         torch.set_num_threads(1)
         cpu = torch.device("cpu")
-        kernels = select_kernels("attention_backend", "auto", cpu, torch.float32, 1, Counter())
+        kernels = select_kernels("attention_backend", "auto", cpu, FLOAT32, 1, Counter())
         self.memory = KvMemory(geometry, [num_pages], cpu)
         words = self.memory.regions[0].numpy().view(np.uint64)
         for part in np.array_split(words, len(words) // WORDS_AT_ONCE + 1):

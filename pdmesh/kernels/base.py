@@ -124,7 +124,7 @@ class Kernels(ABC):
         """Makes a layer from an [out, in] weight."""
 
     def unrounded_linear(self, weight: Tensor, bias: Tensor | None = None) -> EmbeddingTable:
-        """Makes a layer whose products are in the compute type, even if `product_dtype` is narrower."""
+        """Makes a layer whose products are in the compute type, whatever `product_dtype` is."""
         return self.linear(weight, bias)
 
     @abstractmethod

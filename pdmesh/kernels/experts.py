@@ -1,7 +1,7 @@
 """What the kernels need to know of a mixture of experts, and what they give back."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from pdmesh.kernels.base import Linear
 
 
-class GatedMlp(NamedTuple):
+@dataclass(frozen=True)
+class GatedMlp:
     gate_up_proj: "Linear"
     down_proj: "Linear"
 

@@ -32,7 +32,7 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
 
 
 def _checked_instruction_set(precision: Precision, fallbacks: Counter[str]) -> str | None:
-    """Returns the best instruction set whose kernels agree with the portable ones, if any is built."""
+    """Returns the best built instruction set whose kernels agree with the portable ones."""
     for name in instruction_sets():
         if not INSTRUCTION_SETS[name].suits(precision):
             continue

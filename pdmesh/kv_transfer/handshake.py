@@ -60,7 +60,20 @@ async def shake_hands(
             log.warning("not using %s with %s: %s", transport, prefill.id, error)
             fallbacks["transport"] += 1
         else:
+            _warn_of_other_dtype(prefill, decode)
             return PairedPrefill(prefill, channel, request, connection)
+
+
+def _warn_of_other_dtype(prefill: WorkerInfo, decode: WorkerInfo) -> None:
+    theirs, ours = prefill.fingerprint.dtype, decode.fingerprint.dtype
+    if theirs and ours and theirs != ours:
+        log.warning(
+            "%s computes in %s and this worker in %s, so an answer can depend on which of them "
+            "computes its prompt; set --dtype alike to avoid that",
+            prefill.id,
+            theirs,
+            ours,
+        )
 
 
 def _agreed_transport(

@@ -37,7 +37,9 @@ class LatentAttention:
                 loader.norm(f"{name}.q_a_layernorm", rank, NORM_EPSILON),
             )
         q_name = f"{name}.q_b_proj" if rank else f"{name}.q_proj"
-        q_proj = OutputShard.of_heads(q_name, spec.num_heads, heads, spec.nope_dim + spec.rotary_dim)
+        q_proj = OutputShard.of_heads(
+            q_name, spec.num_heads, heads, spec.nope_dim + spec.rotary_dim
+        )
         self._q_proj = loader.column_parallel([q_proj], rank or loader.hidden_size)
         cached_dim = spec.latent_rank + spec.rotary_dim
         self._kv_a_proj = loader.replicated(

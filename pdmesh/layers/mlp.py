@@ -21,9 +21,7 @@ def shard_units(num_units: int, rank: int, num_ranks: int) -> range:
     return range(groups.start * group_size, groups.stop * group_size)
 
 
-def load_projections(
-    loader: WeightLoader, name: str, spec: MlpSpec, units: range
-) -> GatedMlp:
+def load_projections(loader: WeightLoader, name: str, spec: MlpSpec, units: range) -> GatedMlp:
     """Loads an MLP's projections for these units."""
     gate_up_proj = loader.gate_up(name, spec.intermediate_size, units, spec.bias)
     down_proj = loader.row_parallel(f"{name}.down_proj", spec.intermediate_size, units, spec.bias)

@@ -20,7 +20,9 @@ def _load_router(loader: WeightLoader, spec: MoeSpec, name: str) -> Router:
     if spec.sigmoid:
         stored_bias = loader.tensors.get(f"{name}.e_score_correction_bias", spec.num_experts)
         bias = loader.keep(stored_bias, torch.float32)
-    routing = Routing(spec.top_k, spec.normalise, spec.num_groups, spec.top_groups, spec.scale, bias)
+    routing = Routing(
+        spec.top_k, spec.normalise, spec.num_groups, spec.top_groups, spec.scale, bias
+    )
     return loader.kernels.router(as_floats(weight), routing)
 
 

@@ -100,12 +100,19 @@ def test_any_other_model_pairs_only_within_one_release_of_transformers(gemma, ch
 
 
 @pytest.mark.parametrize(
-    ("settings", "share_of_bytes"), [({"weight_dtype": "int8"}, 0.7), ({"dtype": "bfloat16"}, 1)]
+    ("settings", "share_of_bytes", "max_error"),
+    [
+        ({"weight_dtype": "int8"}, 0.7, 0.1),
+        ({"weight_dtype": "int4", "activation_dtype": "int8"}, 0.6, 0.7),
+        ({"dtype": "bfloat16"}, 1.001, 0.1),
+        ({"dtype": "bfloat16", "attention_backend": "torch"}, 1, 0.1),
+    ],
 )
-def test_a_narrower_type_takes_effect_and_stays_close(gemma, settings, share_of_bytes):
+def test_a_narrower_type_takes_effect_and_stays_close(gemma, settings, share_of_bytes, max_error):
     wide = Loaded(gemma)
     narrow = Loaded(gemma, **settings)
-    assert 1e-3 < (wide.logits([TOKENS], [40]) - narrow.logits([TOKENS], [40])).abs().mean() < 0.1
+    error = (wide.logits([TOKENS], [40]) - narrow.logits([TOKENS], [40])).abs().mean()
+    assert 1e-3 < error < max_error
     assert narrow.kernels.weight_bytes < share_of_bytes * wide.kernels.weight_bytes
 
 

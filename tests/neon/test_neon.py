@@ -25,6 +25,10 @@ def test_the_neon_kernels_give_the_same_bits_as_this_cpus(tmp_path):
     output(f"{ARM}-g++", *FLAGS, SOURCE, "-o", tmp_path / "arm")
     expected = output(tmp_path / "here").splitlines()
     assert len({line.split()[-1] for line in expected}) == len(expected) > 30
-    assert output("qemu-aarch64", tmp_path / "arm").splitlines() == expected
-    # The Arm build really uses NEON's fused multiply-adds.
-    assert output(f"{ARM}-objdump", "-d", tmp_path / "arm").count("fmla\tv") > 1000
+    # The Cortex-A72 lacks the dot product, so one that was used unasked would crash it.
+    assert output("qemu-aarch64", "-cpu", "cortex-a72", tmp_path / "arm").splitlines() == expected
+    assert output("qemu-aarch64", "-cpu", "max", tmp_path / "arm", "dot").splitlines() == expected
+    # The Arm build really uses NEON's fused multiply-adds and dot products.
+    instructions = output(f"{ARM}-objdump", "-d", tmp_path / "arm")
+    assert instructions.count("fmla\tv") > 1000
+    assert instructions.count("sdot\tv") > 100

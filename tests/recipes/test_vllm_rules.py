@@ -17,6 +17,8 @@ BASE = "version: 1\nmodel: m\nprefill: {count: 1}\ndecode: {engine: vllm}\n"
 # Each case has a decode worker's settings, the rule that they break, and a part of the finding.
 REFUSED = [
     (["weight_dtype=int8"], "engine-setting", "--quantization"),
+    (["weight_dtype=int4"], "engine-setting", "--quantization"),
+    (["activation_dtype=int8"], "engine-setting", "--quantization"),
     (["kv_staging=never"], "engine-setting", "always stages"),
     (["speculative_algorithm=nextn"], "engine-setting", "use ngram"),
     (["engine_args=--revision v2"], "engine-args", "set model_revision"),

@@ -1,13 +1,8 @@
 import pytest
 
-from pdmesh.kernels.cpu.kernels import NativeKernels
-from pdmesh.kernels.cpu.precision import instruction_sets
-from tests.support.needs import need
+from tests.support.builds import builds_for
 
 
 @pytest.fixture(scope="module")
 def builds():
-    """Every build that this CPU runs, and the best one again with threads."""
-    names = instruction_sets()
-    need(names, "the native kernels")
-    return [NativeKernels(name, 1) for name in names] + [NativeKernels(names[0], 3)]
+    return builds_for()

@@ -49,7 +49,8 @@ Fields: TypeAlias = "tuple[int | float | Tensor | Struct | Fields | None, ...]"
 class Struct:
     """A C struct or array of 8-byte fields at `address`, which keeps alive all that it points to.
 
-    A float is a double, and a tuple is its own fields in turn. A tensor, a Struct or None is a pointer.
+    A float is a double, and a tuple is its own fields in turn. A tensor, a Struct or None is a
+    pointer.
     """
 
     def __init__(self, *fields: "int | float | Tensor | Struct | Fields | None") -> None:

@@ -1,4 +1,4 @@
-"""The native CPU kernels (csrc/), whose tensors are float32. They are batch-invariant to the bit."""
+"""The native CPU kernels (csrc/), which take float32 tensors and are batch-invariant to the bit."""
 
 import ctypes
 from array import array

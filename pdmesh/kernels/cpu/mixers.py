@@ -1,4 +1,4 @@
-"""Checks the mixers' shapes against each other and their caches, and describes them to csrc/mixers.h."""
+"""Describes mixers to csrc/mixers.h, once their parts are known to fit their caches."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -100,7 +100,8 @@ class MixerStructs:
 
     def _latent(self, mixer: LatentMixer) -> Struct:
         into, out_of = mixer.into_latent, mixer.out_of_latent
-        assert isinstance(into, NativeHeadLinear) and isinstance(out_of, NativeHeadLinear)
+        assert isinstance(into, NativeHeadLinear)
+        assert isinstance(out_of, NativeHeadLinear)
         keys, values = self._views(mixer.slot)
         heads = len(into.layers)
         rank = values.width

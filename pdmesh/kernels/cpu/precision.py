@@ -46,7 +46,7 @@ class InstructionSet:
         return importlib.import_module(self.module_name)
 
     def suits(self, precision: Precision) -> bool:
-        """Whether the precision uses the newest instructions here. If not, a plainer set will do."""
+        """Whether the precision uses the newest instructions here, or a plainer set will do."""
         if self.has_bfloat16_dot:
             return precision.dtype is torch.bfloat16
         return precision.int8_activations or not self.has_int8_dot

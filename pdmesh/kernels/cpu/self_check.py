@@ -1,4 +1,4 @@
-"""Compares an instruction set's kernels with the portable ones, to the bit, before a worker uses them.
+"""Compares an instruction set's kernels with the portable ones, to the bit, as a worker starts.
 
 A faulty compiler, emulator or CPU would otherwise give wrong answers in silence.
 """

@@ -30,7 +30,8 @@ def _mlp_pointers(mlp: GatedMlp | MoeMlp, hidden: int) -> Fields:
     if isinstance(mlp, GatedMlp):
         return Struct(mlp_fields(mlp, hidden)), None
     router, experts = mlp.router, mlp.experts
-    assert isinstance(router, NativeRouter) and isinstance(experts, NativeExperts)
+    assert isinstance(router, NativeRouter)
+    assert isinstance(experts, NativeExperts)
     require_fit(router.hidden == experts.hidden == hidden)
     shared = mlp_fields(mlp.shared_expert, hidden) if mlp.shared_expert else NO_MLP
     shared_gate = None

@@ -18,7 +18,13 @@ from pdmesh.kernels.matrix import Matrix
 from pdmesh.kernels.quantise import for_vocabulary, quantise
 from pdmesh.kernels.reference.experts import TorchExperts
 from pdmesh.layers.experts import load_experts
-from pdmesh.models.transformers.patterns import MLP_LAYERS, RmsNorm, as_rms_norm, has_gated_experts, is_gated_mlp
+from pdmesh.models.transformers.patterns import (
+    MLP_LAYERS,
+    RmsNorm,
+    as_rms_norm,
+    has_gated_experts,
+    is_gated_mlp,
+)
 
 Forward = Callable[..., Tensor]
 

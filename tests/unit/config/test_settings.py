@@ -53,6 +53,12 @@ def test_settings_survive_the_trip_to_a_child_process():
         (["--tp-size=4", "--dp-size=3", "--enable-dp-attention"], {}, "3 must then divide"),
         (["--decode-attention-backend=fa3"], {}, "'torch', 'native' or 'triton'"),
         (["--overlap-scheduling=true", "--speculative-algorithm=ngram"], {}, "a step depends on"),
+        (["--activation-dtype=int8"], {}, "it needs --weight-dtype int8 or int4"),
+        (
+            ["--weight-dtype=int4", "--activation-dtype=int8", "--attention-backend=torch"],
+            {},
+            "--activation-dtype int8 needs the native kernels",
+        ),
         (["--cpus=3-1"], {}, "a list of CPUs"),
         (["--pagesize=4"], {}, r"unknown flag --pagesize; did you mean --page-size\?"),
     ],

@@ -75,18 +75,31 @@ def test_the_fit_check_follows_each_familys_loaded_weights(checkpoint, name, wei
     [
         {},
         {"weight_dtype": "int8"},
+        {"weight_dtype": "int4"},
+        {"weight_dtype": "int4", "activation_dtype": "int8", "attention_backend": "auto"},
         {"dtype": "bfloat16"},
+        {"dtype": "bfloat16", "attention_backend": "auto"},
         {"dtype": "bfloat16", "attention_backend": "triton"},
         {"context_length": None},
     ],
-    ids=["as stored", "int8", "bfloat16", "narrowed by triton", "long rope table"],
+    ids=str,
 )
 def test_the_fit_check_follows_the_settings_of_a_float32_model(tmp_path, is_tied, settings):
     folder = tiny.save_model(tmp_path, dtype=torch.float32, tie_word_embeddings=is_tied)
-    assert_the_check_is_tight(folder, **settings)
+    is_padded = settings.get("attention_backend") == "auto"
+    assert_the_check_is_tight(folder, share=0.9 if is_padded else 0.99, **settings)
 
 
-@pytest.mark.parametrize("settings", [{}, {"weight_dtype": "int8"}, {"dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"weight_dtype": "int8"},
+        {"dtype": "bfloat16"},
+        {"dtype": "bfloat16", "attention_backend": "auto"},
+    ],
+    ids=str,
+)
 def test_the_fit_check_follows_a_model_that_transformers_builds(checkpoint, settings):
     folder = checkpoint("granite_moe")
     assert_the_check_is_tight(folder, share=0.9, model_impl="transformers", **settings)

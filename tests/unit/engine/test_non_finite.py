@@ -26,6 +26,7 @@ def spoiled(checkpoint, tmp_path_factory):
         ("qwen3_5", {}),
         ("mimo", {"kv_cache_dtype": "bfloat16"}),
         ("deepseek", {}),
+        ("granite_moe", {"dtype": "bfloat16"}),
     ],
 )
 def test_nan_reaches_neither_its_batch_nor_the_next_user_of_its_pages(

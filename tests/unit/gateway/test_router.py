@@ -315,10 +315,10 @@ def test_a_request_that_has_lost_its_last_capable_worker_does_not_wait_for_the_o
     assert router.may_recover(history)
 
 
-def test_an_answer_can_go_on_with_an_engine_that_caches_in_another_form():
+def test_an_answer_can_go_on_with_an_engine_that_caches_in_another_form_or_type():
     router = router_with()
     join(router, "d0")
-    join(router, "d1", fingerprint={"tokenizer": "digest", "kv_form": "vllm"})
+    join(router, "d1", fingerprint={"tokenizer": "digest", "kv_form": "vllm", "dtype": "bfloat16"})
     assert router.workers["d0"].fingerprint == router.workers["d1"].fingerprint
 
 

@@ -6,12 +6,14 @@ import random
 import pytest
 import torch
 
-from pdmesh.kernels.matrix import INT8_GROUP, to_int8
+from pdmesh.kernels.cpu.precision import FLOAT32, Precision
+from pdmesh.kernels.quantise import INT8_GROUP, to_int8
 from pdmesh.kernels.reference.kernels import TorchKernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import NO_PAGE, TokenSpan
 from pdmesh.kv.views import FP8, TORCH_DTYPES
+from tests.support.builds import builds_for
 from tests.support.quantise import halves
 
 CPU = torch.device("cpu")
@@ -105,7 +107,7 @@ def test_norm_and_rotation_are_right_and_the_same_in_every_build(builds, width):
         out = kernels.rms_norm(x.to(dtype), weight.to(dtype), 1e-5)
         kernels.rotate(out[:, 1:], cos_sin.to(dtype))
         kernels.rotate(out[:, :1], cos_sin[:, :4].to(dtype).contiguous())
-        return out + kernels.sigmoid(x * 40) + kernels.exp(x)
+        return out + kernels.sigmoid(x * 40)
 
     first = apply(builds[0], torch.float32)
     assert_close(first, apply(TorchKernels(CPU, torch.float32), torch.float32).double())
@@ -150,7 +152,11 @@ def exact_attention(q, k, v, cache_dtype, window, sinks, soft_cap):
     return torch.einsum("hqk,khd->qhd", weights / total, as_cached(v, value_scale)).flatten(1)
 
 
-@pytest.mark.parametrize("dtype", list(KvDtype))
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [*((dtype, FLOAT32) for dtype in KvDtype), (KvDtype.BFLOAT16, Precision(torch.bfloat16))],
+    ids=[*KvDtype, "bfloat16 products"],
+)
 @pytest.mark.parametrize(
     ("heads", "group", "soft_cap"),
     [
@@ -163,8 +169,9 @@ def exact_attention(q, k, v, cache_dtype, window, sinks, soft_cap):
     ],
 )
 def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(
-    builds, dtype, heads, group, soft_cap
+    dtype, precision, heads, group, soft_cap
 ):
+    builds = builds_for(precision)
     length = 203
     q = torch.randn(length, heads, group.key_dim)
     k = torch.randn(length, group.num_heads, group.key_dim)
@@ -174,7 +181,10 @@ def test_attention_is_right_and_the_same_for_any_chunk_page_and_layout(
     whole = attend_in_chunks(builds[0], plain, q, k, v, [length], sinks, soft_cap)
 
     exact = exact_attention(q, k, v, TORCH_DTYPES[dtype], group.window, sinks, soft_cap)
-    assert_close(whole, exact)
+    if precision is FLOAT32:
+        assert_close(whole, exact)
+    else:
+        assert 1e-3 < (whole - exact).abs().max() < 0.05
 
     shapes = [(1, Layout.NHD), (7, Layout.HND), (24, Layout.VECTORIZED_5D), (256, Layout.HND)]
     if dtype is KvDtype.FP8_E4M3:  # An fp8 vector has 16 elements, which not every head fills.

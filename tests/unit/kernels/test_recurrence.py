@@ -36,22 +36,24 @@ def chained_segments(cuts):
     ]
 
 
+@pytest.mark.parametrize("dtype", [KvDtype.FLOAT32, KvDtype.BFLOAT16])
 @pytest.mark.parametrize(("width", "taps"), [(32, 4), (21, 2)])
-def test_the_convolution_is_right_and_the_same_however_it_is_cut(builds, width, taps):
+def test_the_convolution_is_right_and_the_same_however_it_is_cut(builds, dtype, width, taps):
     torch.manual_seed(0)
     x = torch.randn(LENGTH, 3, width)
     weight = torch.randn(taps, 3, width)
-    padded = functional.pad(x, (0, 0, 0, 0, taps - 1, 0))
+    rounded = x.to(TORCH_DTYPES[dtype]).float()
+    padded = functional.pad(rounded, (0, 0, 0, 0, taps - 1, 0))
     exact = functional.silu(sum(padded[i : i + LENGTH] * weight[i] for i in range(taps)))
 
-    def run(kernels, cuts):
+    def run(kernels, cuts, inputs=x):
         return kernels.recurrence(chained_segments(cuts)).convolve(
-            state_cache(3, (taps - 1) * width), x, weight
+            state_cache(3, (taps - 1) * width, dtype), inputs, weight
         )
 
     whole = run(builds[0], [0, LENGTH])
     torch.testing.assert_close(whole, exact)
-    torch.testing.assert_close(run(CHUNKED, CUTS), exact)
+    torch.testing.assert_close(run(CHUNKED, CUTS, rounded), exact)
     assert all(torch.equal(run(kernels, CUTS), whole) for kernels in builds)
 
 

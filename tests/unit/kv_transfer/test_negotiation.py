@@ -192,6 +192,16 @@ def test_workers_that_cache_different_values_are_refused():
         agree(info(), decode)
 
 
+@pytest.mark.parametrize(
+    ("field", "value"), [("weight_dtype", "int4"), ("activation_dtype", "int8")]
+)
+def test_workers_that_quantise_differently_are_refused(field, value):
+    decode = info()
+    setattr(decode.fingerprint, field, value)
+    with pytest.raises(MismatchError, match=f"set --{field.replace('_', '-')} alike"):
+        agree(info(), decode)
+
+
 def test_each_rank_of_another_engine_reads_the_one_packed_latent_into_staging():
     latent = CacheGroup(2, 1, 48, 32, kind=GroupKind.LATENT)
     ranks = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (latent,)).split(2)

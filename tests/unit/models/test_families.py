@@ -15,10 +15,17 @@ from pdmesh.kv.spans import TokenSpan
 from pdmesh.sampling.params import SamplingParams
 from tests.support import families, quantise, tiny
 from tests.support.families import FAMILIES
+from tests.support.fusion import assert_one_call_gives_the_bits_of_many
 from tests.support.loaded import Loaded, edit_config, fetch
 from tests.support.needs import need
 
 ENDS = [1, 2, 40, 147, 148, 149, 150]
+IN_INTEGERS = {"dtype": "bfloat16", "weight_dtype": "int4", "activation_dtype": "int8"}
+NATIVE_ATTENTION_IN_TORCH = {
+    "dtype": "bfloat16",
+    "attention_backend": "torch",
+    "prefill_attention_backend": "native",
+}
 TOKENS = tiny.prompt_of(150)
 WITH_MTP_HEADS = [name for name, family in FAMILIES.items() if family.mtp_names]
 
@@ -99,7 +106,12 @@ def test_experts_may_be_stored_one_by_one_or_together(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [*((name, {}) for name in FAMILIES), ("qwen3_5", {"mamba_ssm_dtype": "bfloat16"})],
+    [
+        *((name, {}) for name in FAMILIES),
+        ("qwen3_5", {"mamba_ssm_dtype": "bfloat16"}),
+        *((name, {"dtype": "bfloat16"}) for name in ("qwen3_5", "mimo", "deepseek")),
+        ("qwen3_5_moe", IN_INTEGERS),
+    ],
 )
 def test_native_logits_do_not_depend_on_batch_chunk_page_size_or_layout(checkpoint, name, settings):
     need(instruction_sets(), "the native kernels")
@@ -111,11 +123,33 @@ def test_native_logits_do_not_depend_on_batch_chunk_page_size_or_layout(checkpoi
         assert torch.equal(loaded.logits([tokens, *others], ends)[-1:], alone)
 
 
+@pytest.mark.parametrize("settings", [{}, IN_INTEGERS], ids=["float32", "integers"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_all_layers_in_one_call_give_the_bits_that_they_give_one_by_one(checkpoint, name, settings):
+    assert_one_call_gives_the_bits_of_many(checkpoint(name), **settings)
+
+
+def test_latent_attention_without_a_query_rank_runs_in_one_call(tmp_path):
+    folder = families.save(tmp_path, "deepseek", q_lora_rank=None, rope_interleave=False)
+    assert_one_call_gives_the_bits_of_many(folder)
+
+
+def test_a_projection_whose_parts_are_quantised_differently_runs_in_one_call(checkpoint, tmp_path):
+    folder, _ = quantise.save(checkpoint("qwen3_5_moe"), tmp_path, "fp8-blocks")
+    assert len(Loaded(folder).model._layers[0].describe().mixer.in_proj.parts) > 1
+    assert_one_call_gives_the_bits_of_many(folder)
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "max_error"),
     [
         ("qwen3_5", {"mamba_ssm_dtype": "bfloat16"}, 0.1),
         ("qwen3_5", {"dtype": "bfloat16"}, 0.5),
+        ("qwen3_5", {"dtype": "bfloat16", "attention_backend": "torch"}, 0.5),
+        ("mimo", {"dtype": "bfloat16"}, 0.1),
+        ("mimo", {"dtype": "bfloat16", "decode_attention_backend": "torch"}, 0.1),
+        ("mimo", NATIVE_ATTENTION_IN_TORCH, 0.2),
+        ("qwen3_5", {"weight_dtype": "int8", "activation_dtype": "int8"}, 0.5),
         ("mimo", {"dtype": "float16"}, 0.1),
         ("deepseek", {"dtype": "float16"}, 0.1),
         ("deepseek", {"kv_cache_dtype": "fp8_e4m3", "kv_layout": "vectorized_5d"}, 0.5),

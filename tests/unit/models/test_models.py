@@ -14,6 +14,7 @@ from pdmesh.kernels import select
 from pdmesh.kernels.cpu.precision import instruction_sets
 from pdmesh.kv.spans import TokenSpan
 from tests.support import architectures, tiny
+from tests.support.fusion import assert_one_call_gives_the_bits_of_many
 from tests.support.loaded import Loaded, edit_config, fetch
 from tests.support.needs import need
 
@@ -166,7 +167,11 @@ def test_a_model_that_would_be_misread_is_refused(model, tmp_path, change, messa
         ({"kv_layout": "vectorized_5d", "page_size": 6}, "--page-size to be a multiple of 4"),
         ({"decode_attention_backend": "native", "dtype": "float16"}, "--decode-attention-backend"),
         ({"device": "tpu"}, "--device tpu can't be used"),
-        ({"attention_backend": "native", "dtype": "bfloat16"}, "needs --device cpu and --dtype"),
+        ({"attention_backend": "native", "dtype": "float16"}, "needs --device cpu and --dtype"),
+        (
+            {"weight_dtype": "int8", "activation_dtype": "int8", "dtype": "float16"},
+            "--activation-dtype int8 needs --device cpu and --dtype float32 or bfloat16",
+        ),
     ],
 )
 def test_settings_that_the_model_or_device_cannot_meet_are_refused(model, settings, message):
@@ -182,6 +187,9 @@ def test_without_the_native_kernels_auto_says_so_and_native_is_refused(monkeypat
     assert fallbacks == {"kernels": 1}
     with pytest.raises(StartupError, match="weren't built"):
         build.choose_kernels(DecodeSettings(attention_backend="native"), 1, fallbacks)
+    in_integers = DecodeSettings(weight_dtype="int8", activation_dtype="int8")
+    with pytest.raises(StartupError, match=r"--activation-dtype int8 can't run.*weren't built"):
+        build.choose_kernels(in_integers, 1, fallbacks)
 
 
 @pytest.mark.parametrize(
@@ -190,21 +198,13 @@ def test_without_the_native_kernels_auto_says_so_and_native_is_refused(monkeypat
         ("llama-biased-sharded", {"kv_layout": "vectorized_5d", "num_threads": 3}),
         ("qwen2-mixed-windows", {"kv_cache_dtype": "bfloat16"}),
         ("qwen3", {"weight_dtype": "int8"}),
+        ("qwen3", {"dtype": "bfloat16", "weight_dtype": "int4", "activation_dtype": "int8"}),
     ],
 )
 def test_dense_layers_in_one_call_give_the_bits_that_they_give_one_by_one(
     tmp_path, variant, settings
 ):
-    need(instruction_sets(), "the native kernels")
-    folder = save_variant(tmp_path, variant)
-    fused = Loaded(folder, **settings)
-    apart = Loaded(folder, **settings)
-    apart.kernels.stack = lambda *_: None
-    fused.model._layers[0].update_cache = None  # Running the layers one by one would now fail.
-    sequences = [tiny.prompt_of(70, seed) for seed in (1, 2)]
-    ends = [1, 68, 69, 70]
-    assert torch.equal(fused.logits(sequences, ends), apart.logits(sequences, ends))
-    assert all(map(torch.equal, fused.kv_memory.regions, apart.kv_memory.regions))
+    assert_one_call_gives_the_bits_of_many(save_variant(tmp_path, variant), **settings)
 
 
 @pytest.mark.parametrize("name", ["tied", "qwen3_5_moe"])
@@ -222,3 +222,20 @@ def test_int8_weights_take_less_room_and_stay_close_in_any_batch(checkpoint, tmp
     assert torch.equal(rounded.logits(sequences, [7, 39, 40])[-1:], found)
     reference = Loaded(folder, weight_dtype="int8", attention_backend="torch")
     torch.testing.assert_close(reference.logits(sequences[:1], [40]), found, atol=1e-3, rtol=0)
+
+
+def test_int4_weights_take_less_room_than_int8_and_leave_the_vocabulary_in_int8(tmp_path):
+    need(instruction_sets(), "the native kernels")
+    folder = tiny.save_model(tmp_path)
+    in_int8 = Loaded(folder, weight_dtype="int8")
+    in_int4 = Loaded(folder, weight_dtype="int4")
+    assert in_int4.kernels.weight_bytes < 0.9 * in_int8.kernels.weight_bytes
+    ids = torch.arange(5)
+    hidden = in_int4.model._embed(ids)
+    assert torch.equal(hidden, in_int8.model._embed(ids))
+    assert torch.equal(in_int4.model.logits(hidden), in_int8.model.logits(hidden))
+    prompts = [tiny.prompt_of(40)]
+    found = in_int4.logits(prompts, [40])
+    assert (found - in_int8.logits(prompts, [40])).abs().mean() > 0.01
+    reference = Loaded(folder, weight_dtype="int4", attention_backend="torch")
+    torch.testing.assert_close(reference.logits(prompts, [40]), found, atol=1e-3, rtol=0)

@@ -91,7 +91,7 @@ struct FloatProduct {
     int64_t group = 0;
     for (int64_t k = 0; k < depth; k += kGroup, x += Rows * kGroup) {
       const float* const end = x + std::min<int64_t>(kGroup, depth - k);
-      _Pragma("GCC unroll 1") for (const float* column = x; column < end; ++column, weight += kElements) {
+      NO_UNROLL for (const float* column = x; column < end; ++column, weight += kElements) {
         ahead.fetch<kLines>(step);
         UNROLL for (int s = 0; s < Strips; ++s) {
           Vec w_low, w_high;
@@ -144,7 +144,7 @@ struct FloatProduct {
     Vec low[Rows] = {}, high[Rows] = {};
     for (const T* const end = weight + steps(*a.weights) * kPanel; weight < end; x += Rows * kGroup) {
       const float* next_x = x + Rows * kGroup;
-      _Pragma("GCC unroll 1") for (const float* column = x; column < x + kGroup;) {
+      NO_UNROLL for (const float* column = x; column < x + kGroup;) {
         ahead.fetch<kLines, 2>(step);
         UNROLL for (int i = 0; i < kRowLines; ++i, next_x += kGroup) __builtin_prefetch(next_x);
         UNROLL for (int turn = 0; turn < kTurn; ++turn, ++column, weight += kPanel) {

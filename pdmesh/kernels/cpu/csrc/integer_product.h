@@ -107,19 +107,21 @@ struct IntegerProduct {
     const Inputs* x = reinterpret_cast<const Inputs*>(tile.x);
     for (const Inputs* const end = x + num_blocks * Rows; x < end; x += Rows, block += Block::kWords * kPanel) {
       ahead.fetch<kLines>(step);
-      _Pragma("GCC unroll 1") for (int group = 0; group < Block::kGroups; ++group) {
+      NO_UNROLL for (int group = 0; group < Block::kGroups; ++group) {
         const auto correction = [&](int r) { return Integers{} + (Dot::kIsOffset ? x[r].corrections[group] : 0); };
         Integers sums[Rows][kVectors];
         UNROLL for (int r = 0; r < Rows; ++r) {
           UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::start(correction(r));
         }
         const int first_word = group * Block::kQuadsPerGroup / kQuadsPerWord;
-        _Pragma("GCC unroll 1") for (int64_t i = 0; i < Block::kCodeWords / Block::kGroups; ++i) {
+        NO_UNROLL for (int64_t i = 0; i < Block::kCodeWords / Block::kGroups; ++i) {
           const int64_t word = first_word + i;
           ahead.fetch<kLines>(step);
           UNROLL for (int part = 0; part < kQuadsPerWord; ++part) {
             Bits codes[kVectors];
-            UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = Block::template codes<Bits>(columns(v) + word * kPanel, part);
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              codes[v] = Block::template codes<Bits>(columns(v) + word * kPanel, part);
+            }
             UNROLL for (int r = 0; r < Rows; ++r) {
               const Bits inputs = Bits{} + x[r].quads[word * kQuadsPerWord + part];
               UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::add(sums[r][v], codes[v], inputs);

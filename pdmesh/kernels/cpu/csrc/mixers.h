@@ -58,10 +58,11 @@ struct PagedCache {
 
   void write(const Batch& batch, const CacheView* cache, const float* x, int64_t stride) const {
     const int64_t width = cache->heads * cache->width();
-    if (cache->dtype == kFloat32) return write_cache({x, cache, batch.spans, batch.pages[pool], stride, batch.num_spans});
+    const int64_t* const pages = batch.pages[pool];
+    if (cache->dtype == kFloat32) return write_cache({x, cache, batch.spans, pages, stride, batch.num_spans});
     BFloat16* const narrowed = reinterpret_cast<BFloat16*>(scratch<kInputScratch>(ceil_div(batch.rows * width, 2)));
     for (int64_t row = 0; row < batch.rows; ++row) round_row<BFloat16>(x + row * stride, width, narrowed + row * width);
-    write_cache({narrowed, cache, batch.spans, batch.pages[pool], width, batch.num_spans});
+    write_cache({narrowed, cache, batch.spans, pages, width, batch.num_spans});
   }
 
   AttendArgs attention(const Batch& batch, const float* queries, int64_t stride, int64_t heads, double scale,

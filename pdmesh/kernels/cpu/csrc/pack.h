@@ -1,4 +1,4 @@
-// Lays a matrix out in the panels of linear.h, as a model loads.
+// Lays a matrix out in the panels of panels.h, as a model loads.
 #pragma once
 
 #include "panels.h"

@@ -56,7 +56,8 @@ inline int64_t memory_streams() {
 class Prefetch {
  public:
   Prefetch(const char* weights, int64_t bytes, int64_t tiles)
-      : at_(weights), stream_bytes_(bytes / memory_streams()), bytes_(stream_bytes_ * memory_streams()), tiles_(tiles) {}
+      : at_(weights), stream_bytes_(bytes / memory_streams()), bytes_(stream_bytes_ * memory_streams()),
+        tiles_(tiles) {}
 
   int64_t tiles() const { return tiles_; }
 
@@ -76,8 +77,8 @@ class Prefetch {
   int64_t offset_ = 0, stream_bytes_, bytes_, tiles_;
 };
 
-// Turns a tile's sums, [row][strip][half], into outputs.
-__attribute__((noinline)) inline void finish_tile(const LinearArgs& a, const Tile& tile, const Vec* sums, int rows, int strips) {
+// Turns a tile's sums, [row][strip][half], into outputs. One copy serves every size of tile.
+NEVER_INLINE void finish_tile(const LinearArgs& a, const Tile& tile, const Vec* sums, int rows, int strips) {
   const Weights w = *a.weights;
   const float* const residual = a.residual;
   float* const out = a.out;

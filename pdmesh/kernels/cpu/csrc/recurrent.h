@@ -39,7 +39,8 @@ void convolve_head(const ConvolveArgs& a, int64_t head) {
   float* const before = scratch<kTaskScratch>(kept * width + kLanes);
   for (const Segment* s = a.segments; s < a.segments + a.num_segments; ++s) {
     for (int64_t i = 0; i < kept * width; i += kLanes) {
-      store(before + i, s->source < 0 ? Vec{} : load_first(state_of<T>(*a.state, s->source, head) + i, kept * width - i));
+      const int64_t left = kept * width - i;
+      store(before + i, s->source < 0 ? Vec{} : load_first(state_of<T>(*a.state, s->source, head) + i, left));
     }
     const auto input = [&](int64_t row) {
       return row < 0 ? before + (kept + row) * width : a.x + (s->first_row + row) * a.row_stride + head * width;
@@ -62,7 +63,9 @@ void convolve_head(const ConvolveArgs& a, int64_t head) {
 
 inline void convolve(const ConvolveArgs& a) {
   ThreadPool::instance().run(a.num_threads, a.state->heads, [&](int64_t head) {
-    with_dtype(a.state->dtype, [&](auto* element) { convolve_head<std::remove_pointer_t<decltype(element)>>(a, head); });
+    with_dtype(a.state->dtype, [&](auto* element) {
+      convolve_head<std::remove_pointer_t<decltype(element)>>(a, head);
+    });
   });
 }
 

@@ -66,7 +66,9 @@ struct SigmoidArgs {
 };
 
 inline void sigmoids(const SigmoidArgs& a) {
-  for (int64_t i = 0; i < a.count; i += kLanes) store_first(a.out + i, sigmoid(load_first(a.x + i, a.count - i)), a.count - i);
+  for (int64_t i = 0; i < a.count; i += kLanes) {
+    store_first(a.out + i, sigmoid(load_first(a.x + i, a.count - i)), a.count - i);
+  }
 }
 
 }  // namespace

@@ -16,6 +16,8 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE inline __attribute__((noinline))
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace {
