@@ -18,13 +18,6 @@ README = Path("README.md")
 BLOCK = re.compile(r"<!-- (?!end -->)(?P<name>[^\n]+?) -->\n.*?<!-- end -->", re.DOTALL)
 
 HEADLINE_MODEL = "SmolLM2-135M-Instruct"
-HEADLINE_ROWS = {
-    labels.AUTO: "pdmesh, 1 prefill + 1 decode, `local_prefill=auto`",
-    labels.LLAMA: "llama-server",
-    labels.llama_with_batch(16): "llama-server with batches of 16",
-    labels.VLLM: "vLLM, 1 prefill + 1 decode",
-}
-"""The serving table's rows that the README shows, and what it calls them."""
 PLOTTED = {
     "serving SmolLM2-135M-Instruct": "images/smollm2-135m-instruct.png",
     "serving SmolLM2-360M-Instruct": "images/smollm2-360m-instruct.png",
@@ -73,23 +66,35 @@ def _count(number: int, noun: str) -> str:
 
 def _headline(stored: dict[str, Result]) -> str:
     result = stored[f"serving {HEADLINE_MODEL}"]
-    (serving,) = result.tables
+    serving, leads = result.tables
+    best_peers = {format_cell(row[1]) for row in leads.rows}
     rows: list[list[Cell]] = []
-    for row_name, title in HEADLINE_ROWS.items():
-        figures = [serving.figure(row_name, column) for column in (labels.CHAT, labels.MAX_ITL)]
-        rows.append([title, *(replace(figure, low=None, high=None) for figure in figures)])
+    for name in (format_cell(row[0]) for row in serving.rows):
+        if name.startswith(labels.pdmesh("")) or name in best_peers:
+            figures = [serving.figure(name, column) for column in (labels.CHAT, labels.MAX_ITL)]
+            rows.append([name, *(replace(figure, low=None, high=None) for figure in figures)])
     header = [HEADLINE_MODEL, labels.CHAT, "max ITL while a long prompt arrives, ms"]
+    parts = [format_table(Table(header, rows)), f"Medians on {_conditions(result)}."]
+    if losses := _losses(stored):
+        parts += [
+            "On one core, pdmesh is slower than the best peer of the same width here:",
+            losses,
+        ]
+    return "\n\n".join(parts)
 
-    avx2_result = stored[f"serving {HEADLINE_MODEL} avx2"]
-    (avx2,) = avx2_result.tables
-    chat_lead = format_cell(avx2.figure(labels.LLAMA, labels.CHAT_LEAD))
-    itl_lead = format_cell(avx2.figure(labels.llama_with_batch(16), labels.MAX_ITL_LEAD))
-    return (
-        f"{format_table(Table(header, rows))}\n\n"
-        f"Medians on {_conditions(result)}.\n"
-        f"On {avx2_result.cpu}, pdmesh's throughput is {chat_lead} times llama-server's,\n"
-        f"and its max ITL is {itl_lead} times lower than with batches of 16."
-    )
+
+def _losses(stored: dict[str, Result]) -> str:
+    """Returns a line for each row of the one-core tables whose ratio is below 1."""
+    lines = []
+    for name, result in stored.items():
+        kind, _, model = name.partition(" ")
+        for *cells, peer, ratio in result.tables[0].rows if kind == "one-core" else []:
+            if isinstance(ratio, Figure) and (ratio.value or 0) < 1:
+                case = format_cell(cells[0])
+                lines.append(
+                    f"- {model}, {case}: {ratio.value:.2f} of the rate of {format_cell(peer)}."
+                )
+    return "\n".join(lines)
 
 
 def _block(name: str, stored: dict[str, Result]) -> str:
@@ -125,7 +130,7 @@ def write_pages(root: Path) -> None:
 
 def write_plot(root: Path, name: str, result: Result) -> None:
     """Plots each server's chat throughput against its max ITL, with bars for the ranges."""
-    (serving,) = result.tables
+    serving = result.tables[0]
     plot = matplotlib.figure.Figure(figsize=(7, 3.6), layout="constrained")
     axes = plot.add_subplot(
         title=serving.header[0], xscale="log", xlabel=labels.MAX_ITL, ylabel=labels.CHAT

@@ -7,7 +7,7 @@ import asyncio
 import random
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,6 +15,8 @@ from pdmesh.client.gateway import GatewayClient, GatewayError
 from pdmesh.tasks import together
 
 Figures = dict[str, float]
+OnProgress = Callable[[int], None]
+"""Is told how many events of an answer have come so far."""
 
 FIRST_ORDINARY_TOKEN = 100
 BANNING_BIAS = -100
@@ -25,6 +27,8 @@ INTERFERENCE_IN = 16
 INTERFERENCE_OUT = 200
 LONG_PROMPT_TOKENS = 1500
 LONG_PROMPT_AFTER_S = 1.0
+LONG_PROMPT_AFTER_TOKENS = 50
+"""The first long prompt is sent after that time, or once a stream has this many tokens."""
 LONG_PROMPT_EVERY_S = 12.0
 MOST_LONG_PROMPTS = 3
 """Without a limit, each long prompt would prolong a slow server's streams and bring on another."""
@@ -66,10 +70,15 @@ class LoadGenerator:
         self._ids = ordinary_ids(vocab_size)
         self._random = random.Random(seed)
 
-    async def request(self, input_len: int, output_len: int) -> Timing:
-        return await self.send(self._random.choices(self._ids, k=input_len), output_len)
+    async def request(
+        self, input_len: int, output_len: int, on_progress: OnProgress | None = None
+    ) -> Timing:
+        prompt = self._random.choices(self._ids, k=input_len)
+        return await self.send(prompt, output_len, on_progress)
 
-    async def send(self, prompt: list[int], output_len: int) -> Timing:
+    async def send(
+        self, prompt: list[int], output_len: int, on_progress: OnProgress | None = None
+    ) -> Timing:
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -86,6 +95,8 @@ class LoadGenerator:
         async for event in self._gateway.stream("/v1/completions", body):
             if event["choices"]:
                 arrivals.append(time.perf_counter())
+                if on_progress:
+                    on_progress(len(arrivals))
             num_tokens = (event.get("usage") or {}).get("completion_tokens", num_tokens)
         if num_tokens != output_len or not arrivals:
             raise GatewayError(f"{output_len} tokens were asked for, and {num_tokens} came")
@@ -117,18 +128,27 @@ class LoadGenerator:
     async def interference(self) -> Figures:
         """Runs streams with short prompts, and sends a few long prompts while the streams last."""
         long_prompts: list[asyncio.Task[Timing]] = []
+        is_under_way: asyncio.Future[None] = asyncio.Future()
+
+        def on_progress(num_events: int) -> None:
+            if num_events >= LONG_PROMPT_AFTER_TOKENS and not is_under_way.done():
+                is_under_way.set_result(None)
 
         streaming = asyncio.gather(
-            *(self.request(INTERFERENCE_IN, INTERFERENCE_OUT) for _ in range(INTERFERENCE_STREAMS))
+            *(
+                self.request(INTERFERENCE_IN, INTERFERENCE_OUT, on_progress)
+                for _ in range(INTERFERENCE_STREAMS)
+            )
         )
-        for pause_s in [LONG_PROMPT_AFTER_S] + [LONG_PROMPT_EVERY_S] * (MOST_LONG_PROMPTS - 1):
-            ended, _ = await asyncio.wait([streaming], timeout=pause_s)
-            if ended:
-                break
+        await asyncio.wait([is_under_way], timeout=LONG_PROMPT_AFTER_S)
+        for _ in range(MOST_LONG_PROMPTS):
             long_prompts.append(asyncio.create_task(self.request(LONG_PROMPT_TOKENS, 1)))
+            await asyncio.wait([streaming], timeout=LONG_PROMPT_EVERY_S)
+            if streaming.done():
+                break
         streams, answered = await asyncio.gather(streaming, asyncio.gather(*long_prompts))
-        if not answered:
-            raise GatewayError("the streams ended before the first long prompt was due")
+        if max(stream.arrivals[-1] for stream in streams) <= answered[0].sent_at:
+            raise GatewayError("the streams ended before the first long prompt was sent")
         return {
             "long_prompts": len(answered),
             "long_prompt_first_token_s": statistics.median(timing.ttft_s for timing in answered),

@@ -40,7 +40,7 @@ def interference(monkeypatch, step_s, long_prompt_s):
         loop.close()
 
 
-@pytest.mark.parametrize(("step_s", "sent"), [(0.03, 1), (0.07, 2), (0.5, 3)])
+@pytest.mark.parametrize(("step_s", "sent"), [(0.001, 1), (0.03, 1), (0.07, 2), (0.5, 3)])
 def test_long_prompts_arrive_while_the_streams_last(monkeypatch, step_s, sent):
     figures = interference(monkeypatch, step_s, long_prompt_s=2)
     assert figures["long_prompts"] == sent
@@ -55,5 +55,6 @@ def test_the_interference_workload_ends_on_a_server_that_falls_behind(monkeypatc
 
 
 def test_streams_too_short_to_be_disturbed_give_no_figure(monkeypatch):
+    monkeypatch.setattr(load, "INTERFERENCE_OUT", load.LONG_PROMPT_AFTER_TOKENS - 1)
     with pytest.raises(GatewayError, match="before the first long prompt"):
         interference(monkeypatch, step_s=0.001, long_prompt_s=2)
