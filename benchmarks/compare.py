@@ -134,11 +134,11 @@ def main() -> None:
         "--goodput-requests", type=int, default=20, help="the fewest requests in a trial"
     )
     args = parser.parse_args()
+    compare_servers(args.models[0], args)
     if "one-core" in args.parts:
         comparison = one_core.Comparison(args.peers, args.runs)
         for model in args.models:
             publish(f"one-core {Path(model).name}", comparison.compare(model), runs=args.runs)
-    compare_servers(args.models[0], args)
 
 
 if __name__ == "__main__":

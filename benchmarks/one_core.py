@@ -135,8 +135,7 @@ class Comparison:
         return rates
 
     def compare(self, model: str) -> Table:
-        """A mixture of experts is compared only in 16 bits, and with llama.cpp alone, since
-        OpenVINO reads none from GGUF."""
+        """A mixture of experts is compared only in 16 bits, and OpenVINO can't load its file."""
         has_experts = bool(fetch(DecodeSettings(model=model))[1].experts)
         precisions = [DEFAULT, BFLOAT16] if has_experts else PRECISIONS
         engines = [LLAMA] if has_experts else [LLAMA, OPENVINO]

@@ -1,4 +1,4 @@
-"""The servers that compare.py and vllm_workers.py measure. Each one runs only during its own turns."""
+"""The servers that the comparisons measure. Each one runs only during its own turns."""
 
 import json
 import os

@@ -79,11 +79,23 @@ def test_publishing_stores_one_result_with_its_cpu_commit_and_command(checkout, 
 
 
 def test_publishing_the_serving_table_updates_the_readme_and_the_plot(checkout):
-    rows = [[name, spread([776, 777, 778]), spread([8888])] for name in render.HEADLINE_ROWS]
+    names = [labels.pdmesh("default"), labels.llama("F16"), labels.llama("BF16")]
+    rows = [[name, spread([776, 777, 778]), spread([8888])] for name in names]
     serving = table([render.HEADLINE_MODEL, labels.CHAT, labels.MAX_ITL], rows)
-    publish(f"serving {render.HEADLINE_MODEL}", serving, root=checkout)
-    assert "| llama-server | 777 | 8,888 |" in (checkout / render.README).read_text()
+    leads = table(["", labels.BEST_PEER, labels.RATIO], [["chat", names[2], spread([1])]])
+    publish(f"serving {render.HEADLINE_MODEL}", serving, leads, root=checkout)
+    readme = (checkout / render.README).read_text()
+    assert "| pdmesh, default | 777 | 8,888 |\n| llama-server BF16 | 777 | 8,888 |" in readme
     assert (checkout / "docs/images/smollm2-135m-instruct.png").exists()
+
+
+def test_the_readme_names_each_case_that_pdmesh_loses_on_one_core(checkout):
+    rows = [["slow case", "A peer", spread([0.5])], ["fast case", "A peer", spread([1.5])]]
+    one_core = table(["", labels.BEST_PEER, labels.RATIO], rows)
+    publish(f"one-core {render.HEADLINE_MODEL}", one_core, root=checkout)
+    readme = (checkout / render.README).read_text()
+    assert "slow case: 0.50 of the rate of A peer." in readme
+    assert "fast case" not in readme
 
 
 def test_a_table_with_no_block_is_printed_and_not_stored(checkout, capsys):
