@@ -26,6 +26,7 @@ from pdmesh.config.settings import DEFAULT_MODEL
 HEADLINE_PARTS = ["one-core", "serving"]
 PARTS = [*HEADLINE_PARTS, "ttft", "goodput"]
 SERVED_PRECISIONS = [DEFAULT, BFLOAT16, EIGHT_BIT]
+LOCAL_PREFILL = "gateway.local_prefill=auto"
 
 Samples = dict[str, list[float]]
 """Each server's figure in each run."""
@@ -45,6 +46,9 @@ def fresh_seeds() -> Iterator[int]:
 
 def serving_turns(peers_dir: Path, model: str) -> dict[str, peers.Turn]:
     turns = {labels.pdmesh(each.name): peers.pdmesh_turn(model, each) for each in SERVED_PRECISIONS}
+    turns[labels.pdmesh(f"`{LOCAL_PREFILL}`")] = peers.pdmesh_turn(
+        model, DEFAULT, f"--set={LOCAL_PREFILL}"
+    )
     for gguf_type in (*DEFAULT.gguf_types, *EIGHT_BIT.gguf_types):
         turns[labels.llama(gguf_type)] = peers.llama_turn(peers_dir, model, gguf_type)
     for gguf_type in DEFAULT.gguf_types:

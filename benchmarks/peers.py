@@ -29,9 +29,9 @@ def _fresh_server(command: list[str], ready_path: str) -> Iterator[str]:
         yield server.url
 
 
-def pdmesh_turn(model: str, precision: Precision) -> Turn:
+def pdmesh_turn(model: str, precision: Precision, *options: str) -> Turn:
     """All other settings are the defaults."""
-    command = THIS_CHECKOUT.pdmesh("up", "--model", model, *precision.options)
+    command = THIS_CHECKOUT.pdmesh("up", "--model", model, *precision.options, *options)
     return partial(_fresh_server, command, "/ready")
 
 

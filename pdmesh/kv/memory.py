@@ -18,6 +18,9 @@ Scales = Sequence[Sequence[tuple[float, float]]]
 
 MADV_POPULATE_WRITE = 23
 """Linux's number for this advice, which Python's mmap module doesn't name."""
+WARM_TOKENS = 8192
+WARM_BYTES = 256 << 20
+"""`warm_up` covers this many tokens, within this many bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +125,17 @@ class KvMemory:
         for index in geometry.pools[pool].groups:
             page_bytes = geometry.page_bytes(geometry.groups[index])
             _make_resident(self.regions[index][start * page_bytes : stop * page_bytes])
+
+    def warm_up(self) -> None:
+        """Makes the first pages resident, which are the first to be handed out.
+
+        In a virtual machine, the first use of a huge page can stall a step for milliseconds.
+        """
+        geometry = self.geometry
+        paged = [index for index, pool in enumerate(geometry.pools) if not pool.is_state]
+        page_bytes = sum(geometry.pool_page_bytes(geometry.pools[index]) for index in paged)
+        for index in paged:
+            self.prefault(index, 0, min(geometry.pages_for(WARM_TOKENS), WARM_BYTES // page_bytes))
 
 
 def _value_view(views: list[Tensor], group: CacheGroup) -> Tensor:

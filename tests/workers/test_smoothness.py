@@ -101,6 +101,7 @@ async def test_only_an_idle_worker_faults_pages_in_before_a_read_and_only_once(
         return await fetch(*arguments)
 
     monkeypatch.setattr(pacing, "PREFAULT_BYTES", 1)
+    monkeypatch.setattr(KvMemory, "warm_up", lambda _: None)
     monkeypatch.setattr(KvMemory, "prefault", lambda *call: asked.append(call[1:]) or real(*call))
     async with pair(model, {}, {"page_size": 16, "prefix_cache": False}) as mesh:
         async with beside_a_running_request(mesh):

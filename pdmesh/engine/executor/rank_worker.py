@@ -104,6 +104,7 @@ class RankWorker:
         rank = self._model.parallel.rank
         geometry = self._request.geometries[rank]
         memory = KvMemory(geometry, pool_pages, self.kernels.device, self._model.kv_scales)
+        memory.warm_up()
         self._runner = ModelRunner(self._model, memory, self._make_graphs(memory))
         config = replace(config, network=self._own_network(config.network))
         pages = OwnPages(memory, self.kernels.copy_tokens)

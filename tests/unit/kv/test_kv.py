@@ -135,3 +135,15 @@ def test_prefaulting_makes_only_the_given_pages_resident_and_changes_no_byte():
     assert is_resident(51, 150) == {1}
     assert is_resident(0, 30) == is_resident(170, 200) == {0}
     assert region.nonzero().tolist() == [[51 * page_bytes]]
+
+
+@pytest.mark.parametrize(("head_dim", "num_pages"), [(8, 512), (2048, 64), (1 << 18, 0)])
+def test_warming_up_covers_the_first_tokens_within_a_limit_of_bytes(
+    monkeypatch, head_dim, num_pages
+):
+    geometry = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (CacheGroup(4, 4, head_dim, head_dim),))
+    kv_memory = KvMemory(geometry, [1], torch.device("cpu"))
+    asked = []
+    monkeypatch.setattr(kv_memory, "prefault", lambda *call: asked.append(call))
+    kv_memory.warm_up()
+    assert asked == [(0, 0, num_pages)]
