@@ -119,20 +119,20 @@ class TransferAgent:
     def fetch(self, connection_id: str, pool_plan: PoolPlan, chunk: Chunk) -> int:
         """Reads this rank's heads of the chunk into its pages, and returns the number of ranges.
 
-        Whether it returns or raises, no more bytes can land afterwards.
+        Whether it returns or raises, no more bytes can land afterwards. Calls may overlap: a link
+        then reads for one of them while another scatters.
         """
         routes = self._routes_in(pool_plan)
         links = [self._link(connection_id, chunk.source_replica, route.source) for route in routes]
         ranges = [pool_plan.ranges(route, chunk) for route in routes]
         reads = [link.read([own]) for link, own in zip(links, ranges, strict=True)]
+        wait(reads)
+        for read in reads:
+            read.result()
         with self._side_stream():
             try:
-                for route, read in zip(routes, reads, strict=True):
-                    read.result()
-                    if pool_plan.needs_scatter(route):
-                        self._packer.scatter(pool_plan, route, chunk)
+                self._packer.scatter(pool_plan, filter(pool_plan.needs_scatter, routes), chunk)
             finally:
-                wait(reads)
                 synchronize_stream(self._pages.device)
             self._verify_checksums(pool_plan, chunk)
         return sum(map(len, ranges))

@@ -1,7 +1,8 @@
 """How a handoff reaches one rank's pages, and the way for pages in one of pdmesh's own layouts."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -15,6 +16,8 @@ CopyTokens = Callable[[Sequence[Copy]], None]
 
 HEAD_AXIS = 4
 """Of a group's view, which is [page, layer, token block, token, head, ...]."""
+MAX_CACHED_VIEWS = 1024
+"""Making a view takes as long as copying some hundred KiB, so each is made once."""
 
 
 class PageSpan(NamedTuple):
@@ -44,8 +47,8 @@ class RankPages(Protocol):
     def pack(self, spans: Sequence[tuple[PageSpan, Staged]]) -> None:
         """Copies each span into staging, in the type and layout of its slabs."""
 
-    def scatter(self, span: PageSpan, staged: Staged) -> None:
-        """Fills the span from staging. It starts a page, and the rest of its last page is free."""
+    def scatter(self, spans: Sequence[tuple[PageSpan, Staged]]) -> None:
+        """Fills each span from staging. It starts a page, and the rest of its last page is free."""
 
     def read(self, span: PageSpan, dtype: torch.dtype) -> list[Tensor]:
         """Returns K and any V as [layer, token, head, dim], without using `pack`'s kernel."""
@@ -65,20 +68,17 @@ class OwnPages:
         self.regions = memory.regions
         self._memory = memory
         self._copy_tokens = copy_tokens
+        self._scales = [scales.unbind() for scales in memory.scales]
+        self._head_views = functools.lru_cache(MAX_CACHED_VIEWS)(self._narrow_to_heads)
 
     def pack(self, spans: Sequence[tuple[PageSpan, Staged]]) -> None:
-        """Each cache group's pages are passed over once, however many spans it has."""
-        copies_by_group: dict[int, list[Copy]] = defaultdict(list)
-        for span, staged in spans:
-            copies_by_group[span.group] += self._copies(span, self._slabs(span), staged)
-        for copies in copies_by_group.values():
-            self._copy_tokens(copies)
+        self._copy((span.group, self._slabs(span), staged) for span, staged in spans)
 
-    def scatter(self, span: PageSpan, staged: Staged) -> None:
-        self._copy_tokens(self._copies(span, staged, self._slabs(span)))
+    def scatter(self, spans: Sequence[tuple[PageSpan, Staged]]) -> None:
+        self._copy((span.group, staged, self._slabs(span)) for span, staged in spans)
 
     def read(self, span: PageSpan, dtype: torch.dtype) -> list[Tensor]:
-        items = zip(self._slabs(span), self._memory.scales[span.group], strict=True)
+        items = zip(self._slabs(span), self._scales[span.group], strict=True)
         return [convert(slab.read(), dtype, scales) for slab, scales in items]
 
     def num_dropped(self, span: PageSpan) -> int:
@@ -87,17 +87,25 @@ class OwnPages:
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         self._memory.prefault(pool, start_page, end_page)
 
-    def _copies(
-        self, span: PageSpan, sources: Sequence[Slab], destinations: Sequence[Slab]
-    ) -> list[Copy]:
-        scales = self._memory.scales[span.group]
-        return [Copy(*fields) for fields in zip(sources, destinations, scales, strict=True)]
+    def _copy(self, moves: Iterable[tuple[int, Sequence[Slab], Sequence[Slab]]]) -> None:
+        """Each move is a cache group, sources and destinations. A group is passed over once."""
+        copies_by_group: dict[int, list[Copy]] = defaultdict(list)
+        for group, sources, destinations in moves:
+            items = zip(sources, destinations, self._scales[group], strict=True)
+            copies_by_group[group] += map(Copy._make, items)
+        for copies in copies_by_group.values():
+            self._copy_tokens(copies)
 
     def _slabs(self, span: PageSpan) -> list[Slab]:
+        page_size, views = self._head_views(span.group, span.heads)
+        num_tokens = span.end - span.start
+        return [Slab(view, span.pages, span.start % page_size, num_tokens) for view in views]
+
+    def _narrow_to_heads(self, group_index: int, heads: range) -> tuple[int, list[Tensor]]:
+        """Returns the group's page size, and the views of these heads of its K and any V."""
         geometry = self._memory.geometry
-        group = geometry.groups[span.group]
-        first_head = span.heads.start - group.first_head
-        first_token = span.start % geometry.for_group(group).page_size
-        views = self._memory.views[span.group]
-        narrowed = [view.narrow(HEAD_AXIS, first_head, len(span.heads)) for view in views]
-        return [Slab(view, span.pages, first_token, span.end - span.start) for view in narrowed]
+        group = geometry.groups[group_index]
+        first_head = heads.start - group.first_head
+        views = self._memory.views[group_index]
+        narrowed = [view.narrow(HEAD_AXIS, first_head, len(heads)) for view in views]
+        return geometry.for_group(group).page_size, narrowed

@@ -60,7 +60,11 @@ class VllmPages:
                 slab.write(values)
 
     @torch.inference_mode()
-    def scatter(self, span: PageSpan, staged: Staged) -> None:
+    def scatter(self, spans: Sequence[tuple[PageSpan, Staged]]) -> None:
+        for span, staged in spans:
+            self._scatter_span(span, staged)
+
+    def _scatter_span(self, span: PageSpan, staged: Staged) -> None:
         """It zeroes the rest of the last page: vLLM's kernels read that, and a NaN would spread."""
         num_tokens = len(span.pages) * self._page_size(span)
         for item, slab in zip(self._items[span.group], staged, strict=True):

@@ -54,14 +54,20 @@ class SlabArguments:
     """A slab, as the `Slab` struct of csrc/copy.h. It owns the memory that `fields` points to."""
 
     def __init__(self, slab: Slab) -> None:
-        first_layer = CacheView(slab.view[:, 0])
+        # Indexing the view for its first layer would cost more than all the rest.
+        view = slab.view
+        num_pages, num_layers, *item_shape = view.shape
+        page_stride, layer_stride, *item_strides = view.stride()
+        token_blocks, block_tokens, heads, dim_blocks, block_dims = item_shape
         pages = array("q", slab.pages)
-        fits = 0 <= slab.first_token <= len(pages) * first_layer.page_size - slab.num_tokens
-        if not (fits and 0 <= min(pages) <= max(pages) < first_layer.num_pages):
+        fits = 0 <= slab.first_token <= len(pages) * token_blocks * block_tokens - slab.num_tokens
+        if not (fits and 0 <= min(pages) <= max(pages) < num_pages):
             raise ValueError("the tokens are not in this cache")
-        self._first_layer = first_layer
+        sizes = [num_pages, *item_shape, page_stride, *item_strides]
+        self._first_layer = array("q", [view.data_ptr(), DTYPE_CODES[view.dtype], *sizes])
+        """It is the `CacheView` struct of csrc/cache.h."""
         self._pages = pages
-        self.shape = (slab.view.shape[1], slab.num_tokens, first_layer.heads, first_layer.width)
+        self.shape = (num_layers, slab.num_tokens, heads, dim_blocks * block_dims)
         """The numbers of layers, tokens, heads and dims."""
-        layer_stride = slab.view.stride(1)
-        self.fields = (first_layer.address, pages.buffer_info()[0], layer_stride, slab.first_token)
+        first_layer_address = self._first_layer.buffer_info()[0]
+        self.fields = (first_layer_address, pages.buffer_info()[0], layer_stride, slab.first_token)

@@ -12,13 +12,14 @@ its routes in one of two ways:
 """
 
 import dataclasses
+import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from pdmesh.kv.geometry import CacheGroup, Geometry, Layout, Pool
-from pdmesh.kv.memo import PicklesSnapshot
 from pdmesh.kv_transfer.plan.chunk import Chunk
 from pdmesh.kv_transfer.plan.direct import DirectRoute
 from pdmesh.kv_transfer.plan.routes import HeadRoute, plan_routes
@@ -29,10 +30,11 @@ __all__ = ["Chunk", "HeadRoute", "PoolPlan"]
 
 RANGE_COST_BYTES = 128 << 10
 """A range costs a transport about as much time as it takes to pack this many bytes."""
+MAX_UNPICKLED_PLANS = 256
 
 
 @dataclass(frozen=True)
-class PoolPlan(PicklesSnapshot):
+class PoolPlan:
     """The transfer of one pool. The ranks of one side differ only in the heads that they hold."""
 
     sources: tuple[Geometry, ...]
@@ -46,6 +48,14 @@ class PoolPlan(PicklesSnapshot):
     """Whether decode's pages are in another engine's order, so that no read can land in them."""
     chunk_pages: int = 1
     """A chunk has at most this many destination pages."""
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "PoolPlan"], tuple[bytes]]:
+        """A plan goes to the ranks with every chunk. Each builds it once, and keeps its caches."""
+        return _unpickled, (self._pickled_fields,)
+
+    @cached_property
+    def _pickled_fields(self) -> bytes:
+        return pickle.dumps([getattr(self, field.name) for field in dataclasses.fields(self)])
 
     @property
     def _destination_pool(self) -> Pool:
@@ -78,16 +88,28 @@ class PoolPlan(PicklesSnapshot):
     def _destination_group(self, route: HeadRoute) -> CacheGroup:
         return self.destinations[0].groups[route.group]
 
-    def block(self, route: HeadRoute) -> CacheGroup:
-        """Describes the route's block: decode's cache group, with only the route's heads."""
-        group = self._destination_group(route)
-        return dataclasses.replace(group, first_head=route.first_head, num_heads=route.num_heads)
+    def block(self, route: HeadRoute) -> Geometry:
+        """Describes the route's block: decode's cache group alone, with only the route's heads."""
+        return self._blocks[route]
+
+    @cached_property
+    def _blocks(self) -> dict[HeadRoute, Geometry]:
+        blocks = {}
+        for route in self.routes:
+            whole = self._destination_group(route)
+            own = dataclasses.replace(whole, first_head=route.first_head, num_heads=route.num_heads)
+            blocks[route] = self.destinations[0].for_group(own)
+        return blocks
 
     def page_bytes(self, route: HeadRoute) -> int:
         """Returns the bytes that the route moves for each destination page."""
-        return self.destination.page_bytes(self.block(route))
+        return self._page_bytes[route]
 
-    @property
+    @cached_property
+    def _page_bytes(self) -> dict[HeadRoute, int]:
+        return {route: block.page_bytes(*block.groups) for route, block in self._blocks.items()}
+
+    @cached_property
     def total_page_bytes(self) -> int:
         """The bytes that all routes together move for each destination page."""
         return sum(map(self.page_bytes, self.routes))
@@ -187,18 +209,27 @@ class PoolPlan(PicklesSnapshot):
             if self.needs_scatter(route)
         )
 
+    def source_offset(self, route: HeadRoute, chunk: Chunk) -> int:
+        """Returns where the route's block starts in prefill's staging buffer."""
+        offset = self.source_staging_layout.offsets[route]
+        return chunk.source_staging + offset * self.num_pages(chunk)
+
+    def destination_offset(self, route: HeadRoute, chunk: Chunk) -> int:
+        """Returns where the route's block, which is scattered, starts in decode's staging."""
+        offset = self.destination_staging_layout.offsets[route]
+        return chunk.destination_staging + offset * self.num_pages(chunk)
+
     def _staged_ranges(self, route: HeadRoute, chunk: Chunk) -> Ranges:
         page_bytes = self.page_bytes(route)
         num_pages = len(chunk.destination_pages)
         source_region = _staging_region(self.sources[0])
-        source_offset = chunk.source_staging + self.source_staging_layout.offsets[route] * num_pages
+        source_offset = self.source_offset(route, chunk)
         if self.needs_scatter(route):
             return one_range(
                 remote_region=source_region,
                 local_region=_staging_region(self.destinations[0]),
                 remote_offset=source_offset,
-                local_offset=chunk.destination_staging
-                + self.destination_staging_layout.offsets[route] * num_pages,
+                local_offset=self.destination_offset(route, chunk),
                 length=page_bytes * num_pages,
             )
         # The block's pages are consecutive, and each goes straight to its destination page.
@@ -210,6 +241,11 @@ class PoolPlan(PicklesSnapshot):
             local_offsets=pages.local_offsets,
             lengths=pages.lengths,
         )
+
+
+@lru_cache(MAX_UNPICKLED_PLANS)
+def _unpickled(fields: bytes) -> PoolPlan:
+    return PoolPlan(*pickle.loads(fields))
 
 
 def _group_geometry(geometry: Geometry, group: int) -> Geometry:

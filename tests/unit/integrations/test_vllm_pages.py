@@ -78,7 +78,7 @@ def hand_off(source, destination, chunk):
     sender, receiver = Packer(source[1], staging), Packer(destination[1], staging)
     (route,) = plan.routes
     sender.pack(plan, [route], chunk)
-    receiver.scatter(plan, route, chunk)
+    receiver.scatter(plan, [route], chunk)
     return sender.source_checksum(plan, route, chunk), receiver.destination_checksum(
         plan, route, chunk
     )

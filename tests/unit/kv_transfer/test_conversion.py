@@ -1,5 +1,6 @@
 """Any geometry to any other, through the real plans, packing and range checks, in memory."""
 
+import pickle
 import random
 import sys
 from collections import Counter
@@ -305,6 +306,17 @@ def test_each_rank_reads_its_own_heads_once(heads, sizes, expected):
     whole = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (CacheGroup(1, heads, 8, 8),))
     routes = PoolPlan(*map(whole.split, sizes)).routes
     assert [(r.source, r.destination, r.first_head, r.num_heads) for r in routes] == expected
+
+
+def test_a_rank_builds_each_plan_once_however_often_it_is_sent():
+    whole = Geometry(16, Layout.NHD, KvDtype.FLOAT32, (CacheGroup(1, 4, 8, 8),))
+    pool_plan = PoolPlan(whole.split(1), whole.split(4), staged=True, chunk_pages=3)
+    on_rank = pickle.loads(pickle.dumps(pool_plan))
+    assert on_rank == pool_plan
+    assert on_rank.routes == pool_plan.routes
+    assert pickle.loads(pickle.dumps(pool_plan)) is on_rank
+    other = replace(pool_plan, checksums=True)
+    assert pickle.loads(pickle.dumps(other)) == other
 
 
 @pytest.mark.parametrize("staged", [False, True])
