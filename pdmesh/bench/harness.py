@@ -17,13 +17,13 @@ from pdmesh.bench.transfer_rank import RandomKvRank
 from pdmesh.engine.executor.child_ranks import ChildRank
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv_transfer.agent_client import AgentClient
-from pdmesh.kv_transfer.connection import PeerConnection
+from pdmesh.kv_transfer.connection import CompletedRead, PeerConnection
 from pdmesh.kv_transfer.interface import PrefillProgress
 from pdmesh.kv_transfer.plan.transfer_plan import TransferPlan
 from pdmesh.kv_transfer.protocol import negotiation
 from pdmesh.kv_transfer.protocol.receiver import Receiver, Timeouts
 from pdmesh.kv_transfer.protocol.sender import Sender
-from pdmesh.kv_transfer.receiving import CompletedRead, ReceiveDriver
+from pdmesh.kv_transfer.receiving import ReceiveDriver
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.sending import SendDriver
 from pdmesh.kv_transfer.staging import StagingAllocator

@@ -10,6 +10,7 @@ import grpc
 from opentelemetry.trace import Span
 
 from pdmesh.errors import Code, RequestError
+from pdmesh.kv_transfer.connection import CompletedRead
 from pdmesh.kv_transfer.handshake import PairedPrefill
 from pdmesh.kv_transfer.interface import Destination, TransferStats
 from pdmesh.kv_transfer.protocol.receiver import Receiver, Timeouts
@@ -19,7 +20,7 @@ from pdmesh.kv_transfer.protocol.states import (
     Phase,
     latest_from_tokens,
 )
-from pdmesh.kv_transfer.receiving import CompletedRead, ReceiveDriver
+from pdmesh.kv_transfer.receiving import ReceiveDriver
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.rpc.status import request_error_of
 from pdmesh.telemetry import tracing
@@ -129,8 +130,7 @@ class IncomingHandoff:
                     call.cancel()
                 if stuck := driver.abandon():
                     self.has_stuck_read = True
-                    pages = list(stuck.chunk.destination_pages)
-                    destination.quarantine(stuck.chunk.pool, pages, stuck.ended)
+                    destination.quarantine(stuck.pool, stuck.pages, stuck.ended)
 
     def _open(self, prompt: OpenHandoff, from_tokens: Sequence[int]) -> None:
         request = PrefillRequest(open=prompt)

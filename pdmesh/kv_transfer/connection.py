@@ -1,19 +1,26 @@
 """The links from all of a decode worker's ranks to one prefill worker."""
 
 import asyncio
-import contextlib
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdmesh.kv_transfer.plan.pool_plan import Chunk
 from pdmesh.kv_transfer.plan.transfer_plan import TransferPlan
+from pdmesh.kv_transfer.read_turns import ReadTurns
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.rpc.ranks import wait_for_all
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 
 MEASURED_READS = 16
+
+
+class CompletedRead(NamedTuple):
+    num_bytes: int
+    num_ranges: int
+    duration_s: float
+    """The time spent reading, without the waits before and between the chunk's slices."""
 
 
 class PeerConnection:
@@ -25,8 +32,7 @@ class PeerConnection:
         self._id = uuid.uuid4().hex
         self._replicas = replicas
         self._ranks = [rank for replica in replicas for rank in replica.ranks]
-        self._read_locks = [asyncio.Lock() for _ in replicas]
-        """A replica reads one chunk at a time, so a peer that hangs ties up only that chunk."""
+        self._turns = [ReadTurns(replica.staging, self._id) for replica in replicas]
 
     async def open(self, endpoints: Sequence[TransportEndpoint], timeout_s: float) -> None:
         """Raises TransportError unless a test read passes between each pair of ranks."""
@@ -53,36 +59,24 @@ class PeerConnection:
 
     async def fetch(
         self, replica: TransferReplica, chunk: Chunk, on_start: Callable[[], object]
-    ) -> int:
-        """Reads the chunk on each of the replica's ranks, and returns the number of ranges.
+    ) -> CompletedRead:
+        """Reads the chunk on each of the replica's ranks.
 
         It may be cancelled only until it calls `on_start`.
         """
         pool_plan = self.plan.pool_plans[chunk.pool]
         staging_bytes = pool_plan.destination_staging_layout.page_bytes * pool_plan.num_pages(chunk)
-        async with self._reading(replica, staging_bytes) as offset:
+        async with self._turns[replica.index].take(pool_plan.staged, staging_bytes) as turn:
             on_start()
-            chunk = replace(chunk, destination_staging=offset)
+            chunk = replace(chunk, destination_staging=turn.staging_offset)
             calls = [rank.fetch(self._id, pool_plan, chunk) for rank in replica.ranks]
-            return sum(await wait_for_all(calls))
+            num_ranges = sum(await wait_for_all(calls))
+        return CompletedRead(pool_plan.num_bytes(chunk), num_ranges, turn.duration_s)
 
     async def measure(self, block_bytes: int) -> tuple[int, float]:
         """Reads blocks of this size, and returns the bytes and the seconds. Never cancel it."""
-        replica = self._replicas[0]
-        async with self._reading(replica, block_bytes) as offset:
-            rank = replica.ranks[0]
+        rank = self._replicas[0].ranks[0]
+        async with self._turns[0].take(is_staged=False, staging_bytes=block_bytes) as turn:
+            offset = turn.staging_offset
             duration_s = await rank.time_reads(self._id, offset, block_bytes, MEASURED_READS)
             return block_bytes * MEASURED_READS, duration_s
-
-    @contextlib.asynccontextmanager
-    async def _reading(self, replica: TransferReplica, staging_bytes: int) -> AsyncIterator[int]:
-        """Waits for the replica's turn to read and for its staging, and yields that offset."""
-        async with self._read_locks[replica.index]:
-            if not staging_bytes:
-                yield 0
-                return
-            offset = await replica.staging.acquire(staging_bytes, self._id)
-            try:
-                yield offset
-            finally:
-                replica.staging.release(offset)

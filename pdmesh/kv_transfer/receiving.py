@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from opentelemetry.trace import Span
 
-from pdmesh.kv_transfer.connection import PeerConnection
+from pdmesh.kv_transfer.connection import CompletedRead, PeerConnection
 from pdmesh.kv_transfer.plan.pool_plan import Chunk, PoolPlan
 from pdmesh.kv_transfer.protocol.receiver import Receiver
 from pdmesh.kv_transfer.protocol.states import Phase
@@ -18,18 +20,20 @@ from pdmesh.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from pdmesh.v1.sampling_pb2 import Token
 
 
-class CompletedRead(NamedTuple):
-    num_bytes: int
-    num_ranges: int
-    duration_s: float
-    """The time spent reading, without the waits before and between the chunk's slices."""
-
-
 class StuckRead(NamedTuple):
-    """A read that outlives its handoff. Its bytes can land until `ended` is done."""
+    """Reading that outlives its handoff. Bytes can land in these pages until `ended` is done."""
 
-    chunk: Chunk
+    pool: int
+    pages: list[int]
     ended: asyncio.Future[Any]
+
+
+@dataclass
+class _ChunkRead:
+    chunk: Chunk
+    task: asyncio.Task[str | None] = field(init=False)
+    is_on_ranks: bool = False
+    """While this is false, the read waits for its turn or pauses, and can be cancelled."""
 
 
 class ReceiveDriver:
@@ -46,9 +50,8 @@ class ReceiveDriver:
         self._replica = replica
         self._span = span
         self._on_read = on_read
-        self._read: asyncio.Task[str | None] | None = None
-        self._read_is_on_ranks = False
-        """While this is false, the read waits for its turn or pauses, and can be cancelled."""
+        self._reads: deque[_ChunkRead] = deque()
+        """There is one for each chunk in the receiver's `reading`, and in that order."""
         self._is_abandoned = False
         self._next_message: asyncio.Future[PrefillResponse | None]
 
@@ -67,13 +70,13 @@ class ReceiveDriver:
         self._next_message = asyncio.ensure_future(anext(replies, None))
         try:
             while receiver.phase is Phase.OPEN:
-                await self._wait_for_any(self._next_message, peer_left, self._read)
+                oldest_read = self._reads[0].task if self._reads else None
+                await self._wait_for_any(self._next_message, peer_left, oldest_read)
                 now = time.monotonic()
                 first_token = None
-                if self._read and self._read.done():
-                    error = self._read.result()
-                    self._read = None
-                    send(receiver.on_read_end(error, now))
+                if oldest_read and oldest_read.done():
+                    self._reads.popleft()
+                    send(receiver.on_read_end(oldest_read.result(), now))
                 elif peer_left.done():
                     receiver.fail("the prefill worker left")
                 elif self._next_message.done():
@@ -82,9 +85,10 @@ class ReceiveDriver:
                         self._next_message = asyncio.ensure_future(anext(replies, None))
                 else:
                     receiver.check(now)
-                if chunk := receiver.start_read(now):
-                    self._read_is_on_ranks = False
-                    self._read = asyncio.create_task(self._read_chunk(chunk))
+                while chunk := receiver.start_read(now):
+                    read = _ChunkRead(chunk)
+                    read.task = asyncio.create_task(self._read_chunk(read))
+                    self._reads.append(read)
                 if first_token is not None and not await on_first_token(first_token):
                     return
         finally:
@@ -93,15 +97,19 @@ class ReceiveDriver:
                 self._next_message.exception()
 
     def abandon(self) -> StuckRead | None:
-        """Cancels the read under way. If that is too late, its pages must go into quarantine."""
+        """Cancels the reads under way. Where it is too late, the pages must go into quarantine."""
         self._is_abandoned = True
-        chunk = self._receiver.reading
-        if self._read is None or chunk is None or self._read.done():
+        stuck = []
+        for read in self._reads:
+            if not read.is_on_ranks:
+                read.task.cancel()
+            elif not read.task.done():
+                stuck.append(read)
+        if not stuck:
             return None
-        if self._read_is_on_ranks:
-            return StuckRead(chunk, self._read)
-        self._read.cancel()
-        return None
+        pages = [page for read in stuck for page in read.chunk.destination_pages]
+        ended = asyncio.gather(*(read.task for read in stuck), return_exceptions=True)
+        return StuckRead(stuck[0].chunk.pool, pages, ended)
 
     async def _wait_for_any(self, *events: asyncio.Future[Any] | None) -> None:
         """Waits no longer than the receiver's deadline."""
@@ -116,46 +124,46 @@ class ReceiveDriver:
             self._receiver.fail("the prefill worker ended the call without confirming")
         return message
 
-    async def _read_chunk(self, chunk: Chunk) -> str | None:
+    async def _read_chunk(self, read: _ChunkRead) -> str | None:
         """Returns why the read failed, if it did."""
+        chunk = read.chunk
         pool_plan = self._connection.plan.pool_plans[chunk.pool]
         attributes = _span_attributes(pool_plan, chunk, self._connection.transport)
         try:
             with tracing.span("kv.transfer", self._span, attributes) as span:
-                read = await self._read_in_slices(pool_plan, chunk)
+                done = await self._read_in_slices(pool_plan, read)
                 span.set_attributes(
-                    {"pdmesh.kv.ranges": read.num_ranges, "pdmesh.kv.read_s": read.duration_s}
+                    {"pdmesh.kv.ranges": done.num_ranges, "pdmesh.kv.read_s": done.duration_s}
                 )
         except TransportError as error:
             return str(error)
-        self._on_read(read)
+        self._on_read(done)
         return None
 
-    async def _read_in_slices(self, pool_plan: PoolPlan, chunk: Chunk) -> CompletedRead:
+    async def _read_in_slices(self, pool_plan: PoolPlan, read: _ChunkRead) -> CompletedRead:
         """The replica's pacer may slow the read down, but only while nothing waits for it."""
         pacer = self._replica.pacer
+        chunk = read.chunk
         num_bytes = pool_plan.num_bytes(chunk)
         num_ranges = 0
         duration_s = 0.0
-        started = 0.0
 
         def on_start() -> None:
-            nonlocal started
-            started = time.monotonic()
-            self._read_is_on_ranks = True
+            read.is_on_ranks = True
 
         while True:
             rest = None
             if self._receiver.read_can_wait:
                 chunk, rest = pacer.next_slice(pool_plan, chunk, num_bytes)
-            num_ranges += await self._connection.fetch(self._replica, chunk, on_start)
-            duration_s += time.monotonic() - started
+            completed = await self._connection.fetch(self._replica, chunk, on_start)
+            num_ranges += completed.num_ranges
+            duration_s += completed.duration_s
             if rest is None:
                 return CompletedRead(num_bytes, num_ranges, duration_s)
             if self._is_abandoned:
                 raise TransportError("the handoff was given up")
             chunk = rest
-            self._read_is_on_ranks = False
+            read.is_on_ranks = False
             if self._receiver.read_can_wait:
                 await pacer.pause(self._next_message)
 

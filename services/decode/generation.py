@@ -15,8 +15,8 @@ from pdmesh.engine.interface import AdmittedRequest, RetractedError
 from pdmesh.engine.request import EngineRequest, RequestKind, next_arrival
 from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.kv_transfer.client import DeclinedError, FirstToken, IncomingHandoff, ReceiverConfig
+from pdmesh.kv_transfer.connection import CompletedRead
 from pdmesh.kv_transfer.protocol.states import HandoffError
-from pdmesh.kv_transfer.receiving import CompletedRead
 from pdmesh.sampling.params import SamplingParams
 from pdmesh.telemetry import tracing
 from pdmesh.v1.decode_pb2 import (

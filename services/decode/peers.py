@@ -13,11 +13,11 @@ import grpc
 
 from pdmesh.config.settings import DecodeSettings
 from pdmesh.kv_transfer.client import IncomingHandoff, ReceiverConfig
+from pdmesh.kv_transfer.connection import CompletedRead
 from pdmesh.kv_transfer.handshake import PairedPrefill, shake_hands
 from pdmesh.kv_transfer.protocol import refusals
 from pdmesh.kv_transfer.protocol.mismatch import MismatchError
 from pdmesh.kv_transfer.protocol.pairings import are_peers, describe_terms, is_fake
-from pdmesh.kv_transfer.receiving import CompletedRead
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.transport.base import TransportError
 from pdmesh.membership.registry import RemoteWorker, WorkerRegistry

@@ -14,6 +14,8 @@ from pdmesh.v1.sampling_pb2 import Token
 
 STAGING_OFFSET_LIMIT = 1 << 62
 """Below this, adding a block's offset and length can't overflow an int64."""
+MAX_STAGED_READS = 2
+"""With this many staged chunks under way, one is read while another is scattered."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Timeouts:
 
 
 class Receiver(HandoffSide):
-    """It has one read under way at a time. Its pages may be used once the phase is CONFIRMED."""
+    """Its pages may be used once the phase is CONFIRMED."""
 
     def __init__(
         self,
@@ -52,8 +54,11 @@ class Receiver(HandoffSide):
         """The prompt tokens that the prefill worker found in its prefix cache."""
         self.queued_s = 0.0
         """How long the prompt waited in the prefill worker's queue, by that worker's word."""
-        self.reading: Chunk | None = None
-        """The chunk being read. If the handoff is given up, its pages must go into quarantine."""
+        self.reading: deque[Chunk] = deque()
+        """The chunks being read, oldest first, which are all of one pool.
+
+        If the handoff is given up, their pages must go into quarantine.
+        """
 
     @property
     def deadline(self) -> float:
@@ -144,18 +149,26 @@ class Receiver(HandoffSide):
 
     def start_read(self, now: float) -> Chunk | None:
         """Returns the chunk to start reading now, if there is one."""
-        if self.phase is not Phase.OPEN or self.reading or not self._unread:
+        if self.phase is not Phase.OPEN or not self._unread:
             return None
-        self._read_started_at = now
-        self.reading = self._unread.popleft()
-        return self.reading
+        if not self.reading:
+            self._read_started_at = now
+        elif not self._may_read_ahead(self._unread[0]):
+            return None
+        self.reading.append(self._unread.popleft())
+        return self.reading[-1]
+
+    def _may_read_ahead(self, chunk: Chunk) -> bool:
+        is_staged = self._plan.pool_plans[chunk.pool].staged
+        is_same_pool = chunk.pool == self.reading[0].pool
+        return is_staged and is_same_pool and len(self.reading) < MAX_STAGED_READS
 
     def on_read_end(self, error: str | None, now: float) -> PrefillRequest:
-        """The read has really ended. Returns the acknowledgement to send."""
-        chunk = self.reading
-        self.reading = None
+        """The oldest read has really ended. Returns the acknowledgement to send."""
+        chunk = self.reading.popleft()
         self._last_active_at = now
+        self._read_started_at = now  # Until now, any other read has waited behind this one.
         self.check(now)
-        if chunk is None or error is not None:
+        if error is not None:
             self.fail(f"a read failed: {error}")
         return PrefillRequest(read=ChunkRead(pool=chunk.pool, end_token=chunk.end))

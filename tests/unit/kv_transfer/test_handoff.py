@@ -89,7 +89,8 @@ def test_in_any_order_of_events_each_page_is_read_once_after_it_is_written(seed)
             to_decode += sender.on_message(to_prefill.popleft(), 0)
         elif event == 2 and to_decode:
             tokens.append(receiver.on_message(to_decode.popleft(), 0))
-        elif event == 3 and (read := receiver.reading or receiver.start_read(0)):
+        elif event == 3 and (receiver.reading or receiver.start_read(0)):
+            (read,) = receiver.reading
             pool_plan = HYBRID.pool_plans[read.pool]
             r = pool_plan.ranges(pool_plan.routes[0], read)
             into = local[r.local_region].reshape(-1)
@@ -192,10 +193,43 @@ def test_a_read_that_times_out_is_still_at_risk_and_one_that_failed_is_not():
         receiver.start_read(now=1)
     with pytest.raises(HandoffError, match="transfer_timeout_s"):
         late.check(now=31)
-    assert late.reading.destination_pages == [0, 1]
+    assert late.reading[0].destination_pages == [0, 1]
     with pytest.raises(HandoffError, match="a read failed: reset"):
         failed.on_read_end("reset", now=2)
-    assert failed.reading is None
+    assert not failed.reading
+
+
+def staged_chunk(start, end, pool=0):
+    return PrefillResponse(chunk={"start_token": start, "end_token": end, "pool": pool})
+
+
+@pytest.mark.parametrize(
+    ("staged", "messages", "num_started"),
+    [
+        (True, [staged_chunk(0, 4), staged_chunk(4, 8), staged_chunk(8, 10)], 2),
+        (True, [staged_chunk(0, 4), staged_chunk(0, 4, pool=1)], 1),
+        (False, [chunk(0, 4), chunk(4, 8)], 1),
+    ],
+)
+def test_only_a_staged_chunk_of_the_same_pool_is_read_ahead(staged, messages, num_started):
+    plan = plan_of(GROUPS[:2], staged=staged)
+    receiver = Receiver(plan, PAGES * 2, 10, [0, 0], 100, TIMEOUTS, now=0)
+    for message in messages:
+        receiver.on_message(message, now=0)
+        receiver.start_read(now=0)
+    assert len(receiver.reading) == num_started
+    assert receiver.on_read_end(None, now=0) == ack(4)
+    assert receiver.start_read(now=0).end == messages[-1].chunk.end_token
+
+
+def test_a_reads_timeout_runs_from_the_end_of_the_read_before_it():
+    receiver = receiver_of(10, plan_of(GROUPS[:1], staged=True))
+    for now, message in enumerate([staged_chunk(0, 4), staged_chunk(4, 8)]):
+        receiver.on_message(message, now)
+        receiver.start_read(now)
+    assert receiver.deadline == 30
+    receiver.on_read_end(None, now=20)
+    assert receiver.deadline == 50
 
 
 def test_a_chunk_without_its_agreed_checksums_is_refused():
