@@ -22,6 +22,7 @@ def running(request, model, tmp_path_factory):
     env = {"UCX_TLS": "tcp"} if variant == "tcp" else {}
     with FaultyMesh(model, tmp_path_factory.mktemp("faults"), transport, **env) as mesh:
         mesh.start_all(kv_layout="hnd" if variant == "staged" else "nhd")
+        mesh.reads_ahead = variant == "staged"
         mesh.reads_need_the_peer = request.param != "nixl-direct"
         yield mesh
 
@@ -84,7 +85,7 @@ def test_a_prefill_worker_killed_during_a_read_is_covered_and_can_restart_on_its
         mesh.prefill.popen.kill()
         assert answer.result() == reference.greedy(PROMPT, 8)
         eventually(lambda: not mesh.is_ready(), timeout_s=5)
-        assert mesh.worker_field("decode", "pages_quarantined") == 2
+        assert mesh.has_held_reads_in_quarantine()
     mesh.start_prefill(port=port)
 
 
@@ -95,7 +96,10 @@ def test_a_late_read_from_a_thawed_prefill_worker_corrupts_no_other_request(mesh
         mesh.prefill.send(signal.SIGSTOP)
     assert answer.result() == reference.greedy(PROMPT, 8)
     decode = mesh.workers()["decode-0"]
-    assert decode["pages_quarantined"] == (2 if mesh.reads_need_the_peer else 0)
+    if mesh.reads_need_the_peer:
+        assert mesh.has_held_reads_in_quarantine()
+    else:
+        assert decode["pages_quarantined"] == 0
     # The next prompt fills the remaining pages, and its answer waits until the read has landed.
     left = decode["pages_total"] - decode["pages_quarantined"]
     other = tiny.prompt_of(left * decode["page_size"] - 8, seed=1)

@@ -15,6 +15,8 @@ class FaultyMesh(Cluster):
     """The size of the decode worker's KV cache."""
     pages_quarantined_by_a_read = 2
     """How many pages the decode worker withholds while an abandoned read may still land."""
+    reads_ahead = False
+    """Whether a second chunk is withheld too, if it was announced before the handoff ended."""
     num_restarts = 4
     """How often a test of repeated restarts starts a worker."""
 
@@ -67,6 +69,12 @@ class FaultyMesh(Cluster):
 
     def await_held_read(self):
         eventually((self.folder / "holding").exists, "a read to start")
+
+    def has_held_reads_in_quarantine(self):
+        """Whether decode withholds the pages of one handoff's held reads, and no others."""
+        one_read = self.pages_quarantined_by_a_read
+        expected = [one_read, 2 * one_read] if self.reads_ahead else [one_read]
+        return self.worker_field("decode", "pages_quarantined") in expected
 
     def worker_field(self, role, name):
         """Returns one `/mesh` field of the first worker of that role."""

@@ -31,11 +31,10 @@ class HandoffFaults:
 
     def test_the_pages_of_an_abandoned_read_are_quarantined_until_it_lands(self, mesh, reference):
         other = tiny.prompt_of(mesh.pool_tokens - 16)
-        expected = mesh.pages_quarantined_by_a_read
         with ThreadPoolExecutor() as pool, mesh.fault("hold"):
             with mesh.connect_and_ask(PROMPT, max_tokens=50):
                 mesh.await_held_read()
-            eventually(lambda: mesh.worker_field("decode", "pages_quarantined") == expected)
+            eventually(mesh.has_held_reads_in_quarantine)
             # This request needs the whole pool, and so must wait for the read to land.
             answer = pool.submit(mesh.tokens, other, 10)
             eventually(lambda: mesh.worker_field("decode", "requests_waiting") == 1)
