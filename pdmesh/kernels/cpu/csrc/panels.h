@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kPanel = 2 * kGroup;
 constexpr int kStripsPerPanel = kGroup / kLanes;
-constexpr int kLineBytes = 64;
 
 // A weight is its code's value times a scale that `group` consecutive inputs share.
 struct Quantisation {

@@ -32,6 +32,7 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 constexpr int kGroup = 16;  // The widest instruction set has this many lanes.
+constexpr int kLineBytes = 64;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
