@@ -117,7 +117,9 @@ def compare_servers(model: str, args: argparse.Namespace) -> None:
         turns = args.runs * ttft.TURNS_PER_RUN
         publish(f"ttft {name}", ttft.compare(model, turns), runs=turns)
     if "goodput" in args.parts:
-        rates = compare_goodput(servers, model, args.runs, args.goodput_requests)
+        of_8_bits = (labels.pdmesh(EIGHT_BIT.name), *map(labels.llama, EIGHT_BIT.gguf_types))
+        of_16_bits = {each: turn for each, turn in servers.items() if each not in of_8_bits}
+        rates = compare_goodput(of_16_bits, model, args.runs, args.goodput_requests)
         publish(f"goodput {name}", rates, runs=args.runs)
 
 

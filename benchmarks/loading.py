@@ -48,6 +48,7 @@ def save_checkpoint(folder: Path, sizes: dict[str, int]) -> Path:
 
 def largest_rank(checkpoint: Path, settings: list[str]) -> Memory:
     command = THIS_CHECKOUT.pdmesh("up", f"--model={checkpoint}", "--prefill=0")
+    command.append("--set=decode.max_total_tokens=256")  # A pool's first pages are resident too.
     command += [f"--set=decode.{setting}" for setting in settings]
     with running(command, "/ready") as server:
         statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in server.children()]

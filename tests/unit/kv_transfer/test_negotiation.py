@@ -198,7 +198,7 @@ def test_workers_that_cache_different_values_are_refused():
 def test_workers_that_quantise_differently_are_refused(field, value):
     decode = info()
     setattr(decode.fingerprint, field, value)
-    with pytest.raises(MismatchError, match=f"set --{field.replace('_', '-')} alike"):
+    with pytest.raises(MismatchError, match=f"fingerprint.{field}"):
         agree(info(), decode)
 
 
