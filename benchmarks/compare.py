@@ -15,6 +15,7 @@ import peers
 import serving_labels as labels
 import ttft
 from goodput import goodput
+from one_core import NEAR_THE_BEST
 from precisions import BFLOAT16, DEFAULT, EIGHT_BIT
 from results import Cell, Table
 from tables import publish, ratio, spread, table
@@ -72,12 +73,26 @@ def leads(throughputs: Samples, max_itls_ms: Samples) -> Table:
     return table(["pdmesh's lead", labels.BEST_PEER, labels.RATIO], rows)
 
 
+def has_lost(name: str, throughputs: Samples, max_itls_ms: Samples) -> bool:
+    """Whether llama-server's other 16-bit type did clearly better in the first run."""
+    plain = [labels.llama(each) for each in DEFAULT.gguf_types]
+    small_batch = [labels.llama(each, labels.SMALL_BATCH) for each in DEFAULT.gguf_types]
+    if name in plain:
+        return throughputs[name][0] < NEAR_THE_BEST * max(throughputs[each][0] for each in plain)
+    if name in small_batch:
+        best_ms = min(max_itls_ms[each][0] for each in small_batch)
+        return NEAR_THE_BEST * max_itls_ms[name][0] > best_ms
+    return False
+
+
 def compare_serving(servers: dict[str, peers.Turn], model: str, runs: int) -> list[Table]:
     throughputs: Samples = defaultdict(list)
     max_itls_ms: Samples = defaultdict(list)
     ttfts_s: Samples = defaultdict(list)
     seeds = fresh_seeds()
     for run, name, turn in take_turns(servers, runs):
+        if run and has_lost(name, throughputs, max_itls_ms):
+            continue
         with turn() as url:
             interference = measure(url, model, next(seeds), LoadGenerator.interference)
             chat = measure(url, model, next(seeds), LoadGenerator.chat)

@@ -20,7 +20,6 @@ BLOCK = re.compile(r"<!-- (?!end -->)(?P<name>[^\n]+?) -->\n.*?<!-- end -->", re
 HEADLINE_MODEL = "SmolLM2-135M-Instruct"
 PLOTTED = {
     "serving SmolLM2-135M-Instruct": "images/smollm2-135m-instruct.png",
-    "serving SmolLM2-360M-Instruct": "images/smollm2-360m-instruct.png",
 }
 """The results that have a plot, and its path from the performance page."""
 

@@ -9,6 +9,7 @@ from against_release import OTHER, THIS
 from results import ROOT
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
+SCRIPTS.remove("openvino_engine")  # It runs in OpenVINO's environment.
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
