@@ -27,7 +27,8 @@ from pdmesh.config.settings import DEFAULT_MODEL
 HEADLINE_PARTS = ["one-core", "serving"]
 PARTS = [*HEADLINE_PARTS, "ttft", "goodput"]
 SERVED_PRECISIONS = [DEFAULT, BFLOAT16, EIGHT_BIT]
-LOCAL_PREFILL = "gateway.local_prefill=auto"
+TUNED_OPTIONS = ["--set=gateway.local_prefill=auto", "--set=decode.hold_first_token=true"]
+SMALL_BATCH_SERVERS = [labels.llama(each, labels.SMALL_BATCH) for each in DEFAULT.gguf_types]
 
 Samples = dict[str, list[float]]
 """Each server's figure in each run."""
@@ -47,9 +48,7 @@ def fresh_seeds() -> Iterator[int]:
 
 def serving_turns(peers_dir: Path, model: str) -> dict[str, peers.Turn]:
     turns = {labels.pdmesh(each.name): peers.pdmesh_turn(model, each) for each in SERVED_PRECISIONS}
-    turns[labels.pdmesh(f"`{LOCAL_PREFILL}`")] = peers.pdmesh_turn(
-        model, DEFAULT, f"--set={LOCAL_PREFILL}"
-    )
+    turns[labels.pdmesh("float32, tuned")] = peers.pdmesh_turn(model, DEFAULT, *TUNED_OPTIONS)
     for gguf_type in (*DEFAULT.gguf_types, *EIGHT_BIT.gguf_types):
         turns[labels.llama(gguf_type)] = peers.llama_turn(peers_dir, model, gguf_type)
     for gguf_type in DEFAULT.gguf_types:
@@ -66,8 +65,7 @@ def leads(throughputs: Samples, max_itls_ms: Samples) -> Table:
         rivals = map(labels.llama, precision.gguf_types)
         best = max(rivals, key=lambda name: statistics.median(throughputs[name]))
         rows.append([f"chat, {precision.name}", best, ratio(throughputs[ours], throughputs[best])])
-    rivals = (labels.llama(gguf_type, labels.SMALL_BATCH) for gguf_type in DEFAULT.gguf_types)
-    best = min(rivals, key=lambda name: statistics.median(max_itls_ms[name]))
+    best = min(SMALL_BATCH_SERVERS, key=lambda name: statistics.median(max_itls_ms[name]))
     ours = labels.pdmesh(DEFAULT.name)
     rows.append([f"max ITL, {DEFAULT.name}", best, ratio(max_itls_ms[best], max_itls_ms[ours])])
     return table(["pdmesh's lead", labels.BEST_PEER, labels.RATIO], rows)
@@ -76,11 +74,10 @@ def leads(throughputs: Samples, max_itls_ms: Samples) -> Table:
 def has_lost(name: str, throughputs: Samples, max_itls_ms: Samples) -> bool:
     """Whether llama-server's other 16-bit type did clearly better in the first run."""
     plain = [labels.llama(each) for each in DEFAULT.gguf_types]
-    small_batch = [labels.llama(each, labels.SMALL_BATCH) for each in DEFAULT.gguf_types]
     if name in plain:
         return throughputs[name][0] < NEAR_THE_BEST * max(throughputs[each][0] for each in plain)
-    if name in small_batch:
-        best_ms = min(max_itls_ms[each][0] for each in small_batch)
+    if name in SMALL_BATCH_SERVERS:
+        best_ms = min(max_itls_ms[each][0] for each in SMALL_BATCH_SERVERS)
         return NEAR_THE_BEST * max_itls_ms[name][0] > best_ms
     return False
 
@@ -95,9 +92,11 @@ def compare_serving(servers: dict[str, peers.Turn], model: str, runs: int) -> li
             continue
         with turn() as url:
             interference = measure(url, model, next(seeds), LoadGenerator.interference)
-            chat = measure(url, model, next(seeds), LoadGenerator.chat)
-        print(f"run {run + 1}, {name}: {interference}, {chat}", file=sys.stderr)
-        throughputs[name].append(chat["output_tokens_per_s"])
+            # With small batches chat is slow, and no ratio uses it.
+            if run == 0 or name not in SMALL_BATCH_SERVERS:
+                chat = measure(url, model, next(seeds), LoadGenerator.chat)
+                throughputs[name].append(chat["output_tokens_per_s"])
+        print(f"run {run + 1}, {name}: {interference}, {throughputs[name]}", file=sys.stderr)
         max_itls_ms[name].append(interference["longest_gap_ms"])
         ttfts_s[name].append(interference["long_prompt_first_token_s"])
     header = [Path(model).name, labels.CHAT, labels.MAX_ITL, labels.LONG_PROMPT_TTFT]
