@@ -69,7 +69,7 @@ class ModelRunner:
         if logits is not None:
             sample_sequences(logits, sequences, outputs, self._batched_sampling)
 
-        if self._drafter or any(sequence.span.num_draft_tokens for sequence in sequences):
+        if self._drafter or batch.has_draft_tokens:
             next_ids = self._next_token_ids(batch, sequences, outputs)
             batch.commit_states([len(ids) for ids in next_ids])
         if self._drafter:
