@@ -13,6 +13,7 @@ from pdmesh.kernels.cpu.precision import Precision
 from pdmesh.kernels.phased import PhasedAttention
 from pdmesh.kernels.select import select_kernels
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
+from pdmesh.kv.views import dtype_name
 from pdmesh.layers.parallel import Parallel
 from pdmesh.models.select import AnySpec
 from pdmesh.models.spec import ModelSpec
@@ -97,7 +98,7 @@ def choose_geometries(
 ) -> tuple[Geometry, ...]:
     """Returns the geometry of each rank of a replica."""
     ranks = settings.ranks_per_replica
-    compute = KvDtype(str(kernels.product_dtype).removeprefix("torch."))
+    compute = KvDtype(dtype_name(kernels.product_dtype))
 
     def chosen(setting: str, default: KvDtype) -> KvDtype:
         return default if setting == "auto" else KvDtype(setting)

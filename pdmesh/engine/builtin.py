@@ -19,6 +19,7 @@ from pdmesh.engine.sizing.memory import check_model_fits, format_bytes
 from pdmesh.engine.sizing.pools import Sizes, choose_sizes
 from pdmesh.kernels.cpu.kernels import NativeKernels
 from pdmesh.kv.geometry import Geometry
+from pdmesh.kv.views import dtype_name
 from pdmesh.models.select import AnySpec, fetch
 from pdmesh.runtime.core_sharing import CoreSharing
 from pdmesh.sampling.grammars import Grammars
@@ -54,7 +55,7 @@ class BuiltinEngine:
             model_fingerprint.weight_dtype = settings.weight_dtype
         if settings.activation_dtype != "auto":
             model_fingerprint.activation_dtype = settings.activation_dtype
-        model_fingerprint.dtype = str(self._kernels.product_dtype).removeprefix("torch.")
+        model_fingerprint.dtype = dtype_name(self._kernels.product_dtype)
         spec = build.choose_spec(settings, spec)
         geometries = build.choose_geometries(settings, spec, self._kernels)
         context_length = build.choose_context(settings, spec)

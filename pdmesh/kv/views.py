@@ -19,6 +19,11 @@ TORCH_DTYPES = {
 }
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Returns a type's name as settings spell it, such as `bfloat16`."""
+    return str(dtype).removeprefix("torch.")
+
+
 def group_views(memory: Tensor, geometry: Geometry, group: CacheGroup) -> list[Tensor]:
     """Views `memory`, which is whole pages of bytes, as K and any V: [page, layer, *item view]."""
     dtype = TORCH_DTYPES[geometry.for_group(group).dtype]

@@ -21,7 +21,7 @@ from pdmesh.checkpoint.files import weight_files
 from pdmesh.checkpoint.tensors import text_name
 from pdmesh.errors import StartupError
 from pdmesh.kernels.matrix import Matrix, Quantised, unpack_nibbles
-from pdmesh.kv.views import FP8
+from pdmesh.kv.views import FP8, dtype_name
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 FP4_GROUP = 16
@@ -74,7 +74,7 @@ class CheckpointTensors:
         """Returns a tensor, and refuses one with another shape or type."""
         tensor = self._read(name)
         if tensor.shape != shape or tensor.dtype not in dtypes:
-            wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+            wanted = " or ".join(dtype_name(dtype) for dtype in dtypes)
             raise StartupError(
                 f"tensor {name} in {self._folder} is {tensor.dtype} {tuple(tensor.shape)}, and "
                 f"config.json calls for {shape} in {wanted}"

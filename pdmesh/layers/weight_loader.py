@@ -1,6 +1,6 @@
 """Makes one rank's norms and linear layers from a checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple, Protocol, Self
 
@@ -16,8 +16,6 @@ from pdmesh.layers.checkpoint_tensors import CheckpointTensors
 from pdmesh.layers.parallel import Parallel
 from pdmesh.layers.rope import rope_table
 from pdmesh.layers.specs import RopeSpec
-
-TensorFunction = Callable[[Tensor], Tensor]
 
 
 class ModelConstants(Protocol):

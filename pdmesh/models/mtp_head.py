@@ -8,7 +8,7 @@ from torch import Tensor
 from pdmesh.layers.decoder_layer import DecoderLayer
 from pdmesh.layers.embedding import VocabParallelEmbedding
 from pdmesh.layers.forward_batch import ForwardBatch
-from pdmesh.layers.weight_loader import TensorFunction, WeightLoader
+from pdmesh.layers.weight_loader import WeightLoader
 from pdmesh.models.spec import ModelSpec, MtpLayerSpec
 
 
@@ -51,7 +51,9 @@ class MtpLayer:
 class MtpHead:
     """It implements `DraftHead`."""
 
-    def __init__(self, layers: list[MtpLayer], input_norm: TensorFunction | None) -> None:
+    def __init__(
+        self, layers: list[MtpLayer], input_norm: Callable[[Tensor], Tensor] | None
+    ) -> None:
         self.layers = layers
         self._input_norm = input_norm
 

@@ -17,6 +17,7 @@ from pdmesh.integrations.vllm.admission import Admission, AdmissionLimits
 from pdmesh.integrations.vllm.client import ReplicaClient
 from pdmesh.integrations.vllm.processes import ReplicaProcesses
 from pdmesh.integrations.vllm.replica import VllmReplica
+from pdmesh.kv.views import dtype_name
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.staging import StagingAllocator
 from pdmesh.kv_transfer.transport.available import offered_by_all
@@ -101,7 +102,7 @@ class VllmEngine:
             found.weights = "dummy"
         if not read_config(folder, overrides).get("quantization_config"):
             found.weight_dtype = config.model_config.quantization or ""
-        found.dtype = str(config.model_config.dtype).removeprefix("torch.")
+        found.dtype = dtype_name(config.model_config.dtype)
         return found
 
     def _make_replica(

@@ -20,6 +20,7 @@ from pdmesh.engine.sizing.memory import host_memory
 from pdmesh.errors import StartupError
 from pdmesh.integrations.vllm import support
 from pdmesh.integrations.vllm.arguments import check_kv_dtype, to_arguments
+from pdmesh.kv.views import dtype_name
 
 CPU_POOL_TOKENS = 65536
 CPU_POOL_SHARE = 0.25
@@ -65,7 +66,7 @@ def _start(settings: WorkerSettings) -> tuple[Any, Path]:
     except (ValueError, NotImplementedError, AssertionError) as error:
         raise StartupError(f"vLLM can't run as asked: {error}") from None
     support.check_config(config)
-    check_kv_dtype(settings, str(config.model_config.dtype).removeprefix("torch."))
+    check_kv_dtype(settings, dtype_name(config.model_config.dtype))
     _size_kv_cache(settings, config)
     if multimodal := config.model_config.multimodal_config:
         # vLLM turns this on for a decode worker, and then loads processors that text never needs.

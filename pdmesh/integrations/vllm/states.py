@@ -15,6 +15,7 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from pdmesh.integrations.vllm.cache import LayerCache
 from pdmesh.integrations.vllm.probe import SCRATCH_BLOCK, Axis, ItemOrder, UnknownOrderError
 from pdmesh.kv.geometry import CacheGroup, GroupKind, KvDtype
+from pdmesh.kv.views import dtype_name
 
 SUPPORTED_LAYER = "QwenGatedDeltaNetAttention"
 CLOSED_GATE = -100.0
@@ -44,7 +45,7 @@ def read_states(config: Any, module: Any, vllm_group: int, rank: int) -> list[La
     caches: list[LayerCache] = []
 
     def add(tensor: Tensor, num_heads: int, offset: int, stride: int, dims: list[Axis]) -> None:
-        dtype = KvDtype(str(tensor.dtype).removeprefix("torch."))
+        dtype = KvDtype(dtype_name(tensor.dtype))
         width = dims[0].size * dims[1].size
         whole = CacheGroup(1, num_heads, width, 0, kind=GroupKind.STATE, dtype=dtype)
         shape = whole.on_rank(rank, module.tp_size)

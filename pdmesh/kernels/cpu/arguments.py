@@ -5,6 +5,7 @@ The kernels check nothing, so every shape and stride that they assume is checked
 
 import struct
 from array import array
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -73,13 +74,16 @@ class Struct:
                 self._words.append(NULL if field is None else field)
 
 
+def _cache_view_fields(view: Tensor, shape: Sequence[int], strides: Sequence[int]) -> "array[int]":
+    """Lays out the `CacheView` struct of csrc/cache.h, for pages that start where `view` does."""
+    return array("q", [view.data_ptr(), DTYPE_CODES[view.dtype], *shape, *strides])
+
+
 class CacheView:
     """One layer's K or V pages, as the `CacheView` struct of csrc/cache.h at `address`."""
 
     def __init__(self, view: Tensor) -> None:
-        self._fields = array(
-            "q", [view.data_ptr(), DTYPE_CODES[view.dtype], *view.shape, *view.stride()]
-        )
+        self._fields = _cache_view_fields(view, view.shape, view.stride())
         self.address = self._fields.buffer_info()[0]
         self.dtype = view.dtype
         num_pages, token_blocks, block_tokens, heads, dim_blocks, block_dims = view.shape
@@ -102,9 +106,9 @@ class SlabArguments:
         fits = 0 <= slab.first_token <= len(pages) * token_blocks * block_tokens - slab.num_tokens
         if not (fits and 0 <= min(pages) <= max(pages) < num_pages):
             raise ValueError("the tokens are not in this cache")
-        sizes = [num_pages, *item_shape, page_stride, *item_strides]
-        self._first_layer = array("q", [view.data_ptr(), DTYPE_CODES[view.dtype], *sizes])
-        """It is the `CacheView` struct of csrc/cache.h."""
+        self._first_layer = _cache_view_fields(
+            view, [num_pages, *item_shape], [page_stride, *item_strides]
+        )
         self._pages = pages
         self.shape = (num_layers, slab.num_tokens, heads, dim_blocks * block_dims)
         """The numbers of layers, tokens, heads and dims."""

@@ -15,6 +15,7 @@ from pdmesh.kernels.quantise import to_int4, to_int8
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
+from pdmesh.kv.views import dtype_name
 
 NUM_ROWS = 70
 """So many rows reach the tiles for prompts, and a second block of keys."""
@@ -55,7 +56,7 @@ def _results(kernels: Kernels) -> Iterator[tuple[str, Tensor]]:
 
 def _attend(kernels: Kernels, heads: Tensor) -> Tensor:
     """The first two of [row, head, dim] are K and V, and the rest are queries."""
-    dtype = KvDtype(str(kernels.product_dtype).removeprefix("torch."))
+    dtype = KvDtype(dtype_name(kernels.product_dtype))
     geometry = Geometry(NUM_ROWS, Layout.NHD, dtype, (CacheGroup(1, 1, HEAD_DIM, HEAD_DIM),))
     cache = KvMemory(geometry, [1], kernels.device).layers[0][0]
     attention = kernels.attention([TokenSpan(0, NUM_ROWS, [[0]])], NUM_ROWS)

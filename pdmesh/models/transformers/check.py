@@ -14,6 +14,7 @@ from pdmesh.kernels.reference.kernels import TorchKernels
 from pdmesh.kv.geometry import Geometry, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
+from pdmesh.kv.views import dtype_name
 from pdmesh.models.refusal import TRY_VLLM, UnsupportedModelError, failing_as
 from pdmesh.models.transformers.model import TransformersModel
 from pdmesh.models.transformers.probe import special_token_ids
@@ -62,7 +63,7 @@ class StartupCheck:
     @torch.inference_mode()
     def _run(self, model: TransformersModel, kernels: Kernels, ends: list[int]) -> Tensor:
         """Returns each token's next-token probabilities, from steps that end at `ends`."""
-        dtype = KvDtype(str(kernels.product_dtype).removeprefix("torch."))
+        dtype = KvDtype(dtype_name(kernels.product_dtype))
         geometry = Geometry(PAGE_SIZE, Layout.NHD, dtype, self._spec.cache_groups)
         num_pages = geometry.pages_for(len(self._tokens))
         kv_memory = KvMemory(geometry, [num_pages] * len(geometry.pools), kernels.device)
