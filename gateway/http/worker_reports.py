@@ -53,6 +53,7 @@ async def _describe(worker: WorkerState) -> Json:
         "address": info.address,
         "incarnation": info.incarnation,
         "revision": info.revision,
+        "switch_reason": info.switch_reason,
         "context_length": info.context_length,
         "engine": worker.engine,
         "engine_version": info.engine_version,
@@ -101,6 +102,7 @@ def _counters(status: WorkerStatus) -> Json:
         "prompt_tokens_cached": status.prompt_tokens_cached,
         "guesses_checked": status.guesses_checked,
         "guesses_accepted": status.guesses_accepted,
+        "busy_s": status.busy_s,
     }
 
 

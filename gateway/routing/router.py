@@ -21,6 +21,7 @@ from pdmesh.v1.worker_pb2 import WORKER_STATE_DRAINING, WorkerInfo
 
 from .capabilities import find_unsupported
 from .decision import RequestHistory, RoutingDecision
+from .headcount import Headcount
 from .load_table import Array, LoadTable
 from .policies import POLICIES, CostWeights
 from .prefix_index import PrefixIndex, TokenizedPrompt
@@ -82,6 +83,7 @@ class Router:
         self._draining: set[str] = set()
         self.workers: dict[str, WorkerState] = {}
         """Every known worker, usable or not, by incarnation."""
+        self._headcount = Headcount(settings.expect_prefill, settings.expect_decode)
         self.prefix_index = PrefixIndex(self._table)
         self.has_draining = asyncio.Event()
         self.changed = asyncio.Event()
@@ -91,6 +93,11 @@ class Router:
         if self._snapshot is None:
             self._snapshot = RoutingSnapshot(self.workers.values())
         return self._snapshot
+
+    @property
+    def expected(self) -> dict[str, int]:
+        """How many workers of each role there should be, after any scaling, switch and drain."""
+        return self._headcount.by_role
 
     def capacity(self) -> int:
         """Returns how many requests the decode workers can run at once."""
@@ -135,10 +142,16 @@ class Router:
         if worker.status.state == WORKER_STATE_DRAINING and worker.draining_since is None:
             worker.draining_since = time.monotonic()
             self._draining.add(incarnation)
+            if not (worker.mismatch or self._mismatch(worker.info)):
+                self._headcount.on_drain(worker)
         if not worker.mismatch and (mismatch := self._mismatch(worker.info)):
             worker.mismatch = f"{worker.id} {mismatch}"
             log.warning("not routing to %s: it %s", worker.id, mismatch)
-        return worker.refresh()
+        was_usable = worker.is_usable
+        has_changed = worker.refresh()
+        if worker.is_usable and not was_usable:
+            self._headcount.include(self.workers.values())
+        return has_changed
 
     def _mismatch(self, info: WorkerInfo) -> str:
         name = self.model_name

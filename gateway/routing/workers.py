@@ -97,6 +97,15 @@ class WorkerState:
         return self.info.id
 
     @property
+    def role(self) -> str:
+        return "decode" if self.is_decode else "prefill"
+
+    @property
+    def is_switching(self) -> bool:
+        """Whether it is draining in order to return with the other role."""
+        return bool(self.status.next_role)
+
+    @property
     def engine(self) -> str:
         """A record that names no engine comes from a release that had only pdmesh's own."""
         return self.info.engine or "pdmesh"

@@ -239,6 +239,7 @@ class EngineCore:
                 self.ask_for_masks(sequence)
             if span.is_prompt:
                 prompt_tokens += span.rows
+                self.counters.work.prompts += len(tokens)
             else:
                 decode_rows += span.rows
             has_released |= sequence.state is SequenceState.RELEASED
@@ -255,6 +256,7 @@ class EngineCore:
                 )
                 handle.updates.put_nowait(progress)
         self.counters.prompt_tokens_computed += prompt_tokens
+        self.counters.work.record_step(duration_s, decode_rows > 0, prompt_tokens > 0)
         if step.scheduled_sequences:
             self._costs.record(decode_rows, prompt_tokens, duration_s * self.speedup())
         if prompt_tokens or has_released:  # Nothing else makes room for a waiting request.

@@ -14,11 +14,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.engine.request import EngineRequest
+from pdmesh.engine.work import WorkMeter
 from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.spans import PageTable
 from pdmesh.kv_transfer.replica import TransferReplica
@@ -89,6 +90,8 @@ class EngineCounters:
     requests_retracted: int = 0
     draft_tokens_verified: int = 0
     draft_tokens_accepted: int = 0
+    work: WorkMeter = field(default_factory=WorkMeter, compare=False)
+    """Every step changes this, so a change to it alone is no reason to report the counters."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class ReplicaStats:
     peak_running: int
     pools: Sequence[PoolUse]
     counters: EngineCounters
+    decode_occupancy: float
+    """The share of its batch or of its KV pool, whichever is larger, that is used for decoding."""
 
 
 class Replica(Protocol):

@@ -102,8 +102,20 @@ class BuiltinReplica:
             for pool, allocator in zip(scheduler.geometry.pools, scheduler.allocators, strict=True)
         ]
         return ReplicaStats(
-            len(scheduler.waiting), scheduler.peak_running, pools, self.core.counters
+            len(scheduler.waiting),
+            scheduler.peak_running,
+            pools,
+            self.core.counters,
+            self._decode_occupancy(),
         )
+
+    def _decode_occupancy(self) -> float:
+        limits = self._scheduler.limits
+        decoding = self.core.decoding
+        pages = sum(len(each.pages[0]) - each.pages[0].count(NO_PAGE) for each in decoding)
+        # Sequences can share pages, so this may count more of them than are in use.
+        pages = min(pages, self._scheduler.allocators[0].in_use)
+        return max(len(decoding) / limits.max_running, pages / limits.pool_pages[0])
 
     def list_requests(self) -> Iterator[RequestStatus]:
         for sequence in self._sequences:

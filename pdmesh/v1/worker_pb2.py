@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pdmesh.v1 import kv_pb2 as pdmesh_dot_v1_dot_kv__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pdmesh/v1/worker.proto\x12\tpdmesh.v1\x1a\x12pdmesh/v1/kv.proto\"\x11\n\x0f\x44\x65scribeRequest\";\n\x10\x44\x65scribeResponse\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\"(\n\x11WatchStateRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"=\n\x12WatchStateResponse\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\")\n\x13ListRequestsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"B\n\x14ListRequestsResponse\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.pdmesh.v1.RequestStatus\"\x99\x01\n\rRequestStatus\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x17\n\x0f\x63omputed_tokens\x18\x05 \x01(\r\x12\x15\n\ranswer_tokens\x18\x06 \x01(\r\x12\r\n\x05pages\x18\x07 \x01(\r\"\x0e\n\x0c\x44rainRequest\"(\n\rDrainResponse\x12\x17\n\x0frequests_active\x18\x01 \x01(\r\"\x13\n\x11WatchCacheRequest\"E\n\x12WatchCacheResponse\x12\x0f\n\x07replica\x18\x01 \x01(\r\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x02 \x03(\x0c\x12\x0f\n\x07removed\x18\x03 \x03(\x0c\"\x13\n\x11\x46lushCacheRequest\")\n\x12\x46lushCacheResponse\x12\x13\n\x0bpages_freed\x18\x01 \x01(\x04\"\x96\x01\n\x10ModelFingerprint\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x0f\n\x07weights\x18\x03 \x01(\t\x12\x14\n\x0cweight_dtype\x18\x04 \x01(\t\x12\x0f\n\x07kv_form\x18\x05 \x01(\t\x12\x18\n\x10\x61\x63tivation_dtype\x18\x06 \x01(\t\x12\r\n\x05\x64type\x18\x07 \x01(\t\"V\n\x08Mismatch\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x15\n\rprefill_value\x18\x02 \x01(\t\x12\x14\n\x0c\x64\x65\x63ode_value\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"\x93\x01\n\x0eTransferPolicy\x12\x19\n\x11refuse_conversion\x18\x01 \x01(\x08\x12#\n\x07staging\x18\x02 \x01(\x0e\x32\x12.pdmesh.v1.Staging\x12\x15\n\rstaging_bytes\x18\x03 \x01(\x04\x12\x11\n\tchecksums\x18\x04 \x01(\x08\x12\x17\n\x0f\x61lways_scatters\x18\x05 \x01(\x08\"Z\n\rTransferTerms\x12\x11\n\tconverted\x18\x01 \x01(\x08\x12\x0e\n\x06staged\x18\x02 \x01(\x08\x12\x11\n\tchecksums\x18\x03 \x01(\x08\x12\x13\n\x0b\x63hunk_pages\x18\x04 \x03(\r\"\xae\x01\n\x07Pairing\x12\x12\n\nprefill_id\x18\x01 \x01(\t\x12\x1b\n\x13prefill_incarnation\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\'\n\nmismatches\x18\x04 \x03(\x0b\x32\x13.pdmesh.v1.Mismatch\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\'\n\x05terms\x18\x06 \x01(\x0b\x32\x18.pdmesh.v1.TransferTerms\"\xe2\x04\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x1d\n\x04role\x18\x03 \x01(\x0e\x32\x0f.pdmesh.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x18\n\x10protocol_version\x18\x05 \x01(\r\x12\x19\n\x11served_model_name\x18\x06 \x01(\t\x12\x10\n\x08revision\x18\x07 \x01(\t\x12\x30\n\x0b\x66ingerprint\x18\x08 \x01(\x0b\x32\x1b.pdmesh.v1.ModelFingerprint\x12\x16\n\x0e\x63ontext_length\x18\t \x01(\r\x12\x12\n\ntransports\x18\n \x03(\t\x12)\n\ngeometries\x18\x0b \x03(\x0b\x32\x15.pdmesh.v1.KvGeometry\x12\x0b\n\x03pid\x18\x0c \x01(\r\x12\x0f\n\x07kernels\x18\r \x01(\t\x12\x13\n\x0bnum_threads\x18\x0e \x01(\r\x12\x14\n\x0cnum_replicas\x18\x0f \x01(\r\x12)\n\x06policy\x18\x10 \x01(\x0b\x32\x19.pdmesh.v1.TransferPolicy\x12\x1c\n\x14max_running_requests\x18\x11 \x01(\r\x12\x0e\n\x06\x65ngine\x18\x12 \x01(\t\x12\x16\n\x0e\x65ngine_version\x18\x13 \x01(\t\x12,\n\x10missing_features\x18\x14 \x03(\x0e\x32\x12.pdmesh.v1.Feature\x12\x1b\n\x13has_no_prefix_cache\x18\x15 \x01(\x08\x12.\n\x12last_known_feature\x18\x16 \x01(\x0e\x32\x12.pdmesh.v1.Feature\"\xe5\x05\n\x0cWorkerStatus\x12%\n\x05state\x18\x01 \x01(\x0e\x32\x16.pdmesh.v1.WorkerState\x12\x13\n\x0b\x65stablished\x18\x02 \x01(\x08\x12\x17\n\x0frequests_active\x18\x03 \x01(\r\x12\x1d\n\x15prompt_tokens_pending\x18\x04 \x01(\x04\x12\x13\n\x0bpages_total\x18\x05 \x01(\x04\x12\x14\n\x0cpages_in_use\x18\x06 \x01(\x04\x12\x14\n\x0cpages_cached\x18\x07 \x01(\x04\x12\x19\n\x11pages_quarantined\x18\x08 \x01(\x04\x12\x1e\n\x16prompt_tokens_computed\x18\t \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\n \x01(\x04\x12\x17\n\x0fhandoffs_failed\x18\x0b \x01(\x04\x12\x39\n\tfallbacks\x18\x0c \x03(\x0b\x32&.pdmesh.v1.WorkerStatus.FallbacksEntry\x12$\n\x08pairings\x18\r \x03(\x0b\x32\x12.pdmesh.v1.Pairing\x12\x1c\n\x14staging_bytes_in_use\x18\x0e \x01(\x04\x12(\n\x08replicas\x18\x0f \x03(\x0b\x32\x16.pdmesh.v1.ReplicaLoad\x12!\n\x05pools\x18\x10 \x03(\x0b\x32\x12.pdmesh.v1.PoolUse\x12\x1d\n\x15requests_running_peak\x18\x11 \x01(\r\x12\x1a\n\x12requests_retracted\x18\x12 \x01(\x04\x12\x1c\n\x14prompt_tokens_cached\x18\x13 \x01(\x04\x12\x17\n\x0fguesses_checked\x18\x14 \x01(\x04\x12\x18\n\x10guesses_accepted\x18\x15 \x01(\x04\x12\r\n\x05\x65poch\x18\x16 \x01(\x04\x12\x18\n\x10requests_waiting\x18\x17 \x01(\r\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"E\n\x0bReplicaLoad\x12\x17\n\x0frequests_active\x18\x01 \x01(\r\x12\x1d\n\x15prompt_tokens_pending\x18\x02 \x01(\x04\"[\n\x07PoolUse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x04\x12\x0e\n\x06in_use\x18\x03 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x04 \x01(\x04\x12\x13\n\x0bquarantined\x18\x05 \x01(\x04\"\\\n\x0cWorkerRecord\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.pdmesh.v1.WorkerInfo\x12\'\n\x06status\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02*y\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03*\xb9\x01\n\x07\x46\x65\x61ture\x12\x17\n\x13\x46\x45\x41TURE_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x46\x45\x41TURE_SEED\x10\x01\x12\x15\n\x11\x46\x45\x41TURE_PENALTIES\x10\x02\x12\x16\n\x12\x46\x45\x41TURE_LOGIT_BIAS\x10\x03\x12\x11\n\rFEATURE_MIN_P\x10\x04\x12\x13\n\x0f\x46\x45\x41TURE_GRAMMAR\x10\x05\x12\x14\n\x10\x46\x45\x41TURE_LOGPROBS\x10\x06\x12\x16\n\x12\x46\x45\x41TURE_MIN_TOKENS\x10\x07*I\n\x07Staging\x12\x17\n\x13STAGING_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTAGING_ALWAYS\x10\x01\x12\x11\n\rSTAGING_NEVER\x10\x02\x32\xbf\x03\n\x06Worker\x12\x43\n\x08\x44\x65scribe\x12\x1a.pdmesh.v1.DescribeRequest\x1a\x1b.pdmesh.v1.DescribeResponse\x12K\n\nWatchState\x12\x1c.pdmesh.v1.WatchStateRequest\x1a\x1d.pdmesh.v1.WatchStateResponse0\x01\x12O\n\x0cListRequests\x12\x1e.pdmesh.v1.ListRequestsRequest\x1a\x1f.pdmesh.v1.ListRequestsResponse\x12:\n\x05\x44rain\x12\x17.pdmesh.v1.DrainRequest\x1a\x18.pdmesh.v1.DrainResponse\x12K\n\nWatchCache\x12\x1c.pdmesh.v1.WatchCacheRequest\x1a\x1d.pdmesh.v1.WatchCacheResponse0\x01\x12I\n\nFlushCache\x12\x1c.pdmesh.v1.FlushCacheRequest\x1a\x1d.pdmesh.v1.FlushCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pdmesh/v1/worker.proto\x12\tpdmesh.v1\x1a\x12pdmesh/v1/kv.proto\"\x11\n\x0f\x44\x65scribeRequest\";\n\x10\x44\x65scribeResponse\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\"(\n\x11WatchStateRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"=\n\x12WatchStateResponse\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\")\n\x13ListRequestsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"B\n\x14ListRequestsResponse\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.pdmesh.v1.RequestStatus\"\x99\x01\n\rRequestStatus\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x17\n\x0f\x63omputed_tokens\x18\x05 \x01(\r\x12\x15\n\ranswer_tokens\x18\x06 \x01(\r\x12\r\n\x05pages\x18\x07 \x01(\r\"\x0e\n\x0c\x44rainRequest\"(\n\rDrainResponse\x12\x17\n\x0frequests_active\x18\x01 \x01(\r\"n\n\x11SwitchRoleRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x1d\n\x04role\x18\x02 \x01(\x0e\x32\x0f.pdmesh.v1.Role\x12\x15\n\rrole_settings\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x14\n\x12SwitchRoleResponse\"\x13\n\x11WatchCacheRequest\"E\n\x12WatchCacheResponse\x12\x0f\n\x07replica\x18\x01 \x01(\r\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x02 \x03(\x0c\x12\x0f\n\x07removed\x18\x03 \x03(\x0c\"\x13\n\x11\x46lushCacheRequest\")\n\x12\x46lushCacheResponse\x12\x13\n\x0bpages_freed\x18\x01 \x01(\x04\"\x96\x01\n\x10ModelFingerprint\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x0f\n\x07weights\x18\x03 \x01(\t\x12\x14\n\x0cweight_dtype\x18\x04 \x01(\t\x12\x0f\n\x07kv_form\x18\x05 \x01(\t\x12\x18\n\x10\x61\x63tivation_dtype\x18\x06 \x01(\t\x12\r\n\x05\x64type\x18\x07 \x01(\t\"V\n\x08Mismatch\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x15\n\rprefill_value\x18\x02 \x01(\t\x12\x14\n\x0c\x64\x65\x63ode_value\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"\x93\x01\n\x0eTransferPolicy\x12\x19\n\x11refuse_conversion\x18\x01 \x01(\x08\x12#\n\x07staging\x18\x02 \x01(\x0e\x32\x12.pdmesh.v1.Staging\x12\x15\n\rstaging_bytes\x18\x03 \x01(\x04\x12\x11\n\tchecksums\x18\x04 \x01(\x08\x12\x17\n\x0f\x61lways_scatters\x18\x05 \x01(\x08\"Z\n\rTransferTerms\x12\x11\n\tconverted\x18\x01 \x01(\x08\x12\x0e\n\x06staged\x18\x02 \x01(\x08\x12\x11\n\tchecksums\x18\x03 \x01(\x08\x12\x13\n\x0b\x63hunk_pages\x18\x04 \x03(\r\"\xae\x01\n\x07Pairing\x12\x12\n\nprefill_id\x18\x01 \x01(\t\x12\x1b\n\x13prefill_incarnation\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\'\n\nmismatches\x18\x04 \x03(\x0b\x32\x13.pdmesh.v1.Mismatch\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\'\n\x05terms\x18\x06 \x01(\x0b\x32\x18.pdmesh.v1.TransferTerms\"\xa4\x05\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x1d\n\x04role\x18\x03 \x01(\x0e\x32\x0f.pdmesh.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x18\n\x10protocol_version\x18\x05 \x01(\r\x12\x19\n\x11served_model_name\x18\x06 \x01(\t\x12\x10\n\x08revision\x18\x07 \x01(\t\x12\x30\n\x0b\x66ingerprint\x18\x08 \x01(\x0b\x32\x1b.pdmesh.v1.ModelFingerprint\x12\x16\n\x0e\x63ontext_length\x18\t \x01(\r\x12\x12\n\ntransports\x18\n \x03(\t\x12)\n\ngeometries\x18\x0b \x03(\x0b\x32\x15.pdmesh.v1.KvGeometry\x12\x0b\n\x03pid\x18\x0c \x01(\r\x12\x0f\n\x07kernels\x18\r \x01(\t\x12\x13\n\x0bnum_threads\x18\x0e \x01(\r\x12\x14\n\x0cnum_replicas\x18\x0f \x01(\r\x12)\n\x06policy\x18\x10 \x01(\x0b\x32\x19.pdmesh.v1.TransferPolicy\x12\x1c\n\x14max_running_requests\x18\x11 \x01(\r\x12\x0e\n\x06\x65ngine\x18\x12 \x01(\t\x12\x16\n\x0e\x65ngine_version\x18\x13 \x01(\t\x12,\n\x10missing_features\x18\x14 \x03(\x0e\x32\x12.pdmesh.v1.Feature\x12\x1b\n\x13has_no_prefix_cache\x18\x15 \x01(\x08\x12.\n\x12last_known_feature\x18\x16 \x01(\x0e\x32\x12.pdmesh.v1.Feature\x12\x15\n\rswitch_reason\x18\x17 \x01(\t\x12\x12\n\ncan_switch\x18\x18 \x01(\x08\x12\x15\n\rrole_settings\x18\x19 \x01(\t\"\xb8\x06\n\x0cWorkerStatus\x12%\n\x05state\x18\x01 \x01(\x0e\x32\x16.pdmesh.v1.WorkerState\x12\x13\n\x0b\x65stablished\x18\x02 \x01(\x08\x12\x17\n\x0frequests_active\x18\x03 \x01(\r\x12\x1d\n\x15prompt_tokens_pending\x18\x04 \x01(\x04\x12\x13\n\x0bpages_total\x18\x05 \x01(\x04\x12\x14\n\x0cpages_in_use\x18\x06 \x01(\x04\x12\x14\n\x0cpages_cached\x18\x07 \x01(\x04\x12\x19\n\x11pages_quarantined\x18\x08 \x01(\x04\x12\x1e\n\x16prompt_tokens_computed\x18\t \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\n \x01(\x04\x12\x17\n\x0fhandoffs_failed\x18\x0b \x01(\x04\x12\x39\n\tfallbacks\x18\x0c \x03(\x0b\x32&.pdmesh.v1.WorkerStatus.FallbacksEntry\x12$\n\x08pairings\x18\r \x03(\x0b\x32\x12.pdmesh.v1.Pairing\x12\x1c\n\x14staging_bytes_in_use\x18\x0e \x01(\x04\x12(\n\x08replicas\x18\x0f \x03(\x0b\x32\x16.pdmesh.v1.ReplicaLoad\x12!\n\x05pools\x18\x10 \x03(\x0b\x32\x12.pdmesh.v1.PoolUse\x12\x1d\n\x15requests_running_peak\x18\x11 \x01(\r\x12\x1a\n\x12requests_retracted\x18\x12 \x01(\x04\x12\x1c\n\x14prompt_tokens_cached\x18\x13 \x01(\x04\x12\x17\n\x0fguesses_checked\x18\x14 \x01(\x04\x12\x18\n\x10guesses_accepted\x18\x15 \x01(\x04\x12\r\n\x05\x65poch\x18\x16 \x01(\x04\x12\x18\n\x10requests_waiting\x18\x17 \x01(\r\x12\x0e\n\x06\x62usy_s\x18\x18 \x01(\x01\x12\x1d\n\x04work\x18\x19 \x01(\x0b\x32\x0f.pdmesh.v1.Work\x12\"\n\tnext_role\x18\x1a \x01(\x0e\x32\x0f.pdmesh.v1.Role\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9b\x01\n\x04Work\x12\x10\n\x08prompt_s\x18\x01 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\x12\x0f\n\x07prompts\x18\x03 \x01(\x04\x12\x10\n\x08\x64\x65\x63ode_s\x18\x04 \x01(\x01\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\x05 \x01(\x04\x12\x17\n\x0fshortest_step_s\x18\x06 \x01(\x01\x12\x18\n\x10\x64\x65\x63ode_occupancy\x18\x07 \x01(\x01\"E\n\x0bReplicaLoad\x12\x17\n\x0frequests_active\x18\x01 \x01(\r\x12\x1d\n\x15prompt_tokens_pending\x18\x02 \x01(\x04\"[\n\x07PoolUse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x04\x12\x0e\n\x06in_use\x18\x03 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x04 \x01(\x04\x12\x13\n\x0bquarantined\x18\x05 \x01(\x04\"\\\n\x0cWorkerRecord\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.pdmesh.v1.WorkerInfo\x12\'\n\x06status\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02*y\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03*\xb9\x01\n\x07\x46\x65\x61ture\x12\x17\n\x13\x46\x45\x41TURE_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x46\x45\x41TURE_SEED\x10\x01\x12\x15\n\x11\x46\x45\x41TURE_PENALTIES\x10\x02\x12\x16\n\x12\x46\x45\x41TURE_LOGIT_BIAS\x10\x03\x12\x11\n\rFEATURE_MIN_P\x10\x04\x12\x13\n\x0f\x46\x45\x41TURE_GRAMMAR\x10\x05\x12\x14\n\x10\x46\x45\x41TURE_LOGPROBS\x10\x06\x12\x16\n\x12\x46\x45\x41TURE_MIN_TOKENS\x10\x07*I\n\x07Staging\x12\x17\n\x13STAGING_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTAGING_ALWAYS\x10\x01\x12\x11\n\rSTAGING_NEVER\x10\x02\x32\x8a\x04\n\x06Worker\x12\x43\n\x08\x44\x65scribe\x12\x1a.pdmesh.v1.DescribeRequest\x1a\x1b.pdmesh.v1.DescribeResponse\x12K\n\nWatchState\x12\x1c.pdmesh.v1.WatchStateRequest\x1a\x1d.pdmesh.v1.WatchStateResponse0\x01\x12O\n\x0cListRequests\x12\x1e.pdmesh.v1.ListRequestsRequest\x1a\x1f.pdmesh.v1.ListRequestsResponse\x12:\n\x05\x44rain\x12\x17.pdmesh.v1.DrainRequest\x1a\x18.pdmesh.v1.DrainResponse\x12I\n\nSwitchRole\x12\x1c.pdmesh.v1.SwitchRoleRequest\x1a\x1d.pdmesh.v1.SwitchRoleResponse\x12K\n\nWatchCache\x12\x1c.pdmesh.v1.WatchCacheRequest\x1a\x1d.pdmesh.v1.WatchCacheResponse0\x01\x12I\n\nFlushCache\x12\x1c.pdmesh.v1.FlushCacheRequest\x1a\x1d.pdmesh.v1.FlushCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKERSTATUS_FALLBACKSENTRY']._loaded_options = None
   _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=2998
-  _globals['_ROLE']._serialized_end=3061
-  _globals['_WORKERSTATE']._serialized_start=3063
-  _globals['_WORKERSTATE']._serialized_end=3184
-  _globals['_FEATURE']._serialized_start=3187
-  _globals['_FEATURE']._serialized_end=3372
-  _globals['_STAGING']._serialized_start=3374
-  _globals['_STAGING']._serialized_end=3447
+  _globals['_ROLE']._serialized_start=3439
+  _globals['_ROLE']._serialized_end=3502
+  _globals['_WORKERSTATE']._serialized_start=3504
+  _globals['_WORKERSTATE']._serialized_end=3625
+  _globals['_FEATURE']._serialized_start=3628
+  _globals['_FEATURE']._serialized_end=3813
+  _globals['_STAGING']._serialized_start=3815
+  _globals['_STAGING']._serialized_end=3888
   _globals['_DESCRIBEREQUEST']._serialized_start=57
   _globals['_DESCRIBEREQUEST']._serialized_end=74
   _globals['_DESCRIBERESPONSE']._serialized_start=76
@@ -60,36 +60,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINREQUEST']._serialized_end=523
   _globals['_DRAINRESPONSE']._serialized_start=525
   _globals['_DRAINRESPONSE']._serialized_end=565
-  _globals['_WATCHCACHEREQUEST']._serialized_start=567
-  _globals['_WATCHCACHEREQUEST']._serialized_end=586
-  _globals['_WATCHCACHERESPONSE']._serialized_start=588
-  _globals['_WATCHCACHERESPONSE']._serialized_end=657
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=659
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=678
-  _globals['_FLUSHCACHERESPONSE']._serialized_start=680
-  _globals['_FLUSHCACHERESPONSE']._serialized_end=721
-  _globals['_MODELFINGERPRINT']._serialized_start=724
-  _globals['_MODELFINGERPRINT']._serialized_end=874
-  _globals['_MISMATCH']._serialized_start=876
-  _globals['_MISMATCH']._serialized_end=962
-  _globals['_TRANSFERPOLICY']._serialized_start=965
-  _globals['_TRANSFERPOLICY']._serialized_end=1112
-  _globals['_TRANSFERTERMS']._serialized_start=1114
-  _globals['_TRANSFERTERMS']._serialized_end=1204
-  _globals['_PAIRING']._serialized_start=1207
-  _globals['_PAIRING']._serialized_end=1381
-  _globals['_WORKERINFO']._serialized_start=1384
-  _globals['_WORKERINFO']._serialized_end=1994
-  _globals['_WORKERSTATUS']._serialized_start=1997
-  _globals['_WORKERSTATUS']._serialized_end=2738
-  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_start=2690
-  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_end=2738
-  _globals['_REPLICALOAD']._serialized_start=2740
-  _globals['_REPLICALOAD']._serialized_end=2809
-  _globals['_POOLUSE']._serialized_start=2811
-  _globals['_POOLUSE']._serialized_end=2902
-  _globals['_WORKERRECORD']._serialized_start=2904
-  _globals['_WORKERRECORD']._serialized_end=2996
-  _globals['_WORKER']._serialized_start=3450
-  _globals['_WORKER']._serialized_end=3897
+  _globals['_SWITCHROLEREQUEST']._serialized_start=567
+  _globals['_SWITCHROLEREQUEST']._serialized_end=677
+  _globals['_SWITCHROLERESPONSE']._serialized_start=679
+  _globals['_SWITCHROLERESPONSE']._serialized_end=699
+  _globals['_WATCHCACHEREQUEST']._serialized_start=701
+  _globals['_WATCHCACHEREQUEST']._serialized_end=720
+  _globals['_WATCHCACHERESPONSE']._serialized_start=722
+  _globals['_WATCHCACHERESPONSE']._serialized_end=791
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=793
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=812
+  _globals['_FLUSHCACHERESPONSE']._serialized_start=814
+  _globals['_FLUSHCACHERESPONSE']._serialized_end=855
+  _globals['_MODELFINGERPRINT']._serialized_start=858
+  _globals['_MODELFINGERPRINT']._serialized_end=1008
+  _globals['_MISMATCH']._serialized_start=1010
+  _globals['_MISMATCH']._serialized_end=1096
+  _globals['_TRANSFERPOLICY']._serialized_start=1099
+  _globals['_TRANSFERPOLICY']._serialized_end=1246
+  _globals['_TRANSFERTERMS']._serialized_start=1248
+  _globals['_TRANSFERTERMS']._serialized_end=1338
+  _globals['_PAIRING']._serialized_start=1341
+  _globals['_PAIRING']._serialized_end=1515
+  _globals['_WORKERINFO']._serialized_start=1518
+  _globals['_WORKERINFO']._serialized_end=2194
+  _globals['_WORKERSTATUS']._serialized_start=2197
+  _globals['_WORKERSTATUS']._serialized_end=3021
+  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_start=2973
+  _globals['_WORKERSTATUS_FALLBACKSENTRY']._serialized_end=3021
+  _globals['_WORK']._serialized_start=3024
+  _globals['_WORK']._serialized_end=3179
+  _globals['_REPLICALOAD']._serialized_start=3181
+  _globals['_REPLICALOAD']._serialized_end=3250
+  _globals['_POOLUSE']._serialized_start=3252
+  _globals['_POOLUSE']._serialized_end=3343
+  _globals['_WORKERRECORD']._serialized_start=3345
+  _globals['_WORKERRECORD']._serialized_end=3437
+  _globals['_WORKER']._serialized_start=3891
+  _globals['_WORKER']._serialized_end=4413
 # @@protoc_insertion_point(module_scope)

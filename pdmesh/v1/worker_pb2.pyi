@@ -57,7 +57,7 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_READY: _WorkerState.ValueType  # 2
     """Taking requests."""
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 3
-    """Finishing its requests before it exits."""
+    """Finishing its requests before it exits, or changes its role."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
     """Where a worker is in its lifecycle."""
@@ -69,7 +69,7 @@ WORKER_STATE_STARTING: WorkerState.ValueType  # 1
 WORKER_STATE_READY: WorkerState.ValueType  # 2
 """Taking requests."""
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 3
-"""Finishing its requests before it exits."""
+"""Finishing its requests before it exits, or changes its role."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 class _Feature:
@@ -363,6 +363,59 @@ class DrainResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class SwitchRoleRequest(_message.Message):
+    """Says what the worker is to become."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    ROLE_SETTINGS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    """The incarnation that the caller means to reach. Empty accepts any."""
+    role: Global___Role.ValueType
+    """The new role, which must not be the present one."""
+    role_settings: _builtins.str
+    """The `role_settings` of a worker that has the new role. A worker that has had that role before
+    keeps its own.
+    """
+    reason: _builtins.str
+    """A sentence for the log and for `switch_reason`."""
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+        role: Global___Role.ValueType = ...,
+        role_settings: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "reason", b"reason", "role", b"role", "role_settings", b"role_settings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SwitchRoleRequest: _TypeAlias = SwitchRoleRequest  # noqa: Y015
+
+@_typing.final
+class SwitchRoleResponse(_message.Message):
+    """The switch has begun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SwitchRoleResponse: _TypeAlias = SwitchRoleResponse  # noqa: Y015
 
 @_typing.final
 class WatchCacheRequest(_message.Message):
@@ -666,7 +719,7 @@ Global___Pairing: _TypeAlias = Pairing  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
-    """What stays the same from a worker's start to its exit."""
+    """What stays the same throughout one incarnation of a worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -692,11 +745,14 @@ class WorkerInfo(_message.Message):
     MISSING_FEATURES_FIELD_NUMBER: _builtins.int
     HAS_NO_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     LAST_KNOWN_FEATURE_FIELD_NUMBER: _builtins.int
+    SWITCH_REASON_FIELD_NUMBER: _builtins.int
+    CAN_SWITCH_FIELD_NUMBER: _builtins.int
+    ROLE_SETTINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The worker's name in logs and status. A restarted worker may reuse it."""
     incarnation: _builtins.str
-    """Identifies this run of the worker, and is new at every start. Whatever is cached about a peer
-    is keyed by its incarnation.
+    """Identifies this run of the worker, and is new at every start and change of role. Whatever is
+    cached about a peer is keyed by its incarnation.
     """
     role: Global___Role.ValueType
     """The worker's role."""
@@ -730,6 +786,12 @@ class WorkerInfo(_message.Message):
     """The last feature that its version knows. It lacks every later one, though it can't list them.
     Unset stands for FEATURE_LOGPROBS.
     """
+    switch_reason: _builtins.str
+    """Why the worker last changed its role. Empty if it never has."""
+    can_switch: _builtins.bool
+    """Whether it can change its role without a restart."""
+    role_settings: _builtins.str
+    """The settings that it was given and that only its role uses, as a JSON object."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -775,10 +837,13 @@ class WorkerInfo(_message.Message):
         missing_features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
         has_no_prefix_cache: _builtins.bool = ...,
         last_known_feature: Global___Feature.ValueType = ...,
+        switch_reason: _builtins.str = ...,
+        can_switch: _builtins.bool = ...,
+        role_settings: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "last_known_feature", b"last_known_feature", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "served_model_name", b"served_model_name", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "can_switch", b"can_switch", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "last_known_feature", b"last_known_feature", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "role_settings", b"role_settings", "served_model_name", b"served_model_name", "switch_reason", b"switch_reason", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -786,7 +851,7 @@ Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
-    """What changes as a worker runs. Counters start at zero with each incarnation."""
+    """What changes as a worker runs. Counters start at zero with its process."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -833,6 +898,9 @@ class WorkerStatus(_message.Message):
     GUESSES_ACCEPTED_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     REQUESTS_WAITING_FIELD_NUMBER: _builtins.int
+    BUSY_S_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    NEXT_ROLE_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     """Where the worker is in its lifecycle."""
     established: _builtins.bool
@@ -873,6 +941,10 @@ class WorkerStatus(_message.Message):
     """Rises with each change of `state` or `pairings`, so that the newer of two records is known."""
     requests_waiting: _builtins.int
     """Requests that wait for pages. They are included in `requests_active`."""
+    busy_s: _builtins.float
+    """Seconds that it has spent in model steps, averaged over its replicas."""
+    next_role: Global___Role.ValueType
+    """Set while it drains in order to return with this role. Gateways then move its requests at once."""
     @_builtins.property
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Times that it fell back, by kind: "local_prefill", "transport" or "kernels"."""
@@ -888,6 +960,10 @@ class WorkerStatus(_message.Message):
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolUse]:
         """The use of each pool's pages, summed over the replicas."""
+
+    @_builtins.property
+    def work(self) -> Global___Work:
+        """What that time went to."""
 
     def __init__(
         self,
@@ -915,14 +991,63 @@ class WorkerStatus(_message.Message):
         guesses_accepted: _builtins.int = ...,
         epoch: _builtins.int = ...,
         requests_waiting: _builtins.int = ...,
+        busy_s: _builtins.float = ...,
+        work: Global___Work | None = ...,
+        next_role: Global___Role.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "requests_waiting", b"requests_waiting", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "epoch", b"epoch", "established", b"established", "fallbacks", b"fallbacks", "guesses_accepted", b"guesses_accepted", "guesses_checked", b"guesses_checked", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "next_role", b"next_role", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_quarantined", b"pages_quarantined", "pages_total", b"pages_total", "pairings", b"pairings", "pools", b"pools", "prompt_tokens_cached", b"prompt_tokens_cached", "prompt_tokens_computed", b"prompt_tokens_computed", "prompt_tokens_pending", b"prompt_tokens_pending", "replicas", b"replicas", "requests_active", b"requests_active", "requests_retracted", b"requests_retracted", "requests_running_peak", b"requests_running_peak", "requests_waiting", b"requests_waiting", "staging_bytes_in_use", b"staging_bytes_in_use", "state", b"state", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class Work(_message.Message):
+    """What a worker's steps have cost. The totals are summed over its replicas."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_S_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    DECODE_S_FIELD_NUMBER: _builtins.int
+    DECODE_STEPS_FIELD_NUMBER: _builtins.int
+    SHORTEST_STEP_S_FIELD_NUMBER: _builtins.int
+    DECODE_OCCUPANCY_FIELD_NUMBER: _builtins.int
+    prompt_s: _builtins.float
+    """Seconds spent on prompts."""
+    prompt_tokens: _builtins.int
+    """The prompt tokens that were computed in that time."""
+    prompts: _builtins.int
+    """The prompts that were finished in that time."""
+    decode_s: _builtins.float
+    """Seconds spent on decoding."""
+    decode_steps: _builtins.int
+    """The steps in which it decoded."""
+    shortest_step_s: _builtins.float
+    """The shortest decode step so far, which is close to a step's fixed cost. Zero before the first."""
+    decode_occupancy: _builtins.float
+    """The share of its batch or of its KV pool, whichever is larger, that decoding requests take now."""
+    def __init__(
+        self,
+        *,
+        prompt_s: _builtins.float = ...,
+        prompt_tokens: _builtins.int = ...,
+        prompts: _builtins.int = ...,
+        decode_s: _builtins.float = ...,
+        decode_steps: _builtins.int = ...,
+        shortest_step_s: _builtins.float = ...,
+        decode_occupancy: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_occupancy", b"decode_occupancy", "decode_s", b"decode_s", "decode_steps", b"decode_steps", "prompt_s", b"prompt_s", "prompt_tokens", b"prompt_tokens", "prompts", b"prompts", "shortest_step_s", b"shortest_step_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Work: _TypeAlias = Work  # noqa: Y015
 
 @_typing.final
 class ReplicaLoad(_message.Message):

@@ -55,6 +55,11 @@ class WorkerStub:
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_worker__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.SwitchRole = channel.unary_unary(
+                '/pdmesh.v1.Worker/SwitchRole',
+                request_serializer=pdmesh_dot_v1_dot_worker__pb2.SwitchRoleRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_worker__pb2.SwitchRoleResponse.FromString,
+                _registered_method=True)
         self.WatchCache = channel.unary_stream(
                 '/pdmesh.v1.Worker/WatchCache',
                 request_serializer=pdmesh_dot_v1_dot_worker__pb2.WatchCacheRequest.SerializeToString,
@@ -101,6 +106,15 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SwitchRole(self, request, context):
+        """Drains the worker, which then returns as a new incarnation with the other role. It keeps its
+        process, its id, its weights and its prefix cache. Nothing here checks that the mesh can spare
+        it: `Admin.SwitchWorker` on a gateway does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchCache(self, request, context):
         """Streams the keys of the prefix cache: those that it has now, and then every change.
         """
@@ -137,6 +151,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=pdmesh_dot_v1_dot_worker__pb2.DrainRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_worker__pb2.DrainResponse.SerializeToString,
+            ),
+            'SwitchRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SwitchRole,
+                    request_deserializer=pdmesh_dot_v1_dot_worker__pb2.SwitchRoleRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_worker__pb2.SwitchRoleResponse.SerializeToString,
             ),
             'WatchCache': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchCache,
@@ -258,6 +277,33 @@ class Worker:
             '/pdmesh.v1.Worker/Drain',
             pdmesh_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
             pdmesh_dot_v1_dot_worker__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SwitchRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdmesh.v1.Worker/SwitchRole',
+            pdmesh_dot_v1_dot_worker__pb2.SwitchRoleRequest.SerializeToString,
+            pdmesh_dot_v1_dot_worker__pb2.SwitchRoleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,11 @@ class WorkerStub:
     """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
     and exits.
     """
+    SwitchRole: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SwitchRoleRequest, _worker_pb2.SwitchRoleResponse]
+    """Drains the worker, which then returns as a new incarnation with the other role. It keeps its
+    process, its id, its weights and its prefix cache. Nothing here checks that the mesh can spare
+    it: `Admin.SwitchWorker` on a gateway does.
+    """
     WatchCache: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]
     """Streams the keys of the prefix cache: those that it has now, and then every change."""
     FlushCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FlushCacheRequest, _worker_pb2.FlushCacheResponse]
@@ -66,6 +71,11 @@ class WorkerAsyncStub(WorkerStub):
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
     """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
     and exits.
+    """
+    SwitchRole: _aio.UnaryUnaryMultiCallable[_worker_pb2.SwitchRoleRequest, _worker_pb2.SwitchRoleResponse]  # type: ignore[assignment]
+    """Drains the worker, which then returns as a new incarnation with the other role. It keeps its
+    process, its id, its weights and its prefix cache. Nothing here checks that the mesh can spare
+    it: `Admin.SwitchWorker` on a gateway does.
     """
     WatchCache: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchCacheRequest, _worker_pb2.WatchCacheResponse]  # type: ignore[assignment]
     """Streams the keys of the prefix cache: those that it has now, and then every change."""
@@ -109,6 +119,17 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
         """Drains the worker, as SIGTERM does: it takes no more requests, finishes or hands over the rest,
         and exits.
+        """
+
+    @_abc_1.abstractmethod
+    def SwitchRole(
+        self,
+        request: _worker_pb2.SwitchRoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.SwitchRoleResponse, _abc.Awaitable[_worker_pb2.SwitchRoleResponse]]:
+        """Drains the worker, which then returns as a new incarnation with the other role. It keeps its
+        process, its id, its weights and its prefix cache. Nothing here checks that the mesh can spare
+        it: `Admin.SwitchWorker` on a gateway does.
         """
 
     @_abc_1.abstractmethod

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from pdmesh.config.settings import WorkerSettings
-from pdmesh.engine.interface import LoadedModel, Replica
+from pdmesh.engine.interface import LoadedModel, Replica, ReplicaStats
 from pdmesh.kv_transfer.interface import TransferStats
 from pdmesh.kv_transfer.protocol.negotiation import PROTOCOL_VERSION
 from pdmesh.sampling.features import LAST_KNOWN_FEATURE
@@ -15,6 +15,7 @@ from pdmesh.v1.worker_pb2 import (
     Pairing,
     PoolUse,
     TransferPolicy,
+    Work,
     WorkerInfo,
     WorkerRecord,
     WorkerStatus,
@@ -113,11 +114,11 @@ class StatusReporter:
             fallbacks=self._fallbacks,
         )
         for replica in self._replicas:
-            _add_replica(status, replica)
+            _add_replica(status, replica, len(self._replicas))
         return status
 
 
-def _add_replica(status: WorkerStatus, replica: Replica) -> None:
+def _add_replica(status: WorkerStatus, replica: Replica, num_replicas: int) -> None:
     load = status.replicas.add(
         requests_active=replica.num_requests, prompt_tokens_pending=replica.prompt_tokens_pending
     )
@@ -135,6 +136,21 @@ def _add_replica(status: WorkerStatus, replica: Replica) -> None:
     status.guesses_accepted += stats.counters.draft_tokens_accepted
     for index, pool in enumerate(stats.pools):
         _add_pool(status, index, pool)
+    _add_work(status.work, stats, num_replicas)
+    status.busy_s = (status.work.prompt_s + status.work.decode_s) / num_replicas
+
+
+def _add_work(work: Work, stats: ReplicaStats, num_replicas: int) -> None:
+    meter = stats.counters.work
+    work.prompt_s += meter.prompt_s
+    work.prompt_tokens += stats.counters.prompt_tokens_computed
+    work.prompts += meter.prompts
+    work.decode_s += meter.decode_s
+    work.decode_steps += meter.decode_steps
+    work.shortest_step_s = min(
+        filter(None, [work.shortest_step_s, meter.shortest_step_s]), default=0.0
+    )
+    work.decode_occupancy += stats.decode_occupancy / num_replicas
 
 
 def _add_pool(status: WorkerStatus, index: int, pool: PoolUse) -> None:

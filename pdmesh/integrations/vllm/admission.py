@@ -61,7 +61,7 @@ class Place:
 
 class Admission:
     def __init__(self, limits: AdmissionLimits) -> None:
-        self._limits = limits
+        self.limits = limits
         self._queue = FairQueue[Place]()
         self._places: set[Place] = set()
         self._passed: set[Place] = set()
@@ -90,7 +90,7 @@ class Admission:
         for place in self._places:
             if place.progress.state == "waiting":
                 waiting.take(place.tenant)
-        if not waiting.has_room(tenant, 1, self._limits.max_waiting):
+        if not waiting.has_room(tenant, 1, self.limits.max_waiting):
             message = f"{waiting.total} requests are already waiting (max_queued_requests)"
             raise RequestError(Code.OVERLOADED, message)
 
@@ -100,7 +100,7 @@ class Admission:
 
     def let_pass(self) -> None:
         """Gives a turn to each request that can have one. Call it when a prompt has advanced."""
-        limits = self._limits
+        limits = self.limits
         if len(self._passed) in (limits.max_running, len(self._places)):
             return
         peers_over_quota: set[str] = set()
@@ -132,7 +132,7 @@ class Admission:
             return False
         passed = (place.request for place in self._passed)
         held = [len(other.token_ids) for other in passed if other.peer == request.peer]
-        limits = self._limits
+        limits = self.limits
         wanted = len(request.token_ids)
         return exceeds_peer_quota(held, wanted, limits.pool_tokens, limits.max_running)
 

@@ -191,7 +191,10 @@ class VllmReplica:
             quarantined=quarantined,
         )
         num_waiting = len(self._in_state("waiting"))
-        return ReplicaStats(num_waiting, self._peak_running, [pool], report.counters)
+        decoding = [each for each in self._in_state("running") if not each.prompt_tokens_pending]
+        blocks = min(sum(each.num_blocks for each in decoding), pool.in_use)
+        occupancy = max(len(decoding) / self._admission.limits.max_running, blocks / pool.total)
+        return ReplicaStats(num_waiting, self._peak_running, [pool], report.counters, occupancy)
 
     def list_requests(self) -> Iterator[RequestStatus]:
         def order(admitted: VllmRequest) -> tuple[bool, int]:

@@ -60,6 +60,8 @@ class SchedulerSide:
         """The unfinished requests that have grammars, by key."""
         self._masks: dict[str, bytes] = {}
         self._scheduled_at = 0.0
+        self._step_decodes = False
+        self._step_computes_prompts = False
         self._just_finished: list[tuple[Tracked, BlockIds]] = []
         self._drafting: list[tuple[Any, int]] = []
         """The requests that verify draft tokens in this step, each with its number of tokens."""
@@ -167,6 +169,7 @@ class SchedulerSide:
         return tracked.is_withheld
 
     def on_step_ended(self) -> None:
+        self._record_work()
         for tracked in list(self._computing.values()):
             self._note_computed(tracked, self._manager.get_block_ids(tracked.request.request_id))
         self._discard_non_finite()
@@ -186,6 +189,12 @@ class SchedulerSide:
         self._report()
         self._wait_for_masks(asked)
 
+    def _record_work(self) -> None:
+        duration_s = time.monotonic() - self._scheduled_at
+        self._counters.work.record_step(duration_s, self._step_decodes, self._step_computes_prompts)
+        self._step_decodes = False
+        self._step_computes_prompts = False
+
     # A request's progress.
 
     def _admit(self, tracked: Tracked, num_cached: int, block_ids: BlockIds) -> None:
@@ -197,10 +206,14 @@ class SchedulerSide:
     def _on_step_of(self, tracked: Tracked, num_tokens: int) -> None:
         ticket = tracked.ticket
         start = tracked.request.num_computed_tokens
+        self._step_decodes |= start >= ticket.num_prompt_tokens
+        self._step_computes_prompts |= start < ticket.num_prompt_tokens
         if tracked.has_run and start >= ticket.num_prompt_tokens:
             return
         end = min(start + num_tokens, ticket.num_prompt_tokens)
         self._counters.prompt_tokens_computed += max(0, end - start)
+        if start < end == ticket.num_prompt_tokens:
+            self._counters.work.prompts += 1
         block_ids = self._manager.get_block_ids(tracked.request.request_id)
         if not tracked.is_admitted:
             self._admit(tracked, start, block_ids)
