@@ -158,9 +158,9 @@ bench-vllm: $(INSTALLED) $(VLLM_INSTALLED)
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation $(ARGS)
 
-# Puts two prefill and two decode workers under load through 100 kills, freezes, restarts and partitions.
+# Puts loaded meshes through 100 kills, freezes, partitions and switches, and 50 changes of their size.
 chaos: $(INSTALLED)
-	scripts/offline.sh $(BIN)/pytest tests/endurance/test_chaos.py $(ARGS)
+	scripts/offline.sh $(BIN)/pytest tests/endurance/test_chaos.py tests/endurance/test_reshaping.py $(ARGS)
 
 # Sends 10,000 requests, and then ten times as many at once as the mesh has room for.
 soak: $(INSTALLED)

@@ -119,7 +119,7 @@ class Admission:
             del self._streams[stream]
 
     async def run_handovers(self, delay_s: float) -> None:
-        """Moves answers away from workers that have been draining for `delay_s`."""
+        """Moves answers off workers that are switching, or have been draining for `delay_s`."""
         await together(*(self._run_handovers(router, delay_s) for router in self._routers))
 
     async def _run_handovers(self, router: Router, delay_s: float) -> NoReturn:
@@ -127,12 +127,7 @@ class Admission:
             await router.has_draining.wait()
             await asyncio.sleep(POLL_S)
             for stream in list(self._streams):
-                worker = stream.worker
-                if not worker or worker.info.served_model_name != router.model_name:
-                    continue
-                since = worker.draining_since
-                is_due = since is not None and time.monotonic() - since >= delay_s
-                if is_due and stream.hand_over():
+                if _move_if_due(stream, router.model_name, delay_s):
                     await asyncio.sleep(HANDOVER_INTERVAL_S)
 
     async def drain(self, timeout_s: float) -> None:
@@ -146,3 +141,16 @@ class Admission:
             await asyncio.sleep(POLL_S)
         for stream in list(self._streams):
             stream.stop(RequestError(Code.UNAVAILABLE, f"{SHUTTING_DOWN} (drain_timeout_s)"))
+
+
+def _move_if_due(stream: FailoverStream, model_name: str, delay_s: float) -> bool:
+    """Returns whether the stream has left a decode worker, or a prefill worker's queue."""
+    decision = stream.decision
+    if not decision or decision.decode_worker.info.served_model_name != model_name:
+        return False
+    decode = decision.decode_worker
+    if decode.draining_since is not None:
+        is_due = decode.is_switching or time.monotonic() - decode.draining_since >= delay_s
+        return is_due and stream.hand_over()
+    prefill = decision.awaited_prefill
+    return prefill is not None and prefill.is_switching and stream.reroute()

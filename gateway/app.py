@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import logging
+import os
 
 from pdmesh.checkpoint.files import locate
 from pdmesh.config.model_list import MODEL_IDENTITY
 from pdmesh.config.settings import GatewaySettings
 from pdmesh.config.values import join_address
 from pdmesh.errors import StartupError
+from pdmesh.launch.control import SupervisorClient
 from pdmesh.membership.registry import WorkerRegistry
 from pdmesh.rpc.addresses import advertised_host
 from pdmesh.rpc.credentials import ClusterCredentials
@@ -17,12 +19,16 @@ from pdmesh.rpc.server import RpcServer
 from pdmesh.runtime.descriptors import DescriptorShares
 from pdmesh.runtime.process import announce
 from pdmesh.tasks import together, until
-from pdmesh.v1 import inference_pb2
+from pdmesh.v1 import admin_pb2, admin_pb2_grpc, inference_pb2
 
 from .anthropic.routes import AnthropicApi
 from .auth import GatewayAuth
+from .control.balancer import Balancer
+from .control.lock import ChangeLock
+from .control.operations import Operations
 from .http.admin import AdminRoutes
 from .http.client_api import ClientApi
+from .http.control_routes import control_routes
 from .http.endpoints import Endpoints
 from .http.routes import http_app
 from .http.server import FLUSH_TIMEOUT_S, HttpServer
@@ -31,6 +37,7 @@ from .limits import MAX_BODY_BYTES
 from .openai.routes import OpenAiApi
 from .responses.routes import ResponsesApi
 from .routing.router import Router
+from .rpc.admin import AdminService
 from .rpc.service import InferenceService
 from .served_model import ServedModel
 from .serving import Serving
@@ -74,14 +81,26 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         settings.bootstrap, credentials, heartbeat, serving.dispatch.on_worker, follows_loads=True
     )
 
+    lock = ChangeLock(settings.bootstrap, credentials)
+    routers = [model.router for model in serving.models]
+    supervisor = await SupervisorClient.of(os.environ)
+    operations = Operations(routers, admission, lock, supervisor, settings.drain_timeout_s)
+    balancers = [
+        Balancer(model.settings, model.router, lock, metrics.wanted_workers)
+        for model in serving.models
+        if model.settings.role_balancing == "auto"
+    ]
+
     service = InferenceService(auth, serving.generate, intake, metrics, settings.client_timeout_s)
     service.add_to(rpc.server)
-    await rpc.start(inference_pb2.DESCRIPTOR, serving=False)
+    admin_pb2_grpc.add_AdminServicer_to_server(AdminService(auth, operations), rpc.server)
+    await rpc.start(inference_pb2.DESCRIPTOR, admin_pb2.DESCRIPTOR, serving=False)
 
     endpoints = Endpoints(auth, intake, serving.generate, metrics)
     apis = [api(endpoints) for api in CLIENT_APIS]
     admin = AdminRoutes(settings.bootstrap, grpc_address, auth, serving)
-    http = HttpServer(http_app(apis, admin.routes(), metrics, settings.cors_origins), settings)
+    admin_routes = admin.routes() + control_routes(auth, operations)
+    http = HttpServer(http_app(apis, admin_routes, metrics, settings.cors_origins), settings)
 
     gc.freeze()  # Later collections, which stall every stream, then have little to walk.
     log.info("listening on %s, and for gRPC on %s", url, grpc_address)
@@ -99,6 +118,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
             registry.run(),
             _follow_workers(serving, rpc),
             admission.run_handovers(settings.handover_delay_s),
+            *(balancer.run() for balancer in balancers),
         )
     finally:
         await rpc.stop()

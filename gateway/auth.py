@@ -27,6 +27,7 @@ class GatewayAuth:
         self._admin_keys = ApiKeys(admin_keys)
         self.tls = Tls.read(tls_cert=settings.tls_cert, tls_key=settings.tls_key)
         self._allows_any_origin = ANY_ORIGIN in parse_origins(settings.cors_origins)
+        self._is_on_loopback = is_loopback(settings.host)
 
     def warn_if_exposed(self, host: str) -> None:
         if self._allows_any_origin and not self.client_keys.keys:
@@ -45,10 +46,19 @@ class GatewayAuth:
             raise RequestError(Code.UNAUTHENTICATED, REFUSAL)
         return tenant
 
-    def check_admin(self, authorization: str | None) -> None:
+    def check_admin(self, authorization: str | bytes | None) -> None:
         self.check_client(authorization)
         if self.client_keys.keys and not self._admin_keys.keys:
             raise RequestError(Code.FORBIDDEN, "admin routes are closed; see --admin-api-key")
         if not self._admin_keys.accepts(authorization):
             code = Code.FORBIDDEN if self.client_keys.keys else Code.UNAUTHENTICATED
             raise RequestError(code, "this route needs the admin key (PDMESH_ADMIN_API_KEY)")
+
+    def check_operator(self, authorization: str | bytes | None, is_browser: bool = False) -> None:
+        """Without an admin key, only this host's programs may change the mesh, and no web page."""
+        self.check_admin(authorization)
+        if not self._admin_keys.keys and (is_browser or not self._is_on_loopback):
+            source = (
+                "from a web page" if is_browser else "on a gateway that listens beyond loopback"
+            )
+            raise RequestError(Code.FORBIDDEN, f"a change {source} needs --admin-api-key")

@@ -6,7 +6,7 @@ from typing import Self
 from pdmesh.v1.decode_pb2 import LocalPrefill, PrefillChoice, Stage
 from pdmesh.v1.worker_pb2 import ModelFingerprint
 
-from .workers import Features, Replica
+from .workers import Features, Replica, WorkerState
 
 
 @dataclass
@@ -73,6 +73,11 @@ class RoutingDecision:
     def __exit__(self, *_: object) -> None:
         self.on_prompt_done()
         self.decode.add_load(-1)
+
+    @property
+    def awaited_prefill(self) -> WorkerState | None:
+        """The prefill worker that is expected to compute the prompt, until the first token."""
+        return self.prefills[0].worker if self._charged_prompt_tokens else None
 
     def prefill_that_ran(self, stage: Stage) -> Replica | None:
         """Returns the prefill replica that computed the prompt, if this stage says that one did."""

@@ -175,7 +175,7 @@ class Router:
     # Readiness.
 
     def why_not_ready(self) -> str | None:
-        return self.why_still_starting() or self._why_not_serving(self.snapshot)
+        return self.why_still_starting() or self.why_not_serving(self.snapshot)
 
     def why_still_starting(self) -> str | None:
         """Returns None for good once the expected workers have joined."""
@@ -195,12 +195,17 @@ class Router:
         num_prefills = len(joined_prefills)
         if num_prefills >= settings.expect_prefill and num_decodes >= settings.expect_decode:
             return None
+        # After a switch, the expected workers may all be here with other roles.
+        has_switched = any(worker.info.switch_reason for worker in self.workers.values())
+        num_usable = len(snapshot.prefills) + len(snapshot.decodes)
+        if has_switched and num_usable >= settings.expect_prefill + settings.expect_decode:
+            return None
         return (
             f"{num_prefills} of {settings.expect_prefill} prefill and "
             f"{num_decodes} of {settings.expect_decode} decode workers have joined"
         )
 
-    def _why_not_serving(self, snapshot: RoutingSnapshot) -> str | None:
+    def why_not_serving(self, snapshot: RoutingSnapshot) -> str | None:
         if not snapshot.decodes:
             for worker in self.workers.values():
                 if worker.is_decode and worker.mismatch:
@@ -234,7 +239,7 @@ class Router:
         """Returns None if no worker has the context for the prompt and the whole answer."""
         history = history or RequestHistory()
         snapshot = self.snapshot.capable_of(history.features)
-        if reason := self._why_not_serving(snapshot):
+        if reason := self.why_not_serving(snapshot):
             raise self._refusal(reason, history)
         # Only the client's own prompt must fit a prefill worker. If the answer so far makes it too
         # long, the decode worker computes it.
@@ -274,7 +279,7 @@ class Router:
             workers = self.workers.values()
             if error := find_unsupported(workers, features, self._allows_local_prefill):
                 return error
-        reason = self._why_not_serving(self.snapshot) or reason + self.scope_note(features)
+        reason = self.why_not_serving(self.snapshot) or reason + self.scope_note(features)
         return RequestError(Code.UNAVAILABLE, reason)
 
     def scope_note(self, features: Features) -> str:

@@ -118,7 +118,7 @@ class FailoverStream:
         """Once this is set, no further attempt is made."""
 
         # Each attempt sets these anew.
-        self.worker: WorkerState | None = None
+        self.decision: RoutingDecision | None = None
         self._call: GenerateCall | None = None
         self._max_tokens = request.max_tokens
         self._state = StreamState(request)
@@ -176,6 +176,14 @@ class FailoverStream:
             return False
         return replica.load < replica.capacity and self._cancel_attempt()
 
+    def reroute(self) -> bool:
+        """Starts the attempt again, if there is a way to compute its prompt elsewhere."""
+        try:
+            self._route()
+        except RequestError:
+            return False
+        return self._cancel_attempt()
+
     def stop(self, error: RequestError) -> None:
         """Ends the answer with this error."""
         self._final_error = error
@@ -228,7 +236,7 @@ class FailoverStream:
             call = DecodeStub(channel).Generate(message, metadata=tracing.to_metadata(span))
             self._timeline.on_attempt(worker.id)
             self._history.tried.add(worker.incarnation)
-            self.worker = worker
+            self.decision = decision
             self._call = call
             self._max_tokens = message.max_tokens
             self._state = StreamState(message)
@@ -241,7 +249,7 @@ class FailoverStream:
                 prompt.on_started(self)
                 call.cancel()
                 self._call = None
-                self.worker = None
+                self.decision = None
 
     async def _next_reply(
         self, call: GenerateCall, decision: RoutingDecision

@@ -115,6 +115,9 @@ class Metrics:
         self.failovers = counter(
             "failovers", "Times that an answer had to move on.", ["model", "kind"]
         )
+        self.wanted_workers = gauge(
+            "workers_wanted", "Workers that would meet the latency targets.", ["model", "role"]
+        )
         self._active = gauge("answers_active", "Answers running or waiting.", by_model)
         self._model_ready = gauge("model_ready", "1 while the model can be served.", by_model)
         self._ready = gauge("ready", "1 while /ready answers 200.")

@@ -15,6 +15,7 @@ import typer
 
 from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
 from pdmesh.client.gateway import Json
+from pdmesh.config.roles import role_of
 from pdmesh.config.settings import Settings, WorkerSettings
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import launchers
@@ -22,11 +23,11 @@ from pdmesh.launch.plan import (
     LaunchPlan,
     expand,
     for_supervisor,
-    role_of,
     with_defaults,
     with_profiling,
 )
-from pdmesh.launch.supervisor import ChildExitError, RunningMesh, Supervisor
+from pdmesh.launch.restarts import ChildExitError
+from pdmesh.launch.supervisor import RunningMesh, Supervisor
 from pdmesh.recipes.load import RecipeOptions, load_checked
 from pdmesh.recipes.recipe import Recipe
 from pdmesh.runtime.output import NO_ROOM, WriteError, show, write_whole

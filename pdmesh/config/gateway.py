@@ -37,6 +37,16 @@ class GatewaySettings(ServingSettings):
     prefill worker can, and with `auto` also when that is faster."""
     routing_policy: Annotated[RoutingPolicy, Topic.ROUTING] = "cache_aware"
     """This policy chooses each request's prefill and decode replicas."""
+    role_balancing: Annotated[Literal["off", "auto"], Topic.BALANCING] = "off"
+    """With `auto`, the gateway [switches workers' roles](scaling.md#balancing) as the load shifts,
+    to meet `target_ttft_ms` and `target_itl_ms`."""
+    target_ttft_ms: Annotated[Seconds, Topic.BALANCING] = 3000.0
+    """Role balancing aims to keep TTFT within this time."""
+    target_itl_ms: Annotated[Seconds, Topic.BALANCING] = 150.0
+    """Role balancing aims to keep ITL within this time."""
+    balancing_window_s: Annotated[Seconds, Topic.BALANCING] = 20.0
+    """Role balancing averages the load over about this long. With a shorter time it follows a shift
+    sooner, and also follows bursts."""
     expect_prefill: Annotated[int, Field(ge=0), Topic.ROUTING] = 0
     """`/ready` fails until this many prefill workers of each model have joined once."""
     expect_decode: Annotated[int, Field(ge=0), Topic.ROUTING] = 0

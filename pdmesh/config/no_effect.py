@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pdmesh.config import vllm
-from pdmesh.config.settings import DecodeSettings, PrefillSettings, Settings, WorkerSettings
+from pdmesh.config.settings import (
+    DecodeSettings,
+    GatewaySettings,
+    PrefillSettings,
+    Settings,
+    WorkerSettings,
+)
 
 S = TypeVar("S", bound=Settings)
 
@@ -75,6 +81,9 @@ def _candidates(settings: Settings) -> Iterator[NoEffect]:
     """Yields the settings that would have no effect, whether or not they were given."""
     if not settings.cluster_tls_cert:
         yield NoEffect("cluster_tls_name", "the mesh uses no TLS", "set cluster_tls_cert too")
+    if isinstance(settings, GatewaySettings) and settings.role_balancing == "off":
+        for name in ("target_ttft_ms", "target_itl_ms", "balancing_window_s"):
+            yield NoEffect(name, "no roles are balanced", "set role_balancing to auto")
     if isinstance(settings, WorkerSettings):
         yield from _of_other_engines(settings)
     if isinstance(settings, PrefillSettings):

@@ -17,6 +17,7 @@ class Topic(enum.Enum):
     SCHEDULING = "Scheduling"
     SPECULATION = "Speculative decoding"
     ROUTING = "Routing"
+    BALANCING = "Role balancing"
     RESPONSES = "Responses"
     KV_TRANSFER = "KV transfer"
     NETWORK = "Addresses"

@@ -67,9 +67,9 @@ class BuiltinEngine:
         replicas = []
         for index, executor in enumerate(self._ranks.executors()):
             scheduler = Scheduler(geometries[0], sizes.limits)
-            replicas.append(
-                BuiltinReplica(index, settings, scheduler, executor, grammars, self._context)
-            )
+            replica = BuiltinReplica(index, settings, scheduler, executor, grammars, self._context)
+            replica.prepare_ranks = executor.take_role
+            replicas.append(replica)
         self._share_cores(replicas[0].core)
         model = LoadedModel(
             fingerprint=model_fingerprint,

@@ -117,6 +117,12 @@ class Replica(Protocol):
     async def prepare_grammar(self, grammar: str) -> None:
         """Compiles the grammar, so that no step waits for that. Raises RequestError if it can't."""
 
+    async def take_role(self, settings: WorkerSettings) -> None:
+        """Schedules for the role that the settings are of. The replica has no request meanwhile.
+
+        Whatever loading has fixed, such as the pools' sizes, stays as it is.
+        """
+
     # Its load.
 
     @property

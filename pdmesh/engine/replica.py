@@ -1,6 +1,7 @@
 """The built-in engine's `Replica`: an engine core and an executor behind the engine interface."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
@@ -23,6 +24,8 @@ from pdmesh.sampling.grammars import Grammars
 from pdmesh.tasks import together
 from pdmesh.v1.worker_pb2 import PoolUse, RequestStatus
 
+log = logging.getLogger(__name__)
+
 
 class BuiltinReplica:
     """`Replica` in interface.py says what each method means."""
@@ -36,8 +39,15 @@ class BuiltinReplica:
         grammars: Grammars,
         context: EngineContext,
     ) -> None:
-        self.core = _make_core(settings, scheduler, executor.is_on_cpu, context.on_load_change)
+        self.core = EngineCore(
+            scheduler, settings.queue_timeout_s, on_load_change=context.on_load_change
+        )
         self.executor = executor
+        self.prepare_ranks: Callable[[WorkerSettings], Awaitable[object]] | None = None
+        """It readies the ranks for another role, if they need that."""
+        is_decode = isinstance(settings, DecodeSettings)
+        self._has_whole_mtp_head = is_decode and settings.speculative_algorithm == "nextn"
+        self._tune_core(settings)
         self._scheduler = scheduler
         self._grammars = grammars
         ranks = executor.transfer_ranks
@@ -46,6 +56,33 @@ class BuiltinReplica:
             pacer = CpuReadPacer(ranks, scheduler.geometry, lambda: self.is_decoding)
         staging = StagingAllocator(context.transport_config.staging_bytes)
         self.transfer = TransferReplica(index, ranks, staging, pacer)
+
+    async def take_role(self, settings: WorkerSettings) -> None:
+        if self.prepare_ranks:
+            await self.prepare_ranks(settings)
+        self._tune_core(settings)
+        if isinstance(settings, DecodeSettings):
+            self._scheduler.allow_decoding(
+                max_receiving=settings.per_replica(settings.max_pending_handoffs),
+                max_draft_tokens=settings.max_draft_tokens if self.core.speculator else 0,
+            )
+
+    def _tune_core(self, settings: WorkerSettings) -> None:
+        core = self.core
+        core.speculator = None
+        core.overlap_scheduling = False
+        if not isinstance(settings, DecodeSettings):
+            return
+        core.target_itl_s = settings.target_gap_ms / 1000
+        uses_mtp_head = settings.speculative_algorithm == "nextn"
+        if uses_mtp_head and not self._has_whole_mtp_head:
+            log.warning("decoding without draft tokens: prefill loads only part of an MTP head")
+        elif settings.max_draft_tokens:
+            core.speculator = Speculator(uses_mtp_head, settings.max_draft_tokens)
+        if settings.overlap_scheduling is None:
+            core.overlap_scheduling = not (self.executor.is_on_cpu or core.speculator)
+        else:
+            core.overlap_scheduling = settings.overlap_scheduling
 
     @asynccontextmanager
     async def admit(self, request: EngineRequest) -> AsyncIterator[RequestHandle]:
@@ -160,26 +197,6 @@ async def run_replicas(replicas: list[BuiltinReplica], watchdog_timeout_s: float
         run_step_loop(cores, partial(run_steps, executors)),
         watch_steps(lambda: cores[0].current_step, watchdog_timeout_s),
     )
-
-
-def _make_core(
-    settings: WorkerSettings,
-    scheduler: Scheduler,
-    is_on_cpu: bool,
-    on_load_change: Callable[[], None],
-) -> EngineCore:
-    core = EngineCore(scheduler, settings.queue_timeout_s, on_load_change=on_load_change)
-    if not isinstance(settings, DecodeSettings):
-        return core
-    core.target_itl_s = settings.target_gap_ms / 1000
-    if settings.max_draft_tokens:
-        has_mtp_head = settings.speculative_algorithm == "nextn"
-        core.speculator = Speculator(has_mtp_head, settings.max_draft_tokens)
-    if settings.overlap_scheduling is None:
-        core.overlap_scheduling = not (is_on_cpu or core.speculator)
-    else:
-        core.overlap_scheduling = settings.overlap_scheduling
-    return core
 
 
 def _to_sequence(request: EngineRequest) -> Sequence:

@@ -40,21 +40,21 @@ class Child:
         self, role: str, settings: Settings, environment: Mapping[str, str], log_file: Path | None
     ) -> None:
         self.role = role
+        """A worker announces each change of its role, and this follows."""
         self.settings = settings
         self.environment = environment
         self.inherited_descriptors: list[int] = []
-        self._log_file = log_file
+        self.log_file = log_file
         self.name = str(settings.worker_id) if isinstance(settings, WorkerSettings) else role
         self._process: asyncio.subprocess.Process | None = None
-        # The process announces its addresses on this socket, and exits if the socket closes.
-        self._reader: asyncio.StreamReader | None = None
-        self._writer: asyncio.StreamWriter | None = None
+        self._addresses: asyncio.Future[dict[str, str] | None] | None = None
+        self._listening: asyncio.Task[None] | None = None
 
     def open_log(self) -> contextlib.AbstractContextManager[BinaryIO | None]:
-        if self._log_file is None:
+        if self.log_file is None:
             return contextlib.nullcontext()
-        self._log_file.parent.mkdir(parents=True, exist_ok=True)
-        return self._log_file.open("ab")
+        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        return self.log_file.open("ab")
 
     def _profiler_command(self) -> list[str]:
         """Returns the `nsys` command to run the worker under. The worker says when to record."""
@@ -88,17 +88,31 @@ class Child:
                 pass_fds=[theirs.fileno(), *self.inherited_descriptors],
                 **self._detach_options,
             )
-        self._reader, self._writer = await asyncio.open_connection(sock=ours)
+        self._addresses = asyncio.Future()
+        self._listening = asyncio.create_task(self._listen(ours, self._addresses))
+
+    async def _listen(
+        self, connection: socket.socket, addresses: asyncio.Future[dict[str, str] | None]
+    ) -> None:
+        """Reads what the process announces. The process exits if this socket closes."""
+        reader, writer = await asyncio.open_connection(sock=connection)
+        with contextlib.closing(writer):
+            async for line in reader:
+                announced = json.loads(line)
+                self.role = announced.get("role", self.role)
+                if not addresses.done():
+                    addresses.set_result(announced)
+        if not addresses.done():
+            addresses.set_result(None)
 
     async def addresses(self) -> dict[str, str] | None:
         """Returns the addresses that the process announces, or None if it exits first."""
-        line = await self._reader.readline() if self._reader else b""
-        return dict(json.loads(line)) if line else None
+        return await self._addresses if self._addresses else None
 
     async def wait(self) -> int:
         code = await self._process.wait() if self._process else 0
-        if self._writer:
-            self._writer.close()
+        if self._listening:
+            self._listening.cancel()
         return code
 
     async def stop(self, drain_s: float = 0.0) -> None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import SecretStr
 
 from pdmesh.config import no_effect
+from pdmesh.config.roles import role_of
 from pdmesh.config.settings import (
     ROLES,
     BootstrapSettings,
@@ -73,10 +74,6 @@ def with_defaults(settings: S, **values: object) -> S:
 
 def _without_none(**values: object) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def role_of(worker: WorkerSettings) -> str:
-    return "prefill" if isinstance(worker, PrefillSettings) else "decode"
 
 
 def default_recipe(options: UpOptions, environ: Mapping[str, str]) -> Recipe:

@@ -7,7 +7,7 @@ import os
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -72,21 +72,38 @@ def _bundles(worker: WorkerSettings, cpus_per_rank: int) -> list[Bundle]:
 def place(plan: LaunchPlan, resources: Resources) -> LaunchPlan:
     """Joins the cluster, and fits the workers to its nodes."""
     this_node = join_cluster()
-    cpus_per_rank = resources.reserved_cpus
-    nodes = [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    gpus_per_node = int(max(node["GPU"] for node in nodes))
-    workers = []
-    for worker in plan.workers:
-        worker = on_device(worker, gpus_per_node)
-        # vLLM starts its own ranks, so its one bundle must hold them all.
-        if worker.engine == "pdmesh" and worker.device != "cpu" and gpus_per_node:
-            worker = with_defaults(worker, ranks_per_node=gpus_per_node)
-        if worker.engine_python and interpreter.is_relative(worker.engine_python):
-            # An actor's working directory is that of its Ray node.
-            worker = with_values(worker, engine_python=str(Path(worker.engine_python).absolute()))
-        workers.append(with_defaults(worker, num_threads=cpus_per_rank * worker.num_ranks))
-    _check_room(workers, nodes, cpus_per_rank)
+    nodes = _live_nodes()
+    workers = [_fitted(worker, nodes, resources.reserved_cpus) for worker in plan.workers]
+    _check_room(workers, nodes, resources.reserved_cpus)
     return replace(plan, bootstrap=with_defaults(plan.bootstrap, host=this_node), workers=workers)
+
+
+def place_another(
+    worker: WorkerSettings, running: Sequence[WorkerSettings], cpus_per_rank: int
+) -> WorkerSettings:
+    """Fits one more worker to the nodes that the cluster has now."""
+    nodes = _live_nodes()
+    worker = _fitted(worker, nodes, cpus_per_rank)
+    _check_room([*running, worker], nodes, cpus_per_rank)
+    return worker
+
+
+def _live_nodes() -> list[Counter[str]]:
+    return [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
+def _fitted(
+    worker: WorkerSettings, nodes: list[Counter[str]], cpus_per_rank: int
+) -> WorkerSettings:
+    gpus_per_node = int(max(node["GPU"] for node in nodes))
+    worker = on_device(worker, gpus_per_node)
+    # vLLM starts its own ranks, so its one bundle must hold them all.
+    if worker.engine == "pdmesh" and worker.device != "cpu" and gpus_per_node:
+        worker = with_defaults(worker, ranks_per_node=gpus_per_node)
+    if worker.engine_python and interpreter.is_relative(worker.engine_python):
+        # An actor's working directory is that of its Ray node.
+        worker = with_values(worker, engine_python=str(Path(worker.engine_python).absolute()))
+    return with_defaults(worker, num_threads=cpus_per_rank * worker.num_ranks)
 
 
 def _check_room(
@@ -145,11 +162,11 @@ class _WorkerActor:
         self._exit = asyncio.create_task(self._child.wait())
         return None
 
-    async def poll(self) -> tuple[bytes, int | None]:
-        """Returns the worker's log since the last call, and its exit code if it has ended."""
+    async def poll(self) -> tuple[bytes, str, int | None]:
+        """Returns the worker's log since the last call, its role, and any exit code."""
         await asyncio.wait([self._exit], timeout=LOG_POLL_S)
         code = self._exit.result() if self._exit.done() else None
-        return self._log.read(), code
+        return self._log.read(), self._child.role, code
 
     async def stop(self, drain_s: float) -> None:
         await self._child.stop(drain_s)
@@ -188,7 +205,7 @@ class RayChild(Child):
                 self._write_log(f"{self.name} can't start: {reason}\n".encode())
                 return ExitError.exit_code
             while True:
-                logged, code = await actor.poll.remote()
+                logged, self.role, code = await actor.poll.remote()
                 self._write_log(logged)
                 if code is not None:
                     return int(code)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from pdmesh.config.roles import role_of
 from pdmesh.config.settings import DEFAULT_BOOTSTRAP_PORT, Settings, WorkerSettings, flag
 from pdmesh.config.sources import secret_variables, to_flags
 from pdmesh.errors import StartupError
@@ -13,7 +14,6 @@ from pdmesh.launch.plan import (
     LaunchPlan,
     expand,
     for_cluster,
-    role_of,
     with_defaults,
     with_profiling,
     with_values,

@@ -10,6 +10,8 @@ from pdmesh.v1.worker_pb2 import (
     WorkerStatus,
 )
 
+ROLE_NAMES = {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode"}
+ROLES_BY_NAME = {name: role for role, name in ROLE_NAMES.items()}
 MAX_RECORD_BYTES = 1 << 20
 MAX_LOAD_BYTES = 1 << 16
 MAX_NAME_CHARACTERS = 256
@@ -29,7 +31,7 @@ def check_record(record: WorkerRecord) -> None:
         split_address(info.address)
     except ValueError as error:
         raise invalid("worker.info.address", str(error)) from None
-    if info.role not in (ROLE_PREFILL, ROLE_DECODE):
+    if info.role not in ROLE_NAMES:
         raise invalid("worker.info.role", "must be ROLE_PREFILL or ROLE_DECODE")
     if info.num_replicas > MAX_REPLICAS:
         raise invalid("worker.info.num_replicas", f"must be at most {MAX_REPLICAS}")

@@ -51,6 +51,8 @@ class RemoteWorker:
         self.record = record
         self.loads = record.status.replicas
         """The load of each replica, which can be newer than the record."""
+        self.work = record.status.work
+        """This is as new as `loads`."""
         self.is_reachable = False
         self.unlisted = asyncio.Event()
         """This is set while the bootstrap says that the worker's lease has ended."""
@@ -88,6 +90,7 @@ class RemoteWorker:
         if record.status.epoch >= self.record.status.epoch:
             self.record = record
             self.loads = record.status.replicas
+            self.work = record.status.work
 
     async def follow(self, on_change: Callable[[], None]) -> None:
         """Tracks the worker's state, and returns once it has lost its lease and doesn't answer."""
@@ -180,6 +183,11 @@ class WorkerRegistry:
         async with self._tasks:
             self._tasks.create_task(self._watcher.run())
 
+    async def close(self) -> None:
+        """Closes the channels that `run` has left open."""
+        for incarnation in sorted(self._followed):
+            await self.remotes[incarnation].channel.close()
+
     def _on_record(self, incarnation: str, record: WorkerRecord | None) -> None:
         remote = self.remotes.get(incarnation)
         if record is None:
@@ -200,7 +208,9 @@ class WorkerRegistry:
     def _on_load(self, incarnation: str, load: WorkerStatus) -> None:
         if remote := self.remotes.get(incarnation):
             # The loads are copied, or they would keep alive the whole message that they came in.
-            remote.loads = WorkerStatus(replicas=load.replicas).replicas
+            copied = WorkerStatus(replicas=load.replicas, work=load.work)
+            remote.loads = copied.replicas
+            remote.work = copied.work
             self._on_change(incarnation, remote)
 
     async def _follow(self, incarnation: str, remote: RemoteWorker) -> None:

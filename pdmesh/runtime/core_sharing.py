@@ -36,6 +36,10 @@ class SharingTerms:
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}
 
+    def set_vacant(self, is_vacant: bool) -> None:
+        """The cores of a worker that has left count as idle, until another takes them."""
+        os.pwrite(self.descriptor, bytes([is_vacant]), self.own_index)
+
 
 def arrange(workers: Sequence[WorkerSettings]) -> dict[str | None, SharingTerms]:
     """Returns the terms by worker id. Each borrows from the next, so no core has two borrowers."""

@@ -123,10 +123,10 @@ async def until_signal(work: Awaitable[None], drain: asyncio.Event) -> None:
         task.result()
 
 
-def announce(**addresses: str) -> None:
-    """Tells `pdmesh up`, if it started this process, which ports were picked."""
+def announce(**facts: str) -> None:
+    """Tells `pdmesh up`, if it started this process, its addresses or its new role."""
     if SUPERVISOR_FD in os.environ:
-        os.write(int(os.environ[SUPERVISOR_FD]), json.dumps(addresses).encode() + b"\n")
+        os.write(int(os.environ[SUPERVISOR_FD]), json.dumps(facts).encode() + b"\n")
 
 
 def _exit_with_supervisor() -> None:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pdmesh.v1 import worker_pb2 as pdmesh_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/bootstrap.proto\x12\tpdmesh.v1\x1a\x16pdmesh/v1/worker.proto\"a\n\x0fRegisterRequest\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus\"<\n\x10RegisterResponse\x12\x0f\n\x07lease_s\x18\x01 \x01(\x01\x12\x17\n\x0fload_interval_s\x18\x02 \x01(\x01\"<\n\x0cWatchRequest\x12\x1d\n\x04role\x18\x01 \x01(\x0e\x32\x0f.pdmesh.v1.Role\x12\r\n\x05loads\x18\x02 \x01(\x08\"\xd7\x01\n\rWatchResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12\x10\n\x08\x64\x65parted\x18\x02 \x03(\t\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\x12\x32\n\x05loads\x18\x04 \x03(\x0b\x32#.pdmesh.v1.WatchResponse.LoadsEntry\x1a\x45\n\nLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus:\x02\x38\x01\"\x14\n\x12ListWorkersRequest\"?\n\x13ListWorkersResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord2\xe0\x01\n\tBootstrap\x12G\n\x08Register\x12\x1a.pdmesh.v1.RegisterRequest\x1a\x1b.pdmesh.v1.RegisterResponse(\x01\x30\x01\x12<\n\x05Watch\x12\x17.pdmesh.v1.WatchRequest\x1a\x18.pdmesh.v1.WatchResponse0\x01\x12L\n\x0bListWorkers\x12\x1d.pdmesh.v1.ListWorkersRequest\x1a\x1e.pdmesh.v1.ListWorkersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pdmesh/v1/bootstrap.proto\x12\tpdmesh.v1\x1a\x16pdmesh/v1/worker.proto\"a\n\x0fRegisterRequest\x12\'\n\x06worker\x18\x01 \x01(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12%\n\x04load\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus\"<\n\x10RegisterResponse\x12\x0f\n\x07lease_s\x18\x01 \x01(\x01\x12\x17\n\x0fload_interval_s\x18\x02 \x01(\x01\"<\n\x0cWatchRequest\x12\x1d\n\x04role\x18\x01 \x01(\x0e\x32\x0f.pdmesh.v1.Role\x12\r\n\x05loads\x18\x02 \x01(\x08\"\xd7\x01\n\rWatchResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord\x12\x10\n\x08\x64\x65parted\x18\x02 \x03(\t\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\x12\x32\n\x05loads\x18\x04 \x03(\x0b\x32#.pdmesh.v1.WatchResponse.LoadsEntry\x1a\x45\n\nLoadsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.pdmesh.v1.WorkerStatus:\x02\x38\x01\"\x14\n\x12ListWorkersRequest\"?\n\x13ListWorkersResponse\x12(\n\x07workers\x18\x01 \x03(\x0b\x32\x17.pdmesh.v1.WorkerRecord\"\x1b\n\x0bLockRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x0e\n\x0cLockResponse2\x9b\x02\n\tBootstrap\x12G\n\x08Register\x12\x1a.pdmesh.v1.RegisterRequest\x1a\x1b.pdmesh.v1.RegisterResponse(\x01\x30\x01\x12<\n\x05Watch\x12\x17.pdmesh.v1.WatchRequest\x1a\x18.pdmesh.v1.WatchResponse0\x01\x12L\n\x0bListWorkers\x12\x1d.pdmesh.v1.ListWorkersRequest\x1a\x1e.pdmesh.v1.ListWorkersResponse\x12\x39\n\x04Lock\x12\x16.pdmesh.v1.LockRequest\x1a\x17.pdmesh.v1.LockResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,6 +48,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTWORKERSREQUEST']._serialized_end=525
   _globals['_LISTWORKERSRESPONSE']._serialized_start=527
   _globals['_LISTWORKERSRESPONSE']._serialized_end=590
-  _globals['_BOOTSTRAP']._serialized_start=593
-  _globals['_BOOTSTRAP']._serialized_end=817
+  _globals['_LOCKREQUEST']._serialized_start=592
+  _globals['_LOCKREQUEST']._serialized_end=619
+  _globals['_LOCKRESPONSE']._serialized_start=621
+  _globals['_LOCKRESPONSE']._serialized_end=635
+  _globals['_BOOTSTRAP']._serialized_start=638
+  _globals['_BOOTSTRAP']._serialized_end=921
 # @@protoc_insertion_point(module_scope)

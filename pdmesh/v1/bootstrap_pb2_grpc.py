@@ -51,6 +51,11 @@ class BootstrapStub:
                 request_serializer=pdmesh_dot_v1_dot_bootstrap__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=pdmesh_dot_v1_dot_bootstrap__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.Lock = channel.unary_stream(
+                '/pdmesh.v1.Bootstrap/Lock',
+                request_serializer=pdmesh_dot_v1_dot_bootstrap__pb2.LockRequest.SerializeToString,
+                response_deserializer=pdmesh_dot_v1_dot_bootstrap__pb2.LockResponse.FromString,
+                _registered_method=True)
 
 
 class BootstrapServicer:
@@ -79,6 +84,14 @@ class BootstrapServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lock(self, request, context):
+        """Waits for a lock, sends one message, and holds the lock until the call is cancelled. With it,
+        gateways change a model's workers one at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BootstrapServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +109,11 @@ def add_BootstrapServicer_to_server(servicer, server):
                     servicer.ListWorkers,
                     request_deserializer=pdmesh_dot_v1_dot_bootstrap__pb2.ListWorkersRequest.FromString,
                     response_serializer=pdmesh_dot_v1_dot_bootstrap__pb2.ListWorkersResponse.SerializeToString,
+            ),
+            'Lock': grpc.unary_stream_rpc_method_handler(
+                    servicer.Lock,
+                    request_deserializer=pdmesh_dot_v1_dot_bootstrap__pb2.LockRequest.FromString,
+                    response_serializer=pdmesh_dot_v1_dot_bootstrap__pb2.LockResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +199,33 @@ class Bootstrap:
             '/pdmesh.v1.Bootstrap/ListWorkers',
             pdmesh_dot_v1_dot_bootstrap__pb2.ListWorkersRequest.SerializeToString,
             pdmesh_dot_v1_dot_bootstrap__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lock(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdmesh.v1.Bootstrap/Lock',
+            pdmesh_dot_v1_dot_bootstrap__pb2.LockRequest.SerializeToString,
+            pdmesh_dot_v1_dot_bootstrap__pb2.LockResponse.FromString,
             options,
             channel_credentials,
             insecure,

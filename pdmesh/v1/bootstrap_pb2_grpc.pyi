@@ -41,6 +41,10 @@ class BootstrapStub:
     """Streams the records of all workers, and then each change."""
     ListWorkers: _grpc.UnaryUnaryMultiCallable[_bootstrap_pb2.ListWorkersRequest, _bootstrap_pb2.ListWorkersResponse]
     """Lists the workers that hold a lease now."""
+    Lock: _grpc.UnaryStreamMultiCallable[_bootstrap_pb2.LockRequest, _bootstrap_pb2.LockResponse]
+    """Waits for a lock, sends one message, and holds the lock until the call is cancelled. With it,
+    gateways change a model's workers one at a time.
+    """
 
 @_typing.type_check_only
 class BootstrapAsyncStub(BootstrapStub):
@@ -55,6 +59,10 @@ class BootstrapAsyncStub(BootstrapStub):
     """Streams the records of all workers, and then each change."""
     ListWorkers: _aio.UnaryUnaryMultiCallable[_bootstrap_pb2.ListWorkersRequest, _bootstrap_pb2.ListWorkersResponse]  # type: ignore[assignment]
     """Lists the workers that hold a lease now."""
+    Lock: _aio.UnaryStreamMultiCallable[_bootstrap_pb2.LockRequest, _bootstrap_pb2.LockResponse]  # type: ignore[assignment]
+    """Waits for a lock, sends one message, and holds the lock until the call is cancelled. With it,
+    gateways change a model's workers one at a time.
+    """
 
 class BootstrapServicer(metaclass=_abc_1.ABCMeta):
     """The registry of live workers. Workers rebuild its state when it restarts, and it is on no
@@ -84,5 +92,15 @@ class BootstrapServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_bootstrap_pb2.ListWorkersResponse, _abc.Awaitable[_bootstrap_pb2.ListWorkersResponse]]:
         """Lists the workers that hold a lease now."""
+
+    @_abc_1.abstractmethod
+    def Lock(
+        self,
+        request: _bootstrap_pb2.LockRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_bootstrap_pb2.LockResponse], _abc.AsyncIterator[_bootstrap_pb2.LockResponse]]:
+        """Waits for a lock, sends one message, and holds the lock until the call is cancelled. With it,
+        gateways change a model's workers one at a time.
+        """
 
 def add_BootstrapServicer_to_server(servicer: BootstrapServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,30 +1,43 @@
-"""A worker's state, which its peers follow, and the calls that its drain waits for.
+"""An incarnation's state, which its peers follow, and the calls that its drain waits for.
 
-STARTING ──its role can serve──▶ READY ──drain──▶ DRAINING ──the last call ends──▶ exit
-    └─────────────────────────────drain──────────────────────────────────────────▶ exit
+STARTING ──its role can serve──▶ READY ──drain──▶ DRAINING ──the last call ends──▶ end
+    └─────────────────────────────drain──────────────────────────────────────────▶ end
+
+At the end the worker exits or, if it drained for a switch, starts an incarnation of the other role.
 """
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 
+from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import Code, ExitError, RequestError
 from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,
     WORKER_STATE_READY,
     WORKER_STATE_STARTING,
+    Role,
     WorkerState,
 )
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Switch:
+    """A change of role that a worker has agreed to."""
+
+    role: Role.ValueType
+    settings: WorkerSettings
+    reason: str
+
+
 class Lifecycle:
     def __init__(
         self,
         incarnation: str,
-        drain_requested: asyncio.Event,
         on_change: Callable[[], None],
         on_enter: Callable[[WorkerState.ValueType], Awaitable[None]],
     ) -> None:
@@ -37,7 +50,9 @@ class Lifecycle:
         """It counts the changes, so that a peer can tell which of two records is newer."""
         self.established = False
         """Whether it has ever paired or served. If so, it stays when all its peers refuse it."""
-        self.drain_requested = drain_requested
+        self.drain_requested = asyncio.Event()
+        self.switch: Switch | None = None
+        """What the worker becomes once it has drained. Without this it exits."""
         self.exit_error: ExitError | None = None
         """The error that it exits with once it has drained."""
         self.ended = asyncio.Event()
@@ -48,8 +63,21 @@ class Lifecycle:
     async def become_ready(self) -> None:
         await self._enter(WORKER_STATE_READY)
 
+    def drain_and_exit(self) -> None:
+        """This overrules a switch that is under way."""
+        if self.switch:
+            self.switch = None
+            self.note_change()
+        self.drain_requested.set()
+
     def drain_and_fail(self, error: ExitError) -> None:
         self.exit_error = error
+        self.drain_and_exit()
+
+    def drain_and_switch(self, switch: Switch) -> None:
+        if self.state != WORKER_STATE_READY or self.drain_requested.is_set():
+            raise RequestError(Code.UNAVAILABLE, "the worker is starting or draining")
+        self.switch = switch
         self.drain_requested.set()
 
     async def drain(self, timeout_s: float) -> None:

@@ -1,33 +1,34 @@
-"""Puts a worker together: it holds a lease, runs an engine, and hosts a role until it drains."""
+"""Puts a worker together: it runs an engine, and hosts one role after another until it drains."""
 
 import asyncio
 import logging
 from collections import Counter
+from functools import partial
 
+from pdmesh.config.roles import role_of, with_role
 from pdmesh.config.settings import WorkerSettings
-from pdmesh.config.values import join_address, parse_ports
+from pdmesh.config.values import parse_ports
 from pdmesh.engine.interface import EngineContext, EngineFactory, LoadedModel
+from pdmesh.errors import invalid
 from pdmesh.kv_transfer.interface import TransferStats
 from pdmesh.kv_transfer.transport.available import candidates, check_rdma
 from pdmesh.kv_transfer.transport.base import Network, TransportConfig
-from pdmesh.membership.bootstrap_client import Registration
+from pdmesh.membership.records import ROLE_NAMES
 from pdmesh.rpc.addresses import advertised_host, check_reachable
 from pdmesh.rpc.credentials import ClusterCredentials
-from pdmesh.rpc.server import RpcServer
 from pdmesh.runtime.cores import this_machine
+from pdmesh.runtime.process import announce
 from pdmesh.tasks import until
-from pdmesh.v1 import worker_pb2, worker_pb2_grpc
-from pdmesh.v1.worker_pb2 import WORKER_STATE_READY, WORKER_STATE_STARTING, WorkerState
-from pdmesh.worker.lifecycle import Lifecycle
+from pdmesh.v1.worker_pb2 import SwitchRoleRequest, WorkerInfo
+from pdmesh.worker.incarnation import Incarnation, WorkerContext
+from pdmesh.worker.lifecycle import Lifecycle, Switch
 from pdmesh.worker.replicas import ReplicaSet
-from pdmesh.worker.role import Role, RoleContext
-from pdmesh.worker.servicer import WorkerServicer
+from pdmesh.worker.role import Role, load_role
 from pdmesh.worker.status import StatusReporter, describe_model, describe_worker
 
 log = logging.getLogger(__name__)
 
-FLUSH_GRACE_S = 2.0
-"""How long the last messages of finished calls get to leave before the server stops."""
+MAX_REASON_CHARACTERS = 512
 
 
 class Worker:
@@ -41,107 +42,90 @@ class Worker:
         """Raises StartupError for the faults that show before any model is loaded."""
         num_threads = settings.num_threads or this_machine().num_threads
         settings = settings.model_copy(update={"num_threads": num_threads})
-        self._settings = settings
-        self._role_class = role_class
-        self._fallbacks: Counter[str] = Counter()
-        self._transfer_stats = TransferStats()
-
+        self._first_settings = settings
         host = advertised_host(settings)
         check_reachable(host, settings)
-        self._credentials = ClusterCredentials.of(settings, settings.bootstrap)
-        transport_config = self._configure_transports(host)
-        engine_context = EngineContext(transport_config, self._fallbacks, self._on_load_change)
+        credentials = ClusterCredentials.of(settings, settings.bootstrap)
+        fallbacks: Counter[str] = Counter()
+        self._context = WorkerContext(
+            host, credentials, TransferStats(), fallbacks, drain_requested, self._plan_switch
+        )
+        transport_config = self._configure_transports()
+        engine_context = EngineContext(transport_config, fallbacks, self._on_load_change)
         self._engine = make_engine(settings, engine_context)
-        self._rpc = RpcServer.for_cluster(settings.host, settings.port, self._credentials)
+        info = describe_worker(settings, self._engine.kernels, transport_config.staging_bytes)
+        self._incarnation = Incarnation(settings, role_class, info, self._context)
 
-        address = join_address(host, self._rpc.port)
-        self.info = describe_worker(
-            settings, role_class.kind, address, self._engine.kernels, transport_config.staging_bytes
-        )
-        self.lifecycle = Lifecycle(
-            self.info.incarnation, drain_requested, self._on_record_change, self._on_enter
-        )
-        self.status = StatusReporter(
-            self.info, self.lifecycle, self._transfer_stats, self._fallbacks
-        )
-        self._registration = Registration(
-            settings.bootstrap, self._credentials, self.status.record, self.status.load
-        )
+    @property
+    def info(self) -> WorkerInfo:
+        return self._incarnation.info
+
+    @property
+    def lifecycle(self) -> Lifecycle:
+        return self._incarnation.lifecycle
+
+    @property
+    def status(self) -> StatusReporter:
+        return self._incarnation.status
 
     async def run(self) -> None:
         """Returns once the worker has drained."""
         await self._engine.start()
         loaded: asyncio.Future[LoadedModel] = asyncio.Future()
-        try:
-            # It registers while it loads, so that its peers know that it is on its way.
-            await until(
-                self._drain_when_asked(),
-                self._registration.run(),
-                self._engine.run(loaded),
-                self._host_role(loaded),
-            )
-        finally:
-            await self._rpc.stop()
+        await until(self._host_roles(loaded), self._engine.run(loaded))
         if self.lifecycle.exit_error:
             raise self.lifecycle.exit_error
 
-    async def _host_role(self, loaded: asyncio.Future[LoadedModel]) -> None:
+    async def _host_roles(self, loaded: asyncio.Future[LoadedModel]) -> None:
+        await self._incarnation.run(partial(self._await_model, loaded))
+        while switch := self.lifecycle.switch:
+            self._begin_role(switch)
+            await self._incarnation.run(partial(_retune, loaded.result(), switch.settings))
+
+    async def _await_model(self, loaded: asyncio.Future[LoadedModel]) -> ReplicaSet:
         model = await asyncio.shield(loaded)  # The engine may still set it while it is cancelled.
-        self.info.MergeFrom(describe_model(self._settings, model))
+        self.info.MergeFrom(describe_model(self._first_settings, model))
         self.info.kernels = self._engine.kernels
-        context = RoleContext(
-            self.info,
-            self.status.record,
-            ReplicaSet(model),
-            self.lifecycle,
-            self._credentials,
-            self._transfer_stats,
-            self._fallbacks,
-        )
-        role = self._role_class(self._settings, context)
-        self.status.include(model.replicas, role.pairings)
-        self._on_record_change()
+        return ReplicaSet(model)
 
-        servicer = WorkerServicer(
-            self.lifecycle, model.replicas, self.status.record, self._on_load_change
-        )
-        worker_pb2_grpc.add_WorkerServicer_to_server(servicer, self._rpc.server)
-        role.add_to_server(self._rpc.server)
-        await self._rpc.start(role.service_file, worker_pb2.DESCRIPTOR, serving=False)
-        await role.run()
+    def _plan_switch(self, request: SwitchRoleRequest) -> Switch:
+        role = ROLE_NAMES.get(request.role)
+        if role is None or request.role == self.info.role:
+            raise invalid("role", "must be the role that the worker doesn't have")
+        reason = request.reason or "it was asked to"
+        if len(reason) > MAX_REASON_CHARACTERS or not reason.isprintable():
+            raise invalid("reason", f"must be at most {MAX_REASON_CHARACTERS} printable characters")
+        settings = self._first_settings
+        if role != role_of(settings):
+            try:
+                settings = with_role(settings, role, request.role_settings)
+            except ValueError as error:
+                raise invalid("role", f"this worker can't be {role}: {error}") from None
+        return Switch(request.role, settings, reason)
 
-    async def _drain_when_asked(self) -> None:
-        """A handoff's call lasts until its last read, so its pages outlive the reads that count."""
-        await self.lifecycle.drain_requested.wait()
-        if self.lifecycle.state == WORKER_STATE_STARTING:
-            return
-        await self.lifecycle.drain(self._settings.drain_timeout_s)
-        await self._rpc.stop(FLUSH_GRACE_S)
-        log.info("drained")
+    def _begin_role(self, switch: Switch) -> None:
+        role = role_of(switch.settings)
+        log.info("switching to %s, because %s", role, switch.reason)
+        self._incarnation = Incarnation(switch.settings, load_role(role), self.info, self._context)
+        self.info.switch_reason = switch.reason
+        self.lifecycle.established = True  # It has served, so it stays even if it is refused.
+        announce(role=role)
 
-    def _configure_transports(self, advertised: str) -> TransportConfig:
-        settings = self._settings
+    def _configure_transports(self) -> TransportConfig:
+        settings = self._first_settings
+        context = self._context
         ports = parse_ports(settings.transport_ports) if settings.transport_ports else None
-        transports = candidates(settings.transport, self._fallbacks)
+        transports = candidates(settings.transport, context.fallbacks)
         check_rdma(settings, transports)
-        network = Network(settings.host, advertised, ports, credentials=self._credentials)
+        network = Network(
+            settings.host, context.advertised_host, ports, credentials=context.credentials
+        )
         return TransportConfig(transports, network, settings.staging_buffer_mb << 20)
 
     def _on_load_change(self) -> None:
-        self._registration.report_load()
+        self._incarnation.report_load()
 
-    def _on_record_change(self) -> None:
-        self._registration.report_record()
 
-    async def _on_enter(self, state: WorkerState.ValueType) -> None:
-        await self._rpc.set_serving(state == WORKER_STATE_READY)
-        if state == WORKER_STATE_READY:
-            log.info(
-                "ready on %s: kernels %s, threads %d, ranks %dx%d, transport %s",
-                self.info.address,
-                self.info.kernels,
-                self.info.num_threads,
-                self.info.num_replicas,
-                len(self.info.geometries),
-                self.info.transports[0],
-            )
+async def _retune(model: LoadedModel, settings: WorkerSettings) -> ReplicaSet:
+    await asyncio.gather(*(replica.take_role(settings) for replica in model.replicas))
+    return ReplicaSet(model)

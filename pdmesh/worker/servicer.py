@@ -9,7 +9,7 @@ from pdmesh.tasks import until
 from pdmesh.v1 import worker_pb2 as pb
 from pdmesh.v1 import worker_pb2_grpc
 from pdmesh.worker.kv_events import KvEventPublisher
-from pdmesh.worker.lifecycle import Lifecycle
+from pdmesh.worker.lifecycle import Lifecycle, Switch
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
@@ -19,7 +19,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
         replicas: Sequence[Replica],
         record: Callable[[], pb.WorkerRecord],
         on_load_change: Callable[[], None],
+        plan_switch: Callable[[pb.SwitchRoleRequest], Switch],
     ) -> None:
+        """`plan_switch` raises RequestError for a switch that the worker can't make."""
+        self._plan_switch = plan_switch
         self._lifecycle = lifecycle
         self._replicas = replicas
         self._record = record
@@ -50,8 +53,18 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
         return pb.ListRequestsResponse(requests=found)
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
-        self._lifecycle.drain_requested.set()
+        self._lifecycle.drain_and_exit()
         return pb.DrainResponse(requests_active=self._lifecycle.num_calls)
+
+    async def SwitchRole(
+        self, request: pb.SwitchRoleRequest, context: Context
+    ) -> pb.SwitchRoleResponse:
+        try:
+            self._lifecycle.check_incarnation(request.incarnation)
+            self._lifecycle.drain_and_switch(self._plan_switch(request))
+        except RequestError as error:
+            await abort(context, error)
+        return pb.SwitchRoleResponse()
 
     async def FlushCache(
         self, request: pb.FlushCacheRequest, context: Context

@@ -1,7 +1,6 @@
 """Builds the record that a worker shows to the bootstrap, its peers and the gateway."""
 
 import os
-import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -29,19 +28,10 @@ STAGING_POLICIES = {
 }
 
 
-def describe_worker(
-    settings: WorkerSettings,
-    role: worker_pb2.Role.ValueType,
-    address: str,
-    kernels: str,
-    staging_bytes: int,
-) -> WorkerInfo:
-    """Returns what is known of a new incarnation before it has loaded its model."""
+def describe_worker(settings: WorkerSettings, kernels: str, staging_bytes: int) -> WorkerInfo:
+    """Returns what all of a worker's incarnations share, as far as it is known before loading."""
     return WorkerInfo(
         id=settings.worker_id or "",
-        incarnation=uuid.uuid4().hex,
-        role=role,
-        address=address,
         protocol_version=PROTOCOL_VERSION,
         served_model_name=settings.model_name,
         revision=settings.revision,
@@ -65,6 +55,7 @@ def describe_model(settings: WorkerSettings, model: LoadedModel) -> WorkerInfo:
     """Returns the rest of the worker's info."""
     info = WorkerInfo(
         engine_version=model.engine_version,
+        can_switch=settings.transport != "fake",
         missing_features=sorted(model.missing_features),
         fingerprint=model.fingerprint,
         context_length=model.context_length,
@@ -105,10 +96,12 @@ class StatusReporter:
 
     def load(self) -> WorkerStatus:
         """Returns the status without its pairings, which seldom change."""
+        switch = self._lifecycle.switch
         status = WorkerStatus(
             state=self._lifecycle.state,
             epoch=self._lifecycle.epoch,
             established=self._lifecycle.established,
+            next_role=switch.role if switch else worker_pb2.ROLE_UNSPECIFIED,
             kv_bytes_received=self._transfer_stats.bytes_received,
             handoffs_failed=self._transfer_stats.handoffs_failed,
             fallbacks=self._fallbacks,

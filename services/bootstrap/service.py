@@ -7,6 +7,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from pdmesh.config.settings import BootstrapSettings
 from pdmesh.config.values import join_address
@@ -68,6 +69,7 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
         """Each lease's newest stream. A worker may reconnect before its old stream is seen dead."""
         self._watchers: list[Watcher] = []
         self._load_watchers: list[Watcher] = []
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.is_stopping = False
         """A stream that ends because this process stops doesn't mean that its worker has left."""
 
@@ -181,6 +183,12 @@ class Bootstrap(bootstrap_pb2_grpc.BootstrapServicer):
         self, request: pb.ListWorkersRequest, context: Context
     ) -> pb.ListWorkersResponse:
         return pb.ListWorkersResponse(workers=map(self._record_with_load, self._records))
+
+    async def Lock(self, request: pb.LockRequest, context: Context) -> None:  # type: ignore[override]
+        lock = self._locks.setdefault(request.name, asyncio.Lock())
+        async with lock:
+            await context.write(pb.LockResponse())
+            await asyncio.Future()
 
 
 async def serve(settings: BootstrapSettings, drain: asyncio.Event) -> None:

@@ -104,7 +104,7 @@ class Generation:
         request = self._request
         if self._context.is_fake:
             return await self._prefill_here(self._engine_request(skips_prompt=True))
-        is_auto = request.local_prefill == LOCAL_PREFILL_AUTO and self._peers.ever_had_one
+        is_auto = request.local_prefill == LOCAL_PREFILL_AUTO and not self._peers.is_aggregated
         if is_auto and request.prefills:
             local = self._engine_request()
             short_prompt_tokens = self._context.short_prompt_tokens
@@ -116,7 +116,7 @@ class Generation:
             if not (request.local_prefill or error.has_outgrown_prefill):
                 message = f"{error}, and gateway.local_prefill is never"
                 raise RequestError(error.code, message) from None
-            if self._peers.ever_had_one:  # Otherwise this is an aggregated worker.
+            if not self._peers.is_aggregated:
                 log.warning("computing the prompt of %s here: %s", request.request_id, error)
                 self._context.fallbacks["local_prefill"] += 1
         return await self._prefill_here(self._engine_request())

@@ -25,7 +25,13 @@ from pdmesh.rpc.breaker import Breaker
 from pdmesh.rpc.options import Heartbeat
 from pdmesh.runtime.backoff import Backoff
 from pdmesh.tasks import together
-from pdmesh.v1.worker_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Pairing, WorkerRecord
+from pdmesh.v1.worker_pb2 import (
+    ROLE_PREFILL,
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    Pairing,
+    WorkerRecord,
+)
 from pdmesh.worker.role import RoleContext
 
 log = logging.getLogger(__name__)
@@ -89,12 +95,16 @@ class Peers:
             self._is_peer,
         )
         self.by_incarnation: dict[str, Peer] = {}
-        self.ever_had_one = False
-        """A decode worker that has never had a peer is an aggregated worker."""
+        self.is_aggregated = True
+        """It has no peer and has lost none, so computing a prompt here is no fallback."""
         self.changed = asyncio.Event()
 
     async def run(self) -> None:
-        await together(self._run_pairing_tasks(), self._registry.run())
+        """When it is cancelled it closes every link, since the worker may go on as prefill."""
+        try:
+            await together(self._run_pairing_tasks(), self._registry.run())
+        finally:
+            await self._registry.close()
 
     @property
     def records(self) -> list[WorkerRecord]:
@@ -128,15 +138,22 @@ class Peers:
             if peer:
                 del self.by_incarnation[incarnation]
                 peer.left.set_result(None)
+                self._note_departure(peer)
             self._note_change()
         elif peer is None and remote.record.status.state == WORKER_STATE_READY:
             peer = Peer(remote)
             self.by_incarnation[incarnation] = peer
-            self.ever_had_one = True
+            self.is_aggregated = False
             self._tasks.create_task(self._pair_until_it_leaves(peer))
             self._note_change()
         elif peer and not remote.is_reachable:
             self._suspend(peer, UNREACHABLE)
+
+    def _note_departure(self, peer: Peer) -> None:
+        has_drained = peer.remote.record.status.state == WORKER_STATE_DRAINING
+        if has_drained and not self.by_incarnation:
+            self.is_aggregated = True
+            log.info("computing prompts here, since the last prefill worker has drained")
 
     def _suspend(self, peer: Peer, reason: str) -> None:
         if peer.paired and not peer.suspended.is_set():
@@ -155,10 +172,12 @@ class Peers:
 
     async def _pair_until_it_leaves(self, peer: Peer) -> None:
         pairing = self._tasks.create_task(self._stay_paired(peer))
-        await asyncio.wait([peer.left])
-        pairing.cancel()
-        if peer.paired:
-            peer.paired.connection.close()
+        try:
+            await asyncio.wait([peer.left])
+        finally:
+            pairing.cancel()
+            if peer.paired:
+                peer.paired.connection.close()
 
     async def _stay_paired(self, peer: Peer) -> None:
         await self._retry(peer, self._handshake)

@@ -100,6 +100,29 @@ def test_a_mesh_serves_across_ray_nodes_and_outlives_a_workers_death(model, refe
     eventually(lambda: all(map(has_ended, processes)), timeout_s=10)
 
 
+def test_a_mesh_on_ray_grows_switches_shrinks_and_stops(model, reference, other_node):
+    def change(path, **body):
+        return mesh.post(path, **body).json()
+
+    with on_ray(model) as mesh:
+        assert change("/scale", prefill=2)["started"] == ["prefill-1"]
+        assert "Ray would have 0" in change("/scale", decode=3)["error"]["message"]
+        assert change("/switch", worker="prefill-1", role="decode")["switched"]
+        assert change("/drain", worker="decode-0") == {"worker": "decode-0"}
+        switched = mesh.workers()["prefill-1"]
+        psutil.Process(switched["pid"]).kill()
+        eventually(lambda: mesh.workers().get("prefill-1", switched)["pid"] != switched["pid"])
+        eventually(mesh.is_ready)
+        workers = mesh.workers()
+        roles = {name: worker["role"] for name, worker in workers.items()}
+        assert roles == {"prefill-0": "prefill", "prefill-1": "decode"}
+        assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
+        processes = [psutil.Process(worker["pid"]) for worker in workers.values()]
+        assert run_cli("down", "--url", mesh.url).returncode == 0
+        assert all(map(has_ended, processes))
+        assert mesh.wait() == 0
+
+
 def remote_rank():
     descendants = psutil.Process().children(recursive=True)
     (rank,) = (p for p in descendants if not has_ended(p) and "decode-0/rank-1" in p.cmdline())

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
+from pdmesh.config.roles import other_role
 from tests.support import tiny
 from tests.support.hosts import SWITCH, hosts
 from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
@@ -27,7 +28,7 @@ DECODES = ["decode-0", "decode-1"]
 NAMES = PREFILLS + DECODES
 WITH_TWO_RANKS = ["prefill-0", "decode-0"]
 """Their ranks are replicas, since answers are exact only among equal tensor-parallel sizes."""
-KINDS = ["kill", "freeze", "frozen rank", "restart", "partition", "one cable"]
+KINDS = ["kill", "freeze", "frozen rank", "restart", "partition", "one cable", "switch"]
 CLIENTS = 6
 LONGEST_PAUSE_S = 2.0
 LEASE_S = 4
@@ -44,14 +45,13 @@ class Fault(NamedTuple):
 
 
 def random_fault(rng, role):
-    other_role = "decode" if role == "prefill" else "prefill"
     kind = rng.choice(KINDS)
     names = WITH_TWO_RANKS if kind == "frozen rank" else NAMES
     return Fault(
         worker=rng.choice([name for name in names if name.startswith(role)]),
         kind=kind,
         lasts_s=rng.choice([0.5, 2.5, 2.5, LEASE_S + 1]),
-        peer=f"{other_role}-{rng.randrange(2)}",
+        peer=f"{other_role(role)}-{rng.randrange(2)}",
     )
 
 
@@ -112,6 +112,10 @@ class Mesh(Cluster):
             self.await_paired(name, *PREFILLS)
         eventually(lambda: [w["state"] for w in self.workers().values()] == ["ready"] * 4)
 
+    def switch(self, name, role):
+        """The gateway refuses while the other role's fault leaves it no worker to spare."""
+        eventually(lambda: self.post("/switch", worker=name, role=role).ok, f"{name} to switch")
+
     def inject(self, name, kind, lasts_s, peer):
         process = self.processes[name]
         host = self.hosts[name]
@@ -121,6 +125,11 @@ class Mesh(Cluster):
             self.relaunch(name)
         elif kind == "frozen rank":
             self.freeze_rank(name, lasts_s)
+        elif kind == "switch":
+            role = name.partition("-")[0]
+            self.switch(name, other_role(role))
+            time.sleep(lasts_s)
+            self.switch(name, role)
         elif kind == "freeze":
             process.send(signal.SIGSTOP)
             time.sleep(lasts_s)
@@ -227,6 +236,7 @@ def test_under_random_faults_no_request_fails_or_changes_and_no_page_leaks(
     with capsys.disabled():
         print(summary)
     assert not problems
+    assert kinds["switch"] > 0
     assert failovers["worker_lost"] > 0
     assert failovers["handoff_failed"] > 0
     assert max(after_kills) < LONGEST_PAUSE_S

@@ -6,6 +6,7 @@ import re
 import signal
 import ssl
 import stat
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
@@ -18,6 +19,8 @@ import trustme
 from pdmesh import client as sdk
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.rpc.tls import Tls
+from pdmesh.v1.admin_pb2 import DrainWorkerRequest
+from pdmesh.v1.admin_pb2_grpc import AdminStub
 from pdmesh.v1.bootstrap_pb2 import ListWorkersRequest
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
 from pdmesh.v1.inference_pb2 import GenerateRequest
@@ -92,6 +95,9 @@ def status_of(call):
         ("GET", "/requests", [401, 401, 403, 200]),
         ("GET", "/metrics", [401, 401, 403, 200]),
         ("POST", "/flush_cache", [401, 401, 403, 200]),
+        ("POST", "/scale", [401, 401, 403, 400]),
+        ("POST", "/switch", [401, 401, 403, 400]),
+        ("POST", "/drain", [401, 401, 403, 400]),
     ],
 )
 def test_each_route_accepts_only_the_api_keys_that_it_should(secured, method, path, statuses):
@@ -116,6 +122,20 @@ def test_the_openai_client_is_served_over_tls_and_plain_http_is_refused(secured,
             client.with_options(api_key="wrong").models.list()
     with pytest.raises(requests.ConnectionError):
         requests.get(secured.url.replace("https", "http") + "/health", timeout=30)
+
+
+def test_only_the_admin_key_can_stop_the_mesh_or_change_it_over_grpc(secured):
+    assert [ask(secured, "POST", "/down", key).status_code for key in (None, KEY)] == [401, 403]
+    trusted = grpc.ssl_channel_credentials(Path(secured.authority).read_bytes())
+    with grpc.secure_channel(secured.view["grpc"], trusted) as channel:
+
+        def drain(key):
+            metadata = [("authorization", f"Bearer {key}")]
+            request = DrainWorkerRequest(worker="nobody")
+            return status_of(lambda: AdminStub(channel).DrainWorker(request, metadata=metadata))
+
+        statuses = list(map(drain, ["wrong", KEY, ADMIN_KEY]))
+    assert statuses == ["UNAUTHENTICATED", "PERMISSION_DENIED", "NOT_FOUND"]
 
 
 def test_grpc_clients_need_tls_and_a_key(secured):

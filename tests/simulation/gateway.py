@@ -4,11 +4,14 @@ import contextlib
 
 from opentelemetry.trace import INVALID_SPAN
 from pdmesh.gateway.admission import Admission
+from pdmesh.gateway.control.lock import ChangeLock
+from pdmesh.gateway.control.switching import switch_role
 from pdmesh.gateway.routing.router import Router
 from pdmesh.gateway.streaming import failover
 from pdmesh.gateway.telemetry.metrics import Metrics, ModelMetrics
 from pdmesh.gateway.telemetry.timelines import Timeline
 
+from pdmesh.errors import RequestError
 from pdmesh.membership.registry import WorkerRegistry
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.rpc.options import Heartbeat
@@ -32,6 +35,7 @@ class Gateway:
                 self._router.changed.clear()
                 self._router.watch_caches()
 
+        self._lock = ChangeLock(bootstrap, ClusterCredentials())
         heartbeat = Heartbeat(self._settings.heartbeat_s, self._settings.heartbeat_timeout_s)
         registry = WorkerRegistry(
             bootstrap, ClusterCredentials(), heartbeat, self._router.on_worker, follows_loads=True
@@ -39,6 +43,15 @@ class Gateway:
         await together(
             registry.run(), watch_caches(), self._admission.run_handovers(handover_pause_s)
         )
+
+    async def switch(self, name):
+        """Returns whether the worker now serves the other role. Faults may well prevent that."""
+        for worker in list(self._router.workers.values()):
+            if worker.id == name and worker.is_usable:
+                with contextlib.suppress(RequestError):
+                    await switch_role(self._router, self._lock, worker, "the schedule says so")
+                    return True
+        return False
 
     async def generate(self, request, prompt, on_token):
         timeline = Timeline(METRICS, request_id="", index=0, trace_id="")

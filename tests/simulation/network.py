@@ -61,6 +61,9 @@ class Server:
         for _ in range(int((grace_s or 0) * 10)):
             if any(call.server is self.process for call in self._network.calls):
                 await asyncio.sleep(0.1)
+        for call in list(self._network.calls):
+            if call.server is self.process:
+                call.end_by_server()
 
 
 class Channel:
@@ -134,6 +137,9 @@ class Call:
         if server is None or self.server.is_dead or self.client.is_dead:
             later(0.001, self._end, rpc_error(grpc.StatusCode.UNAVAILABLE, "connection refused"))
             return
+        if method not in server.handlers:  # The worker on this port has changed its role.
+            later(0.001, self._end, rpc_error(grpc.StatusCode.UNIMPLEMENTED, "no such method"))
+            return
         channel.network.calls[self] = None
         self._handler = server.handlers[method]
         self._up.send(self._start)
@@ -174,6 +180,11 @@ class Call:
             error = rpc_error(grpc.StatusCode.UNAVAILABLE, "connection reset")
             later(self.world.random.random() * 0.02, self._end, error)
         self._up.send(self._stop_handler)
+
+    def end_by_server(self):
+        """A server that stops cancels its handlers at once, however the network is."""
+        self.reset()
+        self._stop_handler()
 
     def _expire(self):
         if not self._has_ended:
@@ -230,7 +241,8 @@ class Call:
     # The server's end.
 
     def _start(self):
-        self._handler_task = self.server.spawn(self._serve())
+        if self in self.channel.network.calls:
+            self._handler_task = self.server.spawn(self._serve())
 
     def _stop_handler(self):
         self.channel.network.calls.pop(self, None)

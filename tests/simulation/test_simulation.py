@@ -26,6 +26,7 @@ def test_the_invariants_hold_through_every_kind_of_fault():
     faults = {"kill", "freeze", "partition", "drain", "reset", "message", "read", "late read"}
     assert totals.keys() >= faults | {"worker_lost", "handoff_failed", "retracted", "typed error"}
     assert totals["overlapped rows"]
+    assert totals["switch"] > 30
 
 
 def test_a_seed_replays_in_another_process():

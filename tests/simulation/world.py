@@ -28,7 +28,7 @@ from pdmesh.rpc.options import DEFAULT_HEARTBEAT
 from pdmesh.rpc.server import RpcServer
 from pdmesh.tasks import together
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
-from pdmesh.v1.worker_pb2 import WORKER_STATE_READY
+from pdmesh.v1.worker_pb2 import ROLE_PREFILL, WORKER_STATE_READY
 from pdmesh.worker import server
 from pdmesh.worker.role import load_role
 from tests.simulation.clock import PROCESS, Loop, Process
@@ -59,6 +59,7 @@ class World:
         self.names = [f"{role}-{index}" for role in counts for index in range(counts[role])]
         kinds = "message", "read", "late read", "late message"
         self.odds = {kind: chance.choice([0, 0, 0.02, 0.1]) for kind in kinds}
+        self.switches = chance.choice([0, 1, 3])
         self.settings = settings.GatewaySettings(
             model="m",
             local_prefill=chance.choice(["never", "never", "fallback", "auto"]),
@@ -172,6 +173,14 @@ class World:
             process.thaw()
             self.network.on_change(process)
 
+    async def _switch(self):
+        """An operator switches a worker. A spared one stays, so that each role always has one."""
+        await asyncio.sleep(self.random.random() * BUSY_S)
+        name = self.random.choice([name for name in self.names if name not in self.spared])
+        if await self.gateway.switch(name):
+            self.counts["switch"] += 1
+            self.record("switch", name)
+
     # Clients.
 
     async def _ask(self, may_fail):
@@ -223,7 +232,7 @@ class World:
 
     def _is_at_rest(self):
         """Every pair is in use, and every pool is at its baseline."""
-        num_prefills = sum(name.startswith("prefill") for name in self.names)
+        num_prefills = sum(worker.info.role == ROLE_PREFILL for worker in self.workers.values())
         for name in self.names:
             if (worker := self.workers.get(name)) is None or self.processes[name].is_dead:
                 return False
@@ -231,7 +240,7 @@ class World:
             held = status.pages_in_use, status.pages_quarantined, status.staging_bytes_in_use
             if any(held) or status.requests_active or status.state != WORKER_STATE_READY:
                 return False
-            if worker.lifecycle.drain_requested.is_set():
+            if worker.lifecycle.drain_requested.is_set() or self.processes[name].drain.is_set():
                 return False
             if not self.gateway.routes_to(worker.info.incarnation, num_prefills):
                 return False
@@ -240,6 +249,12 @@ class World:
     async def _rest(self):
         while not self._is_at_rest():
             await asyncio.sleep(0.3)
+
+    async def _restore_lost_roles(self):
+        """A killed worker comes back with its first role, which may leave the other with none."""
+        if len({worker.info.role for worker in self.workers.values()}) == 1:
+            assert await self.gateway.switch(self.names[0]), "a mesh at rest refused a switch"
+            await self._rest()
 
     async def _schedule(self):
         odds = self.odds
@@ -251,9 +266,12 @@ class World:
         await self._rest()
         self.odds = odds
         clients = [gateway.spawn(self._client()) for _ in range(self.random.randint(3, 9))]
-        await asyncio.gather(*clients, *(self._fault() for _ in range(self.random.randint(0, 5))))
+        faults = [self._fault() for _ in range(self.random.randint(0, 5))]
+        switches = [gateway.spawn(self._switch()) for _ in range(self.switches)]
+        await asyncio.gather(*clients, *faults, *switches)
         self.odds = {}
         await self._rest()
+        await gateway.spawn(self._restore_lost_roles())
         await gateway.spawn(self._ask(may_fail=False))
         await self._rest()
         for rank in self.ranks:

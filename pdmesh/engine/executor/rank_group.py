@@ -34,6 +34,11 @@ class RankExecutor:
     def execute(self, model_input: ModelInput) -> list[asyncio.Future[list[SequenceOutput]]]:
         return [rank.call_in_order(RankWorker.step, model_input) for rank in self.ranks]
 
+    async def take_role(self, settings: WorkerSettings) -> None:
+        await wait_for_all(
+            rank.call_in_order(RankWorker.take_role, settings) for rank in self.ranks
+        )
+
 
 class RankGroup:
     """Rank 0 is in this process. The others are its children, or are on other nodes through Ray.

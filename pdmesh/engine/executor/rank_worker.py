@@ -105,12 +105,18 @@ class RankWorker:
         geometry = self._request.geometries[rank]
         memory = KvMemory(geometry, pool_pages, self.kernels.device, self._model.kv_scales)
         memory.warm_up()
-        self._runner = ModelRunner(self._model, memory, self._make_graphs(memory))
+        self._memory = memory
+        self._runner = ModelRunner(self._model, memory, self._make_graphs(self._settings))
         config = replace(config, network=self._own_network(config.network))
         pages = OwnPages(memory, self.kernels.copy_tokens)
         self.agent = TransferAgent(rank, pages, config, self.fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.agent.transports.names
+
+    def take_role(self, settings: WorkerSettings) -> None:
+        """A rank that started as prefill captures its graphs when it first turns to decoding."""
+        self._select_device()
+        self._runner.graphs = self._runner.graphs or self._make_graphs(settings)
 
     def step(self, model_input: ModelInput) -> list[SequenceOutput]:
         self._select_device()
@@ -125,8 +131,8 @@ class RankWorker:
             network = replace(network, host=settings.host, advertise_host=settings.host)
         return network
 
-    def _make_graphs(self, memory: KvMemory) -> GraphRunner | None:
-        settings = self._settings
+    def _make_graphs(self, settings: WorkerSettings) -> GraphRunner | None:
+        memory = self._memory
         request = self._request
         if not (isinstance(settings, DecodeSettings) and settings.cuda_graphs):
             return None

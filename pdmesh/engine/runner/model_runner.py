@@ -33,7 +33,7 @@ class ModelRunner:
             batched_sampling = kv_memory.device.type != "cpu"
         self._model = model
         self._kv_memory = kv_memory
-        self._graphs = graphs
+        self.graphs = graphs
         self._drafter = Drafter(model, model.mtp_head, kv_memory) if model.mtp_head else None
         self._batched_sampling = batched_sampling
         self._last_tokens: dict[int, list[Token]] = {}
@@ -54,7 +54,7 @@ class ModelRunner:
         sampled = range(len(sequences))
         scored = [i for i, sequence in enumerate(sequences) if sequence.num_scores is not None]
 
-        hidden = self._graphs.run(batch.spans, token_ids) if self._graphs else None
+        hidden = self.graphs.run(batch.spans, token_ids) if self.graphs else None
         if hidden is None:
             hidden, logits = model.forward(batch, token_ids, sampled, every_row=bool(scored))
         else:

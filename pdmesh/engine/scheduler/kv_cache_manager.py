@@ -41,7 +41,7 @@ class KvCacheManager:
     def __init__(self, geometry: Geometry, limits: SchedulerLimits) -> None:
         self.allocators = [PageAllocator(n, limits.cache_allowance) for n in limits.pool_pages]
         self._geometry = geometry
-        self._limits = limits
+        self.limits = limits
         self._page_size = geometry.page_size
         self._pools = geometry.pools
         self._paged_pools = [index for index, pool in enumerate(self._pools) if not pool.is_state]
@@ -59,17 +59,17 @@ class KvCacheManager:
         if self._state_pool is not None:
             # Until a received sequence runs, it needs only the slot that its state lands in.
             is_received = sequence.kind is RequestKind.RECEIVED
-            counts[self._state_pool] = 1 if is_received else self._limits.slots_per_request
+            counts[self._state_pool] = 1 if is_received else self.limits.slots_per_request
         return counts
 
     def _window_pages_to_reserve(self, sequence: Sequence, pool: int) -> int:
         geometry = self._geometry
         window = self._pools[pool].window
-        chunk_tokens = max(1, min(self._limits.chunk_tokens, sequence.prompt_tokens_pending))
+        chunk_tokens = max(1, min(self.limits.chunk_tokens, sequence.prompt_tokens_pending))
         first_kept = sequence.first_kept_token(geometry, pool, sequence.num_prompt_tokens)
         kept_before_window = sequence.num_prompt_tokens - first_kept - (window - 1)
         most_pages = window_pages(
-            geometry, window, max(chunk_tokens, kept_before_window), self._limits.max_draft_tokens
+            geometry, window, max(chunk_tokens, kept_before_window), self.limits.max_draft_tokens
         )
         return min(most_pages, geometry.pages_for(sequence.max_cached_tokens))
 
@@ -83,7 +83,7 @@ class KvCacheManager:
 
     def cached_prefix(self, sequence: Sequence) -> CachedPrefix:
         """A scored prompt skips nothing, since it needs the logits at each of its tokens."""
-        if not self._limits.prefix_cache or sequence.is_scored:
+        if not self.limits.prefix_cache or sequence.is_scored:
             return NO_CACHED_PREFIX
         return self._prefix_cache.longest_prefix(sequence)
 
@@ -94,7 +94,7 @@ class KvCacheManager:
         """Whether `sequence` could skip this many tokens, once `other` has computed its own."""
         num_pages = self._geometry.pages_for(num_tokens)
         shorter = min(sequence.num_prompt_tokens - 1, other.num_prompt_tokens)
-        can_skip = self._limits.prefix_cache and not sequence.is_scored
+        can_skip = self.limits.prefix_cache and not sequence.is_scored
         if not can_skip or num_pages * self._page_size > shorter:
             return False
         keys = self._prefix_cache.page_keys(sequence, num_pages)
@@ -151,7 +151,7 @@ class KvCacheManager:
         for pool in self._paged_pools:
             first_page = sequence.first_kept_token(self._geometry, pool, start) // self._page_size
             end_page = prefix.num_pages
-            if sequence.kind is RequestKind.RECEIVED and self._limits.prefix_cache:
+            if sequence.kind is RequestKind.RECEIVED and self.limits.prefix_cache:
                 # A handoff fills each pool from its own first miss, so the pools needn't agree.
                 prompt_pages = sequence.num_prompt_tokens // self._page_size
                 end_page = self._prefix_cache.first_miss(sequence, pool, first_page, prompt_pages)
@@ -162,7 +162,7 @@ class KvCacheManager:
 
     def reserve_checkpoint_slots(self, sequence: Sequence) -> None:
         """Lets a received sequence take checkpoints, unless the slots for them are quarantined."""
-        num_slots = self._limits.slots_per_request
+        num_slots = self.limits.slots_per_request
         if self._state_pool is not None and self._can_reserve(self._state_pool, num_slots - 1):
             self._set_reserved(self._allocations[sequence], self._state_pool, num_slots)
 
@@ -191,7 +191,7 @@ class KvCacheManager:
         allocation = self._allocations[sequence]
         start = sequence.num_computed
         end += num_draft_tokens
-        if self._state_pool is not None and self._limits.prefix_cache:
+        if self._state_pool is not None and self.limits.prefix_cache:
             positions = self._choose_checkpoints(allocation, self._state_pool, start, end)
             slots = self.allocators[self._state_pool].allocate(len(positions))
             allocation.checkpoints = list(map(StateCheckpoint, positions, slots))
@@ -210,7 +210,7 @@ class KvCacheManager:
         self, allocation: _Allocation, state_pool: int, start: int, end: int
     ) -> list[int]:
         """Returns positions in the step: the one at the branch first, and then the latest."""
-        interval = self._limits.track_interval
+        interval = self.limits.track_interval
         num_spare_slots = allocation.num_reserved[state_pool] - 1  # One has the running state.
         if allocation.restore_slot is not None:
             num_spare_slots -= 1
@@ -223,16 +223,16 @@ class KvCacheManager:
 
     def is_near_checkpoint(self, position: int) -> bool:
         """Whether a checkpoint may be taken after this many tokens, or after one more."""
-        if self._state_pool is None or not self._limits.prefix_cache:
+        if self._state_pool is None or not self.limits.prefix_cache:
             return False
-        interval = self._limits.track_interval
+        interval = self.limits.track_interval
         return position % interval == 0 or (position + 1) % interval == 0
 
     def advance(self, sequence: Sequence) -> None:
         """Caches what a sequence has now computed, and frees the pages that have left a window."""
         allocation = self._allocations[sequence]
         num_full_pages = sequence.num_computed // self._page_size
-        if self._limits.prefix_cache and num_full_pages > allocation.num_offered_pages:
+        if self.limits.prefix_cache and num_full_pages > allocation.num_offered_pages:
             self._cache_pages(sequence, allocation, num_full_pages)
         if self._state_pool is not None:
             slots = self.allocators[self._state_pool]

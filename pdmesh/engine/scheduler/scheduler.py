@@ -17,6 +17,7 @@ those that have never run.
 import bisect
 from collections import Counter
 from collections.abc import Container, Iterator, KeysView
+from dataclasses import replace
 from operator import attrgetter
 
 from pdmesh.engine.fair_queue import FairQueue
@@ -71,6 +72,13 @@ class Scheduler:
 
     def is_in_step(self, sequence: Sequence) -> bool:
         return sequence in self._in_step
+
+    def allow_decoding(self, max_receiving: int, max_draft_tokens: int) -> None:
+        """Sets the limits that only a decode worker has. No sequence may be here meanwhile."""
+        self.limits = replace(
+            self.limits, max_receiving=max_receiving, max_draft_tokens=max_draft_tokens
+        )
+        self.kv_cache.limits = self.limits
 
     def submit(self, sequence: Sequence) -> None:
         """Puts a sequence in the queue, or raises RequestError."""

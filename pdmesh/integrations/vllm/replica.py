@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
+from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.engine.interface import ReplicaStats
 from pdmesh.engine.request import EngineRequest
 from pdmesh.errors import Code, RequestError
@@ -148,6 +150,14 @@ class VllmReplica:
                 self._admission.let_pass()
                 self._peak_running = max(self._peak_running, len(self._in_state("running", "done")))
             self._on_load_change()
+
+    async def take_role(self, settings: WorkerSettings) -> None:
+        """The connector serves either role, and vLLM keeps the flags that it started with."""
+        if isinstance(settings, DecodeSettings):
+            admission = self._admission
+            admission.limits = replace(
+                admission.limits, max_receiving=settings.max_pending_handoffs
+            )
 
     # Its load.
 

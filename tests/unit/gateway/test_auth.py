@@ -63,3 +63,15 @@ def test_each_key_has_a_tenant_that_does_not_depend_on_the_order_of_the_keys():
 
     assert tenants("first,second") == tenants("second,first") == ["0", "1"]
     assert tenants(None) == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("host", "is_browser", "cause"),
+    [("0.0.0.0", False, "beyond loopback"), ("127.0.0.1", True, "from a web page")],
+)
+def test_without_an_admin_key_only_local_programs_may_change_the_mesh(host, is_browser, cause):
+    GatewayAuth(GatewaySettings()).check_operator(None)
+    with pytest.raises(RequestError, match=cause):
+        GatewayAuth(GatewaySettings(host=host)).check_operator(None, is_browser)
+    with_key = GatewayAuth(GatewaySettings(host=host, admin_api_key="key"))
+    with_key.check_operator("Bearer key", is_browser)
