@@ -109,13 +109,11 @@ def up(
             "gateway.host": host,
             "gateway.port": port,
             "workers.transport": transport,
-            "prefill.count": prefill or None,
+            "prefill.count": prefill,
             "decode.count": decode,
         }
         changes = [f"{path}={value}" for path, value in values.items() if value is not None]
         changes += overrides or []
-        if prefill == 0:
-            changes.append("prefill=")  # An empty value removes the prefill workers.
         recipe = load_single(file, RecipeOptions(model, changes, variant), os.environ)
     elif variant:
         raise StartupError("--variant needs a recipe")

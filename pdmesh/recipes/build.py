@@ -155,7 +155,7 @@ class _Builder:
         resources = self._section("resources", Resources) or Resources()
         benchmark = self._section("benchmark", Benchmark)
         evaluation = self._section("evaluation", Evaluation)
-        profiling = self._section("profiling", Profiling)
+        profiling = self._profiling(group_nodes)
         if not (self._is_valid and bootstrap and gateway):
             return None
         return Recipe(
@@ -275,6 +275,22 @@ class _Builder:
             given[role] = Node(steps, given[role].line)
         return self._typed(kind, given, name, node)
 
+    def _profiling(self, groups: list[GroupNode]) -> Profiling | None:
+        """A sweep of `prefill.count` profiles prefill workers in the variants that have some."""
+        profiling = self._section("profiling", Profiling)
+        prefill = [group for group in groups if group.role == "prefill"]
+        if not (profiling and profiling.prefill and prefill):
+            return profiling
+        if not all(group.is_empty for group in prefill):
+            return profiling
+        message = "profiling.prefill has no effect where prefill.count is 0"
+        line = self._tree.get("profiling", "prefill").line
+        self._findings.warn(
+            "no-effect", line, message, "profiling.decode records the prompts there"
+        )
+        profiling = profiling.model_copy(update={"prefill": None})
+        return profiling if profiling.roles else None
+
     def _environment(self, node: Node, path: str) -> dict[str, str]:
         if not isinstance(node.value, dict | None):
             self._refuse("bad-value", node, f"{path} is no mapping", "write NAME: VALUE lines")
@@ -315,6 +331,8 @@ class _Builder:
         keys = self._typed(GroupKeys, _of_kind(given, GroupKeys), group.role, group.node)
         name = self._group_name(group, keys.name if keys else None)
         environment = self._environment(given.get("environment", Node(None)), f"{name}.environment")
+        if group.is_empty:
+            return None
         own = _of_kind(given, kind)
         transport = (shared | own).get("transport")
         if group.role == "prefill" and transport and str(transport.value).lower() == "fake":

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from pdmesh.config.model_list import MODEL_IDENTITY, MODEL_OPTIONS
 from pdmesh.recipes.findings import Finding
+from pdmesh.recipes.sections import GroupKeys
 from pdmesh.recipes.tree import Node
 
 Keys = dict[str, Node]
@@ -14,6 +17,14 @@ Keys = dict[str, Node]
 class GroupNode:
     role: str
     node: Node
+
+    @property
+    def is_empty(self) -> bool:
+        """A group with a count of 0 starts no worker, but may still say which model is served."""
+        try:
+            return GroupKeys(count=self.node.get("count").plain()).count == 0
+        except ValidationError:
+            return False
 
 
 @dataclass(frozen=True)
@@ -89,8 +100,15 @@ def check(tree: Node, models: Sequence[ModelNodes]) -> Iterator[Finding]:
 
 
 def _check_roles(tree: Node, model: ModelNodes, is_alone: bool) -> Iterator[Finding]:
-    roles = {group.role for group in model.groups}
+    roles = {group.role for group in model.groups if not group.is_empty}
     if roles in ({"prefill", "decode"}, {"decode"}, {"aggregated"}):
+        return
+    emptied = [group for group in model.groups if group.is_empty and group.role != "prefill"]
+    if roles <= {"prefill"} and emptied:
+        group = emptied[0]
+        message = f"{group.role}.count is 0, so no worker would generate tokens"
+        remedy = "give at least 1; for an aggregated mesh, set prefill.count to 0"
+        yield Finding.error("bad-value", group.node.get("count").line, message, remedy)
         return
     if is_alone:
         message = "a recipe has prefill and decode workers, or else aggregated ones"
@@ -100,7 +118,7 @@ def _check_roles(tree: Node, model: ModelNodes, is_alone: bool) -> Iterator[Find
     name = _text(model.identity, "served_model_name") or _text(model.identity, "model")
     name = name or "the default model"
     line = model.groups[0].node.line
-    if roles == {"prefill"}:
+    if roles <= {"prefill"}:
         message = f"{name} has prefill workers, and no decode worker to pair with them"
         remedy = "give a decode group the same model and served_model_name"
         yield Finding.error("different-models", line, message, remedy)

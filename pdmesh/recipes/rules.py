@@ -219,7 +219,8 @@ def _pairs(recipe: Recipe) -> Iterator[Finding]:
         name = recipe.gateway.model_name
         message = f"with no prefill workers and local_prefill never, {name} can't be served"
         line = recipe.line("gateway.local_prefill")
-        yield Finding.error("bad-value", line, message, "remove local_prefill")
+        remedy = "set it to fallback, which leaves every prompt to the prefill workers if any run"
+        yield Finding.error("bad-value", line, message, remedy)
 
 
 def _pair_transports(recipe: Recipe, prefill: Group, decode: Group) -> Iterator[Finding]:

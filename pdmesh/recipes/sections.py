@@ -196,8 +196,8 @@ class GroupKeys(Section):
 
     name: Name | None = None
     """The group's workers are called NAME-0, NAME-1 and so on. The default is the role."""
-    count: Annotated[int, Field(gt=0, le=4096)] = 1
-    """The group has this many workers."""
+    count: Annotated[int, Field(ge=0, le=4096)] = 1
+    """The group has this many workers. With no prefill workers, the mesh is aggregated."""
 
 
 SECTIONS: dict[str, type[Section]] = {
