@@ -6,13 +6,15 @@ import platform
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
-from pdmesh.bench import report
+from pdmesh.bench import describe, ranking, report
+from pdmesh.bench.columns import points_of
 from pdmesh.bench.evaluate import Evaluator
+from pdmesh.bench.role_use import MeshReader
 from pdmesh.bench.sweep import Sweep
 from pdmesh.client.gateway import GatewayClient, Json, ModelCard
 from pdmesh.errors import ExitError, StartupError
@@ -65,6 +67,7 @@ class Jobs:
     async def run(self, gateway: GatewayClient, model: ModelCard, result: Json) -> None:
         """Adds to `result` as it goes. Raises at the end if any request failed."""
         result["model"] = model.name
+        mesh = MeshReader(gateway)
         measurements: list[Json] = []
         if self._sweep:
             replay = self._sweep.replay(model.context_length)
@@ -73,16 +76,18 @@ class Jobs:
             result["benchmark"] = {"settings": settings, "points": points}
             if replay:
                 result["benchmark"]["trace"] = replay.summary
-                show(report.describe_trace(result["benchmark"]))
-            async for point in self._sweep.points(gateway, model.name, replay):
+            show(describe.workload(result["benchmark"]))
+            async for point in self._sweep.points(gateway, model.name, replay, mesh):
                 points.append(point)
-                show(report.describe_point(point))
+                show(describe.point(point))
             measurements += points
         if self._evaluator:
             scores = await self._evaluator.run(gateway, model)
             result["evaluation"] = {"settings": self._evaluator.settings.model_dump(), **scores}
-            show(report.describe_evaluation(result["evaluation"]))
+            show(describe.evaluation(result["evaluation"]))
             measurements.append(scores)
+        if snapshot := await mesh.read():
+            result["workers"] = snapshot.reports
         if failed := [measurement for measurement in measurements if measurement["failed"]]:
             count = sum(measurement["failed"] for measurement in failed)
             raise ExitError(f"{count} requests failed, the first with: {failed[0]['error']}")
@@ -97,7 +102,7 @@ def _holds_result(folder: Path) -> bool:
         result = read(file)
     except StartupError:
         return not _is_cut_short(file)
-    has_figures = bool(report.points_of(result)) or "evaluation" in result
+    has_figures = bool(points_of(result)) or "evaluation" in result
     return has_figures and "write_error" not in result
 
 
@@ -129,11 +134,12 @@ def _prepare(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def recording(folder: Path, name: str) -> Iterator[Json]:
+def recording(folder: Path, name: str, simulated: bool = False) -> Iterator[Json]:
     """Yields a result to fill in. However the block ends, the result is written with its status."""
     _prepare(folder)
     started = datetime.now(UTC).isoformat(timespec="seconds")
     result: Json = {"version": VERSION, "name": name, "started": started, "status": "failed"}
+    result["simulated"] = simulated
     result["versions"] = _versions()
     try:
         yield result
@@ -168,7 +174,7 @@ def _save(folder: Path, result: Json) -> None:
         remains = f"what was measured is in {kept}" if kept else "only what was printed remains"
         causes = "; then ".join(filter(None, [result.get("error"), str(error)]))
         raise WriteError(f"{causes}; {remains}") from None
-    show(f"{result['status']}: {folder / REPORT}")
+    show(f"{describe.marked(result['status'], result)}: {folder / REPORT}")
 
 
 def _save_elsewhere(result: Json) -> Path | None:
@@ -177,6 +183,25 @@ def _save_elsewhere(result: Json) -> Path | None:
         write_whole(spare, _as_json(result))
         return spare
     return None
+
+
+def variant_folder(root: Path, number: int, name: str) -> Path:
+    return root / f"{number:02}-{slug(name)}"
+
+
+def summarise(root: Path, variants: Sequence[Json]) -> None:
+    """Prints the ranking of a recipe's variants, and writes one report of them all."""
+    if text := ranking.as_text(variants):
+        show(f"\n{text}\n")
+    write_whole(root / REPORT, report.render(variants, by_item=False))
+    show(f"all variants: {root / REPORT}")
+
+
+def variants_in(path: Path) -> list[Path]:
+    """Returns the folders of the variants that were run into this one, or else the path itself."""
+    if (path / FILE).exists():
+        return [path]
+    return sorted(file.parent for file in path.glob(f"[0-9][0-9]*-*/{FILE}")) or [path]
 
 
 def read(path: Path) -> Json:

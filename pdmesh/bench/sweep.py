@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import random
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from pdmesh.bench.load import LoadGenerator, Timing, ordinary_ids
+from pdmesh.bench.role_use import MeshReader, role_use
 from pdmesh.bench.traces import BLOCK_TOKENS, PlannedRequest, Replay, Trace
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.errors import StartupError
@@ -25,14 +27,20 @@ PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 LOOKAHEAD_S = 0.05
 """A prompt is made this long before it is due."""
 WARM_UP = PlannedRequest(None, input_len=8, output_len=2)
+SEED_BITS = 32
+
+
+def new_seed() -> int:
+    return secrets.randbits(SEED_BITS)
 
 
 class Sweep:
     def __init__(self, settings: Benchmark) -> None:
-        self.settings = settings
-        self._random = random.Random(settings.seed)
-        self._salt = self._random.random()
+        seed = new_seed() if settings.seed is None else settings.seed
         self._vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
+        self.settings = settings.model_copy(update={"seed": seed, "vocab_size": self._vocab_size})
+        self._random = random.Random(seed)
+        self._salt = self._random.random()
         self._trace = Trace(Path(settings.trace), settings.requests) if settings.trace else None
 
     def replay(self, served_context: int | None) -> Replay | None:
@@ -49,7 +57,7 @@ class Sweep:
         return self._trace.fit(context_length, settings.long_rows)
 
     async def points(
-        self, gateway: GatewayClient, model: str, replay: Replay | None
+        self, gateway: GatewayClient, model: str, replay: Replay | None, mesh: MeshReader
     ) -> AsyncIterator[Json]:
         settings = self.settings
         load = LoadGenerator(gateway, model, self._vocab_size, None)
@@ -61,7 +69,11 @@ class Sweep:
             self._salt = self._random.random()  # No point can then hit an earlier point's cache.
             requests = replay.requests if replay else list(self._drawn(concurrency, rate))
             await self._warm_up(load, requests[0])
+            before = await mesh.read()
             measured = await self._measure(load, requests, concurrency)
+            after = await mesh.read()
+            if before and after and (use := role_use(before, after, model)):
+                measured["role_use"] = use
             yield {"concurrency": concurrency, "rate": rate, **measured}
 
     async def _warm_up(self, load: LoadGenerator, first: PlannedRequest) -> None:

@@ -1,6 +1,7 @@
 """Reads the public traces' formats, and fits their rows into a context."""
 
 import heapq
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -151,6 +152,8 @@ class Trace:
             "context_length": context_length,
             "long_rows": num_long,
             "scale": scale,
+            "mean_input_len": statistics.fmean(request.input_len for request in requests),
+            "mean_output_len": statistics.fmean(request.output_len for request in requests),
         }
         return Replay(requests, summary)
 

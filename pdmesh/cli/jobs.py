@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, Json
+from pdmesh.client.gateway import DEFAULT_URL, GatewayClient
 from pdmesh.config.settings import variable
 from pdmesh.config.sources import from_flags
 from pdmesh.config.values import Secret, Text, first_key
@@ -26,7 +26,8 @@ class JobFlags(Section):
     url: Text = DEFAULT_URL
     """The job is sent to this server, which may be any with OpenAI's API. Also PDMESH_URL."""
     api_key: Secret | None = None
-    """Requests carry this API key. Also PDMESH_API_KEY."""
+    """Requests carry this API key. With a mesh's admin key, the result also has its workers and
+    their use. Also PDMESH_API_KEY."""
     name: Text | None = None
     """Reports call the run by this name."""
     output: Text | None = None
@@ -92,29 +93,20 @@ def compare(
     ] = None,
 ) -> None:
     """Show runs side by side. Exits with 1 if any evaluation's replies differ from the first's."""
-    from pdmesh.bench import report, results
+    from pdmesh.bench import describe, ranking, replies, report, results
 
+    folders = [folder for given in folders for folder in results.variants_in(given)]
     runs = [results.read(folder) for folder in folders]
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder)} for run, folder in zip(runs, folders, strict=True)]
     for run in runs:
-        _print_run(run)
-    comparisons = report.compare_evaluations(runs)
+        show(describe.run(run))
+    if text := ranking.as_text(runs):
+        show(f"\n{text}")
+    comparisons = replies.compare(runs)
     for comparison in comparisons:
-        show(report.describe_comparison(comparison))
+        show(comparison.as_text())
     if html:
         write_whole(html, report.render(runs))
     if any(comparison.differing for comparison in comparisons):
         raise typer.Exit(1)
-
-
-def _print_run(run: Json) -> None:
-    from pdmesh.bench import report
-
-    show(f"{run['name']}: {run['status']}")
-    if "trace" in run.get("benchmark", {}):
-        show(f"  {report.describe_trace(run['benchmark'])}")
-    for point in report.points_of(run):
-        show(f"  {report.describe_point(point)}")
-    if "evaluation" in run:
-        show(f"  {report.describe_evaluation(run['evaluation'])}")

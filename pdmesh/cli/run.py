@@ -6,12 +6,14 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import SecretStr
 
 from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
 from pdmesh.client.gateway import Json
@@ -25,12 +27,13 @@ from pdmesh.launch.plan import (
     for_supervisor,
     with_defaults,
     with_profiling,
+    with_values,
 )
 from pdmesh.launch.restarts import ChildExitError
 from pdmesh.launch.supervisor import RunningMesh, Supervisor
 from pdmesh.recipes.load import RecipeOptions, load_checked
 from pdmesh.recipes.recipe import Recipe
-from pdmesh.runtime.output import NO_ROOM, WriteError, show, write_whole
+from pdmesh.runtime.output import NO_ROOM, WriteError
 from pdmesh.runtime.process import until_signal
 from pdmesh.telemetry.logs import configure_logs
 
@@ -80,18 +83,22 @@ def _run_variants(recipes: list[Recipe], launcher_name: str, root: Path) -> None
 
     One report compares them all. Until that report exists, a rerun keeps the variants that passed.
     """
-    from pdmesh.bench import report, results
+    from pdmesh.bench import results, sweep
 
     summary = root / results.REPORT
+    seed = sweep.new_seed()
     runs = []
     failed = []
     for number, recipe in enumerate(recipes, 1):
-        folder = root / f"{number:02}-{results.slug(recipe.name)}"
+        folder = results.variant_folder(root, number, recipe.name)
         try:
             if not summary.exists() and results.has_passed(folder):
                 log.warning("%s: keeping the earlier run's result in %s", recipe.name, folder)
+                seed = (
+                    results.read(folder).get("benchmark", {}).get("settings", {}).get("seed", seed)
+                )
             else:
-                _run_recipe(recipe, launcher_name, folder)
+                _run_recipe(_seeded(recipe, seed), launcher_name, folder)
         except InterruptedRunError:
             raise
         except WriteError:
@@ -104,17 +111,26 @@ def _run_variants(recipes: list[Recipe], launcher_name: str, root: Path) -> None
         with contextlib.suppress(StartupError):  # A variant that was refused has no result.
             runs.append(results.read(folder))
     if runs:
-        write_whole(summary, report.render(runs, by_item=False))
-        show(f"all variants: {summary}")
+        results.summarise(root, runs)
     if failed:
         raise ExitError(f"{len(failed)} of {len(recipes)} variants failed: {'; '.join(failed)}")
+
+
+def _seeded(recipe: Recipe, seed: int) -> Recipe:
+    """Variants get the same arrivals and lengths, or else chance would decide their ranking."""
+    if recipe.benchmark is None or recipe.benchmark.seed is not None:
+        return recipe
+    return replace(recipe, benchmark=recipe.benchmark.model_copy(update={"seed": seed}))
 
 
 def _launcher(recipe: Recipe, name: str, folder: Path) -> launchers.Launcher:
     if recipe.profiling and recipe.profiling.type == "nsys" and not shutil.which("nsys"):
         raise StartupError("nsys isn't installed; install it, or --set profiling.type=torch")
     plan = for_supervisor(expand(with_profiling(recipe, str(folder.resolve() / PROFILES))))
-    plan = replace(plan, gateway=with_defaults(plan.gateway, port=0))
+    gateway = with_defaults(plan.gateway, port=0)
+    if gateway.api_key and not gateway.admin_api_key:  # `/mesh` would be closed to the run itself.
+        gateway = with_values(gateway, admin_api_key=SecretStr(secrets.token_hex()))
+    plan = replace(plan, gateway=gateway)
     return launchers.choose(name, plan, recipe.resources, folder / "logs")
 
 
@@ -131,7 +147,6 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
     workers = plan.workers_of(recipe.measured_model)
     if benchmark and benchmark.trace and (context_length := _longest_context(workers)):
         jobs.check_fit(context_length)
-    has_admin_routes = plan.gateway.admin_api_key or not plan.gateway.api_key
     with results.recording(folder, recipe.name) as result:
         result["settings"] = _recorded_settings(plan)
         stop = asyncio.Event()
@@ -141,8 +156,6 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
             nonlocal is_finished
             log.info("%s is ready at %s", recipe.name, mesh.gateway.url)
             await jobs.run(mesh.gateway, await mesh.gateway.find_model(jobs.model_name), result)
-            if has_admin_routes:
-                result["workers"] = (await mesh.gateway.get("/mesh"))["workers"]
             is_finished = True
             stop.set()
 

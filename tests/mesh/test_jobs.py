@@ -33,6 +33,9 @@ def test_a_sweep_measures_prefill_or_decode_alone_at_a_rate(
     (point,) = result["benchmark"]["points"]
     assert point["output_tokens_per_s"] * point["duration_s"] == pytest.approx(5 * output_len)
     assert (found, point["rate"], point["concurrency"]) == (computed, 20, None)
+    use = point["role_use"]
+    assert 0 < use[phase] <= 1
+    assert (use["decode"] == 0) == (phase == "prefill")
 
 
 def test_a_replayed_trace_keeps_its_times_and_prefixes_and_skips_long_rows_if_told(mesh, tmp_path):

@@ -20,7 +20,8 @@ def run(recipe, model, folder, *overrides, options=()):
     arguments = [recipe, "--model", model, "--output", folder, *options]
     with Process([*PDMESH, "run", *arguments, *(f"--set={each}" for each in overrides)]) as process:
         assert process.popen.wait(400) == 0
-    assert "<html" in (folder / "report.html").read_text()
+        assert "<html" in (folder / "report.html").read_text()
+        return process.output
 
 
 def result(folder):
@@ -41,7 +42,7 @@ def test_the_laptop_benchmark_records_each_variant_and_a_profile(model, tmp_path
         "gateway.admin_api_key=hunter2",
         "environment.HF_TOKEN=hunter2",
     )
-    run(LAPTOP / "disaggregated" / "1p1d.yaml", model, tmp_path, *profile, *small)
+    output = run(LAPTOP / "disaggregated" / "1p1d.yaml", model, tmp_path, *profile, *small)
     never, auto = sorted(path for path in tmp_path.iterdir() if path.is_dir())
     for folder, mode in ((never, "never"), (auto, "auto")):
         found = result(folder)
@@ -61,7 +62,32 @@ def test_the_laptop_benchmark_records_each_variant_and_a_profile(model, tmp_path
     (profile,) = (never / "profiles").iterdir()
     names = {event["name"] for event in json.loads(profile.read_text())["traceEvents"]}
     assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3", "step 4"}
-    assert "data:image/svg+xml" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "data:image/svg+xml" in page
+    runs = [result(never), result(auto)]
+    assert len({each["benchmark"]["settings"]["seed"] for each in runs} - {None}) == 1
+    best = max(runs, key=lambda each: max(p["goodput_per_s"] for p in each["benchmark"]["points"]))
+    assert all(f"The best is {best['name']}," in text for text in (output, page))
+
+
+@pytest.mark.slow
+def test_a_sweep_of_the_prefill_count_ranks_the_aggregated_mesh_too(model, tmp_path):
+    recipe = {
+        "version": 1,
+        "decode": {"count": 1},
+        "gateway": {"api_key": "hunter2"},
+        "benchmark": {"input_len": 64, "output_len": 8, "concurrency": 2},
+        "sweep": {"prefill.count": [0, 1]},
+    }
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    output = run(file, model, tmp_path / "results")
+    assert "recipe prefill.count=0  [1 aggregated]" in output
+    assert "recipe prefill.count=1  [1 prefill + 1 decode]" in output
+    aggregated, disaggregated = map(result, sorted((tmp_path / "results").glob("0*")))
+    assert aggregated["workers"][0]["prompt_tokens_computed"] >= 6 * 64
+    assert disaggregated["workers"][1]["prompt_tokens_computed"] == 0
+    assert aggregated["benchmark"]["points"][0]["role_use"].keys() == {"decode"}
+    assert disaggregated["benchmark"]["points"][0]["role_use"].keys() == {"prefill", "decode"}
 
 
 def test_the_laptop_evaluations_agree_item_by_item(model, sums, tmp_path):

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from pdmesh.bench import report
+from pdmesh.bench import describe
 from pdmesh.bench.sweep import Sweep
 from pdmesh.errors import StartupError
 from pdmesh.recipes.sections import Benchmark
@@ -113,7 +113,7 @@ def test_long_rows_are_an_error_with_the_count_and_the_option(sweep):
 def test_long_rows_are_fitted_and_counted(sweep, long_rows, expected, said, served, given):
     replay = sweep(LONG, long_rows=long_rows, context_length=given).replay(served)
     assert planned(replay) == expected
-    line = report.describe_trace({"settings": {"long_rows": long_rows}, "trace": replay.summary})
+    line = describe.trace({"settings": {"long_rows": long_rows}, "trace": replay.summary})
     assert "4 rows over 3 s; 3 longer than the context of 100 tokens" in line
     assert said in line
 
