@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import grpc
 
+from pdmesh.config.values import parse_object
 from pdmesh.kv.geometry import dtype_name, layout_name
 from pdmesh.kv_transfer.protocol.pairings import describe_terms
 from pdmesh.sampling.features import feature_names, missing_features
@@ -62,6 +63,7 @@ async def _describe(worker: WorkerState) -> Json:
         "num_threads": info.num_threads,
         "num_replicas": info.num_replicas,
         "max_running_requests": info.max_running_requests,
+        "resolved_settings": _resolved_settings(info),
         **_geometry(info),
         "transports": list(info.transports),
         **_counters(status),
@@ -69,6 +71,13 @@ async def _describe(worker: WorkerState) -> Json:
         "fallbacks": dict(status.fallbacks),
         "pairings": [_pairing(pairing) for pairing in status.pairings],
     }
+
+
+def _resolved_settings(info: WorkerInfo) -> Json:
+    try:
+        return parse_object(info.resolved_settings)
+    except ValueError:  # It is empty until the model has loaded, and on an earlier release.
+        return {}
 
 
 def _geometry(info: WorkerInfo) -> Json:

@@ -22,7 +22,14 @@ class WorkerReport(BaseModel):
     model: str
     state: str
     busy_s: float | None = None
-    """A worker or a gateway of an earlier release doesn't report this."""
+    prompt_tokens_computed: int = 0
+    kv_bytes_received: int = 0
+
+    @property
+    def counts_its_time(self) -> bool:
+        """An earlier release's gateway leaves `busy_s` out, and its worker works with it at 0."""
+        has_worked = self.prompt_tokens_computed or self.kv_bytes_received
+        return self.busy_s is not None and (self.busy_s > 0 or not has_worked)
 
 
 class MeshReport(BaseModel):
@@ -38,9 +45,9 @@ class MeshSnapshot:
     def busy_s(self, model: str) -> dict[tuple[str, str, str], float]:
         """Returns the counter of each of the model's workers, by its id, incarnation and role."""
         return {
-            (worker.id, worker.incarnation, worker.role): worker.busy_s
+            (worker.id, worker.incarnation, worker.role): worker.busy_s or 0.0
             for worker in map(WorkerReport.model_validate, self.reports)
-            if worker.model == model and worker.state == "ready" and worker.busy_s is not None
+            if worker.model == model and worker.state == "ready" and worker.counts_its_time
         }
 
 

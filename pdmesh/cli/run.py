@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
-import re
 import secrets
 import shutil
 from dataclasses import replace
@@ -16,9 +14,8 @@ import typer
 from pydantic import SecretStr
 
 from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
-from pdmesh.client.gateway import Json
 from pdmesh.config.roles import role_of
-from pdmesh.config.settings import Settings, WorkerSettings
+from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import launchers
 from pdmesh.launch.plan import (
@@ -41,8 +38,6 @@ log = logging.getLogger(__name__)
 
 SHOWN_LOG_LINES = 8
 PROFILES = "profiles"
-MASK = "**********"
-LOOKS_SECRET = r"(?i).*(token|key|secret|password|credential|auth|headers).*"
 
 
 class InterruptedRunError(ExitError):
@@ -136,6 +131,7 @@ def _launcher(recipe: Recipe, name: str, folder: Path) -> launchers.Launcher:
 
 def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
     from pdmesh.bench import results
+    from pdmesh.bench.launch_record import LaunchRecord
 
     launcher = _launcher(recipe, launcher_name, folder)
     plan = launcher.plan
@@ -147,14 +143,17 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
     workers = plan.workers_of(recipe.measured_model)
     if benchmark and benchmark.trace and (context_length := _longest_context(workers)):
         jobs.check_fit(context_length)
+    record = LaunchRecord(plan)
     with results.recording(folder, recipe.name) as result:
-        result["settings"] = _recorded_settings(plan)
+        result["settings"] = record.as_json()
         stop = asyncio.Event()
         is_finished = False
 
         async def on_ready(mesh: RunningMesh) -> None:
             nonlocal is_finished
             log.info("%s is ready at %s", recipe.name, mesh.gateway.url)
+            record.add_running(mesh, (await mesh.gateway.get("/mesh"))["workers"])
+            result["settings"] = record.as_json()
             await jobs.run(mesh.gateway, await mesh.gateway.find_model(jobs.model_name), result)
             is_finished = True
             stop.set()
@@ -164,7 +163,7 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
             asyncio.run(until_signal(supervisor.run(stop), stop))
         except ChildExitError as error:
             logged = (folder / "logs" / f"{error.name}.log").read_text(errors="replace")
-            last_lines = logged.splitlines()[-SHOWN_LOG_LINES:]
+            last_lines = record.mask.text(logged).splitlines()[-SHOWN_LOG_LINES:]
             raise ExitError("\n  ".join([f"{error}:", *last_lines])) from None
         except OSError as error:
             if error.errno not in NO_ROOM:
@@ -192,23 +191,6 @@ def _longest_context(workers: list[WorkerSettings]) -> int | None:
         if role_of(worker) == "decode"
     ]
     return max(filter(None, lengths)) if all(lengths) else None
-
-
-def _recorded_settings(plan: LaunchPlan) -> Json:
-    """Returns every process's settings and variables, with the secrets masked."""
-
-    def dump(settings: Settings, worker_id: str | None) -> Json:
-        variables = {
-            name: MASK if re.fullmatch(LOOKS_SECRET, name) else value
-            for name, value in plan.environments.get(worker_id, {}).items()
-        }
-        return {**json.loads(settings.model_dump_json()), "environment": variables}
-
-    return {
-        "bootstrap": dump(plan.bootstrap, None),
-        "gateway": dump(plan.gateway, None),
-        **{str(worker.worker_id): dump(worker, worker.worker_id) for worker in plan.workers},
-    }
 
 
 def _remove_half_profiles(folder: Path) -> list[Path]:

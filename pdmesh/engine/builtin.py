@@ -14,6 +14,7 @@ from pdmesh.engine.core import EngineCore
 from pdmesh.engine.executor.rank_group import RankGroup
 from pdmesh.engine.interface import EngineContext, LoadedModel
 from pdmesh.engine.replica import BuiltinReplica, run_replicas
+from pdmesh.engine.resolved import resolved_settings
 from pdmesh.engine.scheduler.scheduler import Scheduler
 from pdmesh.engine.sizing.memory import check_model_fits, format_bytes
 from pdmesh.engine.sizing.pools import Sizes, choose_sizes
@@ -79,6 +80,9 @@ class BuiltinEngine:
             geometries=geometries,
             transports=transports,
             replicas=replicas,
+            resolved_settings=resolved_settings(
+                settings, spec, self._kernels, geometries[0], sizes, replicas[0].core
+            ),
         )
         loaded.set_result(model)
 

@@ -12,7 +12,7 @@ Everything here is called on the event loop, and must not block it, not even to 
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
@@ -182,6 +182,8 @@ class LoadedModel:
     engine_version: str = ""
     """It is empty for the built-in engine."""
     missing_features: Collection[Feature.ValueType] = ()
+    resolved_settings: Mapping[str, object] = field(default_factory=dict)
+    """The values that the engine chose for settings that were left to it, by the setting's name."""
     has_foreign_layout: bool = False
     """Whether the pages are in an order of the engine's own, which only its ranks can read.
 

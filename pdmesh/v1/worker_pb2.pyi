@@ -748,6 +748,7 @@ class WorkerInfo(_message.Message):
     SWITCH_REASON_FIELD_NUMBER: _builtins.int
     CAN_SWITCH_FIELD_NUMBER: _builtins.int
     ROLE_SETTINGS_FIELD_NUMBER: _builtins.int
+    RESOLVED_SETTINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The worker's name in logs and status. A restarted worker may reuse it."""
     incarnation: _builtins.str
@@ -792,6 +793,8 @@ class WorkerInfo(_message.Message):
     """Whether it can change its role without a restart."""
     role_settings: _builtins.str
     """The settings that it was given and that only its role uses, as a JSON object."""
+    resolved_settings: _builtins.str
+    """The values that its engine chose on loading, for settings such as `dtype=auto`, as a JSON object."""
     @_builtins.property
     def fingerprint(self) -> Global___ModelFingerprint:
         """The model that it loaded."""
@@ -840,10 +843,11 @@ class WorkerInfo(_message.Message):
         switch_reason: _builtins.str = ...,
         can_switch: _builtins.bool = ...,
         role_settings: _builtins.str = ...,
+        resolved_settings: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "can_switch", b"can_switch", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "last_known_feature", b"last_known_feature", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "revision", b"revision", "role", b"role", "role_settings", b"role_settings", "served_model_name", b"served_model_name", "switch_reason", b"switch_reason", "transports", b"transports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "can_switch", b"can_switch", "context_length", b"context_length", "engine", b"engine", "engine_version", b"engine_version", "fingerprint", b"fingerprint", "geometries", b"geometries", "has_no_prefix_cache", b"has_no_prefix_cache", "id", b"id", "incarnation", b"incarnation", "kernels", b"kernels", "last_known_feature", b"last_known_feature", "max_running_requests", b"max_running_requests", "missing_features", b"missing_features", "num_replicas", b"num_replicas", "num_threads", b"num_threads", "pid", b"pid", "policy", b"policy", "protocol_version", b"protocol_version", "resolved_settings", b"resolved_settings", "revision", b"revision", "role", b"role", "role_settings", b"role_settings", "served_model_name", b"served_model_name", "switch_reason", b"switch_reason", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """Builds the record that a worker shows to the bootstrap, its peers and the gateway."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -53,7 +54,9 @@ def describe_worker(settings: WorkerSettings, kernels: str, staging_bytes: int) 
 
 def describe_model(settings: WorkerSettings, model: LoadedModel) -> WorkerInfo:
     """Returns the rest of the worker's info."""
+    resolved = {"dtype": model.fingerprint.dtype or settings.dtype, **model.resolved_settings}
     info = WorkerInfo(
+        resolved_settings=json.dumps(resolved),
         engine_version=model.engine_version,
         can_switch=settings.transport != "fake",
         missing_features=sorted(model.missing_features),

@@ -28,6 +28,23 @@ def result(folder):
     return json.loads((folder / "result.json").read_text())
 
 
+def assert_records_what_ran(settings, logs):
+    """The processes' own logs are the witness."""
+    bootstrap, gateway, decode = (settings[name] for name in ("bootstrap", "gateway", "decode-0"))
+    address = f"127.0.0.1:{bootstrap['port']}"
+    assert address in (logs / "bootstrap.log").read_text()
+    assert gateway["bootstrap"] == decode["bootstrap"] == address
+    for port in ("port", "grpc_port"):
+        assert f"127.0.0.1:{gateway[port]}" in (logs / "gateway.log").read_text()
+    logged = (logs / "decode-0.log").read_text()
+    assert f"127.0.0.1:{decode['port']}: kernels {decode['attention_backend']}" in logged
+    assert f"transport {decode['transport']}\n" in logged
+    assert f"kv pool {decode['max_total_tokens']} tokens" in logged
+    names = ("dtype", "kv_cache_dtype", "context_length", "chunked_prefill_size", "model_impl")
+    assert [decode[name] for name in names] == ["float32", "float32", 4096, 256, "native"]
+    assert decode["max_queued_requests"] == 77
+
+
 @pytest.fixture(scope="module")
 def sums(tmp_path_factory):
     file = tmp_path_factory.mktemp("data") / "sums.jsonl"
@@ -41,6 +58,7 @@ def test_the_laptop_benchmark_records_each_variant_and_a_profile(model, tmp_path
         "benchmark.output_len=8",
         "gateway.admin_api_key=hunter2",
         "environment.HF_TOKEN=hunter2",
+        "decode.environment.PDMESH_MAX_QUEUED_REQUESTS=77",
     )
     output = run(LAPTOP / "disaggregated" / "1p1d.yaml", model, tmp_path, *profile, *small)
     never, auto = sorted(path for path in tmp_path.iterdir() if path.is_dir())
@@ -57,6 +75,7 @@ def test_the_laptop_benchmark_records_each_variant_and_a_profile(model, tmp_path
         assert points[2]["output_tokens_per_s"] * points[2]["duration_s"] == pytest.approx(16 * 8)
         assert "ready on" in (folder / "logs" / "decode-0.log").read_text()
         assert "hunter2" not in json.dumps(found)
+        assert_records_what_ran(found["settings"], folder / "logs")
         assert not any(psutil.pid_exists(worker["pid"]) for worker in found["workers"])
     assert result(never)["workers"][0]["prompt_tokens_computed"] == 26 * 256 + 3 * 8
     (profile,) = (never / "profiles").iterdir()
@@ -118,6 +137,7 @@ def test_a_worker_that_cannot_start_fails_the_run_and_says_why(model, tmp_path):
     )
     assert (failed.returncode, "the model's limit is 4096" in failed.stderr) == (1, True)
     assert result(tmp_path)["status"] == "failed"
+    assert result(tmp_path)["settings"]["decode-0"]["bootstrap"] is None
 
 
 @pytest.mark.slow
@@ -193,6 +213,8 @@ def test_a_public_recipe_runs_on_a_tiny_qwen(checkpoint, sums, tmp_path, name):
     prefill, decode = result(tmp_path)["workers"]
     assert (decode["ranks_per_replica"], decode["kv_cache_dtype"]) == (4, "fp8_e4m3")
     assert decode["kv_bytes_received"] > decode["prompt_tokens_computed"] == 0
+    recorded = result(tmp_path)["settings"]["decode-0"]
+    assert (recorded["mamba_ssm_dtype"], recorded["max_mamba_cache_size"] > 0) == ("bfloat16", True)
     if "mtp" in name:
         assert decode["guesses_accepted"] > 0
     else:

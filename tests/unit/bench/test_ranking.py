@@ -128,6 +128,7 @@ def test_a_roles_use_is_the_mean_increase_of_its_workers_over_the_wall_time():
         {"role": "decode"},
         {"state": "unreachable"},
         {"busy_s": None},
+        {"busy_s": 0.0, "prompt_tokens_computed": 100},
         {"model": "another"},
     ],
     ids=str,
