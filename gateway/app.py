@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+from dataclasses import replace
 
 from pdmesh.checkpoint.files import locate
 from pdmesh.config.model_list import MODEL_IDENTITY
@@ -38,7 +39,7 @@ from .openai.routes import OpenAiApi
 from .responses.routes import ResponsesApi
 from .routing.router import Router
 from .rpc.admin import AdminService
-from .rpc.service import InferenceService
+from .rpc.service import SERVICE, InferenceService
 from .served_model import ServedModel
 from .serving import Serving
 
@@ -59,7 +60,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     rpc = RpcServer(
         settings.host,
         settings.grpc_port,
-        auth.client_keys,
+        replace(auth.client_keys, self_checking_services=(f"/{SERVICE}/",)),
         auth.tls,
         "--grpc-port",
         MAX_BODY_BYTES,
@@ -91,7 +92,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         if model.settings.role_balancing == "auto"
     ]
 
-    service = InferenceService(auth, serving.generate, intake, metrics, settings.client_timeout_s)
+    service = InferenceService(auth, serving.generate, intake, metrics, serving.access_log, settings.client_timeout_s)
     service.add_to(rpc.server)
     admin_pb2_grpc.add_AdminServicer_to_server(AdminService(auth, operations), rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, admin_pb2.DESCRIPTOR, serving=False)
@@ -100,7 +101,8 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     apis = [api(endpoints) for api in CLIENT_APIS]
     admin = AdminRoutes(settings.bootstrap, grpc_address, auth, serving)
     admin_routes = admin.routes() + control_routes(auth, operations)
-    http = HttpServer(http_app(apis, admin_routes, metrics, settings.cors_origins), settings)
+    app = http_app(apis, admin_routes, metrics, serving.access_log, settings.cors_origins)
+    http = HttpServer(app, settings)
 
     gc.freeze()  # Later collections, which stall every stream, then have little to walk.
     log.info("listening on %s, and for gRPC on %s", url, grpc_address)

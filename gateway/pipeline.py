@@ -86,7 +86,8 @@ class ServingPipeline:
             backlog = Backlog()  # One choice can't tell when the next of several will come.
         interval = request.stream_interval or self._settings.stream_interval
         reservation.hold_answers(request.num_choices, self._num_bytes(prepared, interval))
-        with self._timelines.recording(request, span, reservation.admitted_at) as timelines:
+        with self._timelines.recording(request.num_choices, reservation.admitted_at) as timelines:
+            reservation.timelines = timelines
             self._check_context(request, prompts)
             if request.sampling.grammar:
                 await model.grammars.check(request)

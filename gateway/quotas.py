@@ -1,7 +1,7 @@
 """Shares the gateway's places and memory between tenants, and counts what each request holds."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pdmesh.errors import Code, RequestError
@@ -9,6 +9,7 @@ from pdmesh.quota import FairQuota
 
 from . import limits
 from .heap import HeapTrimmer
+from .telemetry.timelines import Timeline
 
 BYTES_FOR_SMALL_BODIES = 32 << 20
 BODY_HEADROOM = 7
@@ -76,6 +77,8 @@ class Reservation:
         self.tenant = tenant
         self.admitted_at = 0.0
         """The monotonic time at which the request got its first place."""
+        self.timelines: Sequence[Timeline] = ()
+        """There is one for each answer, once the answers have begun."""
         self._quotas = quotas
         self._places = _Holding(quotas.places, tenant)
         self._body_bytes = _Holding(quotas.body_bytes, tenant)

@@ -1,13 +1,11 @@
 """The routes of Anthropic's API, with its key header and its errors."""
 
-from collections.abc import Awaitable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Scope
 
 from pdmesh.errors import Code
 
@@ -43,13 +41,15 @@ KEY_REFUSAL = (
 
 
 class AnthropicApi(ClientApi):
+    request_id_headers = (*ClientApi.request_id_headers, "request-id")
+
     def __init__(self, endpoints: Endpoints) -> None:
         super().__init__(endpoints)
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
 
     def routes(self) -> list[Route]:
         endpoints = self._endpoints
-        create = _WithRequestId(endpoints.generating(self, jobs.create))
+        create = endpoints.generating(self, jobs.create)
         count_tokens = endpoints.with_body(self, jobs.count_tokens)
         return [
             Route("/v1/messages", create, methods=["POST"]),
@@ -108,20 +108,3 @@ class _SharedRoute(Route):
         if match is Match.NONE or "anthropic-version" not in Headers(scope=scope):
             return Match.NONE, {}
         return match, child_scope
-
-
-@dataclass(frozen=True)
-class _WithRequestId:
-    """Repeats a response's `x-request-id` as `request-id`, where Anthropic's clients look."""
-
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def send_with_id(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                if request_id := headers.get("x-request-id"):
-                    headers["request-id"] = request_id
-            return send(message)
-
-        await self.app(scope, receive, send_with_id)

@@ -19,6 +19,7 @@ from ..routing.router import Router
 from ..routing.workers import WorkerState
 from ..served_model import ServedModel
 from ..serving import Serving
+from ..telemetry.progress import update_progress
 from .bodies import Handler, json_response
 from .worker_reports import SERVING_STATES, describe_workers
 
@@ -97,8 +98,20 @@ class AdminRoutes:
     async def _get_mesh(self, _: HttpRequest) -> Response:
         return json_response(await self._describe_mesh())
 
-    async def _get_requests(self, _: HttpRequest) -> Response:
-        return json_response({"requests": self._serving.recent_answers()})
+    async def _get_requests(self, http: HttpRequest) -> Response:
+        access_log = self._serving.access_log
+        wanted_id = http.query_params.get("id")
+        await update_progress(access_log.running(wanted_id), self._serving.dispatch.workers())
+        if wanted_id is None:
+            latest = access_log.latest_answers()
+            return json_response({"requests": latest, "refused": access_log.latest_refusals()})
+        if found := access_log.find(wanted_id):
+            return json_response({"requests": found})
+        message = (
+            f"no request that this gateway remembers has the id {wanted_id[:MAX_QUOTED_CHARACTERS]!r}"
+            "; look in its log, or ask the gateway that served it"
+        )
+        return json_response({"error": {"message": message, "param": "id"}}, 404)
 
     async def _get_metrics(self, _: HttpRequest) -> Response:
         mesh = await self._describe_mesh()

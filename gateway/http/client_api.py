@@ -17,6 +17,7 @@ from pdmesh.errors import Code, RequestError
 from pdmesh.rpc.status import RETRY_AFTER_S
 
 from ..request import Json
+from ..telemetry.request_records import REQUEST_ID_HEADER
 from .bodies import json_response
 from .reply_writer import ReplyWriter
 
@@ -52,6 +53,9 @@ class HttpFailure:
 
 
 class ClientApi(ABC):
+    request_id_headers: tuple[str, ...] = (REQUEST_ID_HEADER,)
+    """Every response has the request's id in these headers."""
+
     def __init__(self, endpoints: "Endpoints") -> None:
         self._endpoints = endpoints
 

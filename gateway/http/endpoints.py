@@ -26,9 +26,11 @@ from ..pipeline import Backlog, Generate, Outputs
 from ..quotas import Reservation
 from ..request import Json, Request
 from ..telemetry.metrics import Metrics
+from ..telemetry.request_records import RequestRecord
 from . import reply_writer
 from .bodies import Handler, json_response, read_body
 from .client_api import ClientApi, HttpFailure
+from .recording import record_of
 from .reply_writer import ParseBody, ReplyWriter, Respond
 from .sender import ResponseSender, send_json
 
@@ -74,6 +76,7 @@ class Endpoints:
             http = HttpRequest(scope, receive)
             tenant = self._auth.check_client(api.authorization(http))
             with admission.reserving(tenant) as reservation:
+                record_of(scope).reservation = reservation
                 data = await read_body(http, reservation.hold_body)
                 await _while_connected(reply(data, reservation, send), receive)
 
@@ -96,12 +99,15 @@ class Endpoints:
                 self._intake.admission.reserving(tenant) as reservation,
                 tracing.server_span(f"POST {path}", http.headers.items(), attributes) as span,
             ):
+                record = record_of(scope)
+                record.reservation = reservation
+                record.trace_id = tracing.trace_id(span)
                 try:
                     data = await read_body(http, reservation.hold_body)
                 except ClientDisconnect:
                     return
                 sender = ResponseSender(http, send, span)
-                reply = self._reply(api, parse, data, reservation, sender, span)
+                reply = self._reply(api, parse, data, reservation, sender, span, record)
                 await _while_connected(reply, receive)
 
         return _RawEndpoint(endpoint)
@@ -114,13 +120,13 @@ class Endpoints:
         reservation: Reservation,
         sender: ResponseSender,
         span: Span,
+        record: RequestRecord,
     ) -> None:
         intake = self._intake
         prepare = partial(reply_writer.prepare, parse, reservation.tenant)
         try:
             with intake.admission.admitted(reservation):
-                request_id, outcome = await intake.read(prepare, data, reservation)
-                sender.add_header(b"x-request-id", request_id)
+                record.response_id, outcome = await intake.read(prepare, data, reservation)
                 if isinstance(outcome, Refusal):
                     raise outcome.to_error()
                 writer, prepared = outcome
@@ -137,6 +143,7 @@ class Endpoints:
         except RequestError as error:
             tracing.mark_failed(span, error)
             self._metrics.count_error(error)
+            record.on_error(error)
             failure = HttpFailure.of(error)
             if sender.is_streaming:
                 await sender.send_events(api.failure_events(failure, writer), is_last=True)

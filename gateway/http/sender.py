@@ -30,9 +30,6 @@ class ResponseSender:
         self.held = b""
         """These events go out in one write with the next that are sent."""
 
-    def add_header(self, name: bytes, value: str) -> None:
-        self._headers.append((name, value.encode()))
-
     async def send_response(self, response: Response) -> None:
         response.raw_headers += self._headers
         self._span.set_attribute("http.response.status_code", response.status_code)

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
+from urllib.parse import unquote
 
 import grpc
 
@@ -21,7 +22,9 @@ from ..catalog import Catalog
 from ..intake import Intake
 from ..limits import MAX_BODY_BYTES, Data
 from ..quotas import Reservation
+from ..telemetry.access_log import AccessLog
 from ..telemetry.metrics import Metrics
+from ..telemetry.request_records import REQUEST_ID_HEADER, RequestRecord
 from . import jobs
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,8 @@ SERVICE = "pdmesh.v1.Inference"
 PROMPT_UPLOAD_S = 1.0
 """gRPC doesn't say how much of a message has come. One that takes longer counts as the largest."""
 
-Method = Callable[[Context, Reservation], Awaitable[None]]
+Method = Callable[[Context, RequestRecord, str], Awaitable[None]]
+"""Its last argument is the caller's tenant."""
 
 
 class InferenceService:
@@ -40,12 +44,14 @@ class InferenceService:
         generate: pipeline.Generate,
         intake: Intake,
         metrics: Metrics,
+        access_log: AccessLog,
         client_timeout_s: float,
     ) -> None:
         self._auth = auth
         self._generate = generate
         self._intake = intake
         self._metrics = metrics
+        self._access_log = access_log
         self._client_timeout_s = client_timeout_s
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -58,30 +64,40 @@ class InferenceService:
             "Generate": self._generate_answers,
             "Tokenize": partial(self._respond, jobs.tokenize),
             "Detokenize": partial(self._respond, jobs.detokenize),
+            "ListModels": self._list_models,
         }
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            name: grpc.stream_stream_rpc_method_handler(partial(self._serve, method))
+            name: grpc.stream_stream_rpc_method_handler(partial(self._serve, name, method))
             for name, method in methods.items()
         }
-        handlers["ListModels"] = grpc.stream_unary_rpc_method_handler(self._list_models)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
 
-    async def _serve(self, method: Method, _: object, context: Context) -> None:
-        """Ends a failed call with a typed error. gRPC would send an exception's own text."""
-        try:
-            tenant = self._auth.check_client(authorization_in(context.invocation_metadata()))
-            with self._intake.admission.reserving(tenant) as reservation:
-                await method(context, reservation)
-        except RequestError as error:
-            self._metrics.count_error(error)
-            # gRPC keeps the error in a reference cycle, and its frames may have the message.
-            traceback.clear_frames(error.__traceback__)
-            await abort(context, error)
-        except Exception:
-            if not context.done():
-                log.exception("a call failed")
-            reason = "the gateway failed; its log has the cause"
-            await abort(context, RequestError(Code.INTERNAL, reason))
+    async def _serve(self, name: str, method: Method, _: object, context: Context) -> None:
+        """Checks the key here and not in an interceptor, so that a refusal is logged too."""
+        metadata = context.invocation_metadata() or ()
+        client_id = next((value for key, value in metadata if key == REQUEST_ID_HEADER), None)
+        client = unquote(context.peer()).partition(":")[2]
+        record = RequestRecord(f"{SERVICE}/{name}", client, client_id)
+        with self._access_log.recording(record):
+            try:
+                await method(context, record, self._auth.check_client(authorization_in(metadata)))
+                context.set_trailing_metadata([(REQUEST_ID_HEADER, record.id)])
+                record.status = "OK"
+            except RequestError as error:
+                self._metrics.count_error(error)
+                # gRPC keeps the error in a reference cycle, and its frames may have the message.
+                traceback.clear_frames(error.__traceback__)
+                await _fail(context, record, error)
+            except Exception:
+                # gRPC would send an exception's own text.
+                if not context.done():
+                    log.exception("a call failed")
+                    reason = "the gateway failed; its log has the cause"
+                    await _fail(context, record, RequestError(Code.INTERNAL, reason))
+            finally:
+                if record.status is None:
+                    record.status = "CANCELLED"
+                    record.on_cancel()
 
     async def _receive(self, context: Context, reservation: Reservation) -> bytearray:
         reading = asyncio.ensure_future(context.read())
@@ -100,19 +116,25 @@ class InferenceService:
         reservation.hold_body(len(message), len(message))
         return bytearray(message)
 
-    async def _generate_answers(self, context: Context, reservation: Reservation) -> None:
-        with tracing.rpc_server_span(f"{SERVICE}/Generate", context.invocation_metadata()) as span:
+    async def _generate_answers(self, context: Context, record: RequestRecord, tenant: str) -> None:
+        with (
+            self._intake.admission.reserving(tenant) as reservation,
+            tracing.rpc_server_span(record.route, context.invocation_metadata()) as span,
+        ):
+            record.reservation = reservation
+            record.trace_id = tracing.trace_id(span)
             data = await self._receive(context, reservation)
             with self._intake.admission.admitted(reservation):
                 prepare = partial(jobs.prepare, reservation.tenant)
                 prepared = await self._intake.read(prepare, data, reservation)
+                record.response_id = prepared.request.id
                 is_first = True
                 async with aclosing(self._generate(prepared, reservation, span, None)) as outputs:
                     async for output in outputs:
                         if is_first:
                             is_first = False
-                            output.request_id = prepared.request.id
-                            output.trace_id = tracing.trace_id(span)
+                            output.request_id = record.response_id
+                            output.trace_id = record.trace_id
                         await self._write(context, output.SerializeToString())
 
     async def _write(self, context: Context, message: bytes) -> None:
@@ -123,22 +145,31 @@ class InferenceService:
             reason = "the client stopped reading (client_timeout_s)"
             raise RequestError(Code.ABORTED, reason) from None
 
-    async def _list_models(self, _: object, context: Context) -> bytes:
+    async def _list_models(self, context: Context, record: RequestRecord, tenant: str) -> None:
         models = [
             pb.Model(id=model.model_name, context_length=model.served_context_length)
             for model in self._intake.catalog().models
         ]
-        return pb.ListModelsResponse(models=models).SerializeToString()
+        await self._write(context, pb.ListModelsResponse(models=models).SerializeToString())
 
     async def _respond(
         self,
         respond: Callable[[Data, Catalog], bytes],
         context: Context,
-        reservation: Reservation,
+        record: RequestRecord,
+        tenant: str,
     ) -> None:
         """Work such as tokenizing is admitted like one answer."""
-        data = await self._receive(context, reservation)
-        with self._intake.admission.admitted(reservation):
-            response = await self._intake.read(respond, data, reservation)
-            reservation.hold_reply(len(response))
-        await self._write(context, response)
+        with self._intake.admission.reserving(tenant) as reservation:
+            record.reservation = reservation
+            data = await self._receive(context, reservation)
+            with self._intake.admission.admitted(reservation):
+                response = await self._intake.read(respond, data, reservation)
+                reservation.hold_reply(len(response))
+            await self._write(context, response)
+
+
+async def _fail(context: Context, record: RequestRecord, error: RequestError) -> None:
+    record.on_error(error)
+    record.status = error.code.value
+    await abort(context, error, [(REQUEST_ID_HEADER, record.id)])

@@ -81,6 +81,9 @@ class GatewaySettings(ServingSettings):
     client_timeout_s: Annotated[Seconds, Topic.FAILURES] = 60.0
     """A client is cut off if it takes this long to send its request, or reads nothing for this
     long."""
+    access_log: Annotated[bool, Topic.LOGS] = True
+    """The gateway logs [a line for each client request](monitoring.md#the-access-log), at the level
+    `info`."""
     api_key: Annotated[Secret | None, Topic.SECURITY] = None
     """Clients must send one of these keys, which are separated by commas. By default no key is
     needed."""

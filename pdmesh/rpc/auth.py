@@ -18,6 +18,8 @@ class ApiKeys:
     keys: tuple[str, ...] = field(default=(), repr=False)
     refusal: str = ""
     """The message for a caller that is refused."""
+    self_checking_services: tuple[str, ...] = ()
+    """The interceptors let these services' calls through, since each checks the key itself."""
 
     def tenant(self, authorization: str | bytes | None) -> str | None:
         """Names the caller's key by its position among the sorted keys. None refuses the caller."""
@@ -34,7 +36,8 @@ class ApiKeys:
 
     def admits(self, call: grpc.HandlerCallDetails) -> bool:
         authorization = authorization_in(call.invocation_metadata)
-        return call.method.startswith(OPEN_SERVICES) or self.accepts(authorization)
+        is_exempt = call.method.startswith(OPEN_SERVICES + self.self_checking_services)
+        return is_exempt or self.accepts(authorization)
 
 
 def authorization_in(metadata: Iterable[tuple[str, str | bytes]] | None) -> str | bytes | None:

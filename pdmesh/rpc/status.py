@@ -1,5 +1,6 @@
 """Carries a RequestError across gRPC, with the field at fault."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import grpc
@@ -18,7 +19,9 @@ MAX_MESSAGE_CHARACTERS = 600
 """Trailers are limited to a few KiB, and an error's message is in them twice."""
 
 
-async def abort(context: Context, error: RequestError) -> NoReturn:
+async def abort(
+    context: Context, error: RequestError, trailers: Sequence[tuple[str, str]] = ()
+) -> NoReturn:
     code_number, _ = grpc.StatusCode[error.code.value].value
     status = status_pb2.Status(code=code_number, message=str(error)[:MAX_MESSAGE_CHARACTERS])
     if error.field:
@@ -30,7 +33,7 @@ async def abort(context: Context, error: RequestError) -> NoReturn:
             error_details_pb2.RetryInfo(retry_delay={"seconds": RETRY_AFTER_S})
         )
     rich = rpc_status.to_status(status)
-    await context.abort(rich.code, rich.details, tuple(rich.trailing_metadata))
+    await context.abort(rich.code, rich.details, (*rich.trailing_metadata, *trailers))
 
 
 def request_error_of(error: grpc.aio.AioRpcError) -> RequestError | None:

@@ -4,8 +4,9 @@ import atexit
 import functools
 import json
 import logging
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -17,12 +18,31 @@ STDERR_FD = 2
 PROGRESS_INTERVAL_S = 1.0
 TRACE_ID = ContextVar("trace_id", default="")
 """The trace id of the request that the current task, or the task that started it, serves."""
+FIELDS_ATTRIBUTE = "fields"
+BARE_VALUE = re.compile(r"[\w.,:/+@-]+", re.ASCII)
+"""A text line has any other value as a JSON string, so that no value can pass for another field."""
+
+
+def with_fields(fields: Mapping[str, object]) -> dict[str, object]:
+    """Returns a log call's `extra`. The fields become `name=value` words, or keys in JSON."""
+    return {FIELDS_ATTRIBUTE: fields}
+
+
+def _fields_of(record: logging.LogRecord) -> dict[str, object]:
+    trace_id = TRACE_ID.get()
+    own = vars(record).get(FIELDS_ATTRIBUTE, {})
+    return {**own, "trace_id": trace_id} if trace_id else own
+
+
+def _quoted(value: object) -> str:
+    text = str(value)
+    return text if BARE_VALUE.fullmatch(text) else json.dumps(text)
 
 
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        trace_id = TRACE_ID.get()
-        return super().formatMessage(record) + (f" trace_id={trace_id}" if trace_id else "")
+        words = [f"{name}={_quoted(value)}" for name, value in _fields_of(record).items()]
+        return " ".join([super().formatMessage(record), *words])
 
 
 class _JsonFormatter(logging.Formatter):
@@ -36,10 +56,11 @@ class _JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "process": self._process_name,
             "message": record.getMessage(),
-            "trace_id": TRACE_ID.get(),
-            "exception": record.exc_info and self.formatException(record.exc_info),
+            **_fields_of(record),
         }
-        return json.dumps({name: value for name, value in fields.items() if value})
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
 
 
 @functools.cache

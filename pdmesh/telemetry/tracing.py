@@ -98,15 +98,16 @@ def start_span(
     return _tracer.start_span(name, context, kind, attributes, start_time=start_ns)
 
 
+def describe_failure(error: BaseException) -> str:
+    """A bad request's error can quote the request, so only the field at fault is named."""
+    if isinstance(error, RequestError) and error.code in (Code.INVALID, Code.NOT_FOUND):
+        return f"bad request: {error.field or 'body'}"
+    return str(error)
+
+
 def mark_failed(span: Span, error: BaseException) -> None:
-    """A bad request's error can quote the request, so only the field at fault is recorded."""
-    reason = str(error)
-    error_type = type(error).__name__
-    if isinstance(error, RequestError):
-        error_type = error.code.value
-        if error.code in (Code.INVALID, Code.NOT_FOUND):
-            reason = f"bad request: {error.field or 'body'}"
-    span.set_status(StatusCode.ERROR, reason)
+    error_type = error.code.value if isinstance(error, RequestError) else type(error).__name__
+    span.set_status(StatusCode.ERROR, describe_failure(error))
     span.set_attribute("error.type", error_type)
 
 

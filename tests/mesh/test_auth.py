@@ -23,7 +23,7 @@ from pdmesh.v1.admin_pb2 import DrainWorkerRequest
 from pdmesh.v1.admin_pb2_grpc import AdminStub
 from pdmesh.v1.bootstrap_pb2 import ListWorkersRequest
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
-from pdmesh.v1.inference_pb2 import GenerateRequest
+from pdmesh.v1.inference_pb2 import GenerateRequest, ListModelsRequest
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 from pdmesh.v1.transport_pb2 import ReadRequest
 from pdmesh.v1.transport_pb2_grpc import MemoryStub
@@ -150,6 +150,9 @@ def test_grpc_clients_need_tls_and_a_key(secured):
         assert generate(channel, f"Bearer {KEY}") == "OK"
         for key in ("", KEY, "Bearer ", f"Bearer {secured.credentials.token}"):
             assert generate(channel, key) == "UNAUTHENTICATED"
+        listing = InferenceStub(channel).ListModels
+        assert status_of(lambda: listing(ListModelsRequest())) == "UNAUTHENTICATED"
+        secured.expect('"route": "pdmesh.v1.Inference/ListModels", "status": "UNAUTHENTICATED"')
     with grpc.insecure_channel(secured.view["grpc"]) as channel:
         assert generate(channel, f"Bearer {KEY}") == "UNAVAILABLE"
     with sdk.Client(secured.view["grpc"], api_key=KEY, tls=secured.authority) as client:

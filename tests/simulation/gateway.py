@@ -54,7 +54,7 @@ class Gateway:
         return False
 
     async def generate(self, request, prompt, on_token):
-        timeline = Timeline(METRICS, request_id="", index=0, trace_id="")
+        timeline = Timeline(METRICS)
         stream = failover.FailoverStream(
             self._router, self._settings, request, prompt, self._vocab_size, INVALID_SPAN, timeline
         )

@@ -8,6 +8,7 @@ from pdmesh.gateway.http.endpoints import Endpoints
 from pdmesh.gateway.http.routes import http_app
 from pdmesh.gateway.intake import Intake
 from pdmesh.gateway.served_model import ServedModel
+from pdmesh.gateway.telemetry.access_log import AccessLog
 from pdmesh.gateway.telemetry.metrics import Metrics
 
 from pdmesh.config.settings import GatewaySettings
@@ -34,6 +35,6 @@ def client_of(model, admin_routes=(), **settings):
     intake = Intake([served], Admission([served.router]))
     endpoints = Endpoints(GatewayAuth(settings), intake, follow_salt, metrics)
     apis = [api(endpoints) for api in CLIENT_APIS]
-    app = http_app(apis, list(admin_routes), metrics, settings.cors_origins)
+    app = http_app(apis, list(admin_routes), metrics, AccessLog(["tiny"]), settings.cors_origins)
     transport = httpx2.ASGITransport(app, raise_app_exceptions=False)
     return httpx2.AsyncClient(transport=transport, base_url="http://gateway")

@@ -12,6 +12,7 @@ from pdmesh.gateway.intake import Intake
 from pdmesh.gateway.openai.routes import OpenAiApi
 from pdmesh.gateway.request import Request
 from pdmesh.gateway.served_model import ServedModel
+from pdmesh.gateway.telemetry.access_log import AccessLog
 from pdmesh.gateway.telemetry.metrics import Metrics
 from starlette.routing import Route
 
@@ -77,7 +78,7 @@ async def client(model):
     intake = Intake([served], Admission([served.router]))
     endpoints = Endpoints(GatewayAuth(settings), intake, echo_words, metrics)
     apis = [api(endpoints) for api in (OpenAiApi, PlainApi)]
-    transport = httpx2.ASGITransport(http_app(apis, [], metrics))
+    transport = httpx2.ASGITransport(http_app(apis, [], metrics, AccessLog([])))
     async with httpx2.AsyncClient(transport=transport, base_url="http://gateway") as client:
         yield client
 

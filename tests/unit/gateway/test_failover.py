@@ -69,7 +69,7 @@ def stream_from(monkeypatch, worker, prompt=None, **request):
     router = Router(settings, tokenizer_digest="")
     router.on_worker("d", remote)
     request = DecodeGenerateRequest(max_tokens=9, **request)
-    timeline = Timeline(ModelMetrics(Metrics(), "m"), request_id="", index=0, trace_id="")
+    timeline = Timeline(ModelMetrics(Metrics(), "m"))
     prompt = prompt or SharedPrompt([0])
     return failover.FailoverStream(router, settings, request, prompt, 10, INVALID_SPAN, timeline)
 

@@ -53,7 +53,8 @@ class Gateway:
         auth = GatewayAuth(settings)
         metrics = self.serving.metrics
         api = OpenAiApi(Endpoints(auth, self.intake, self.serving.generate, metrics))
-        app = http_app([api], AdminRoutes("", "", auth, self.serving).routes(), metrics)
+        admin_routes = AdminRoutes("", "", auth, self.serving).routes()
+        app = http_app([api], admin_routes, metrics, self.serving.access_log)
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://g")
 
     def join(self, worker_id, model_name, state=pb.WORKER_STATE_READY):
