@@ -79,7 +79,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
     metrics = serving.metrics
     heartbeat = Heartbeat(settings.heartbeat_s, settings.heartbeat_timeout_s)
     registry = WorkerRegistry(
-        settings.bootstrap, credentials, heartbeat, serving.dispatch.on_worker, follows_loads=True
+        settings.bootstrap, credentials, heartbeat, serving.on_worker, follows_loads=True
     )
 
     lock = ChangeLock(settings.bootstrap, credentials)
@@ -92,7 +92,9 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         if model.settings.role_balancing == "auto"
     ]
 
-    service = InferenceService(auth, serving.generate, intake, metrics, serving.access_log, settings.client_timeout_s)
+    service = InferenceService(
+        auth, serving.generate, intake, metrics, serving.access_log, settings.client_timeout_s
+    )
     service.add_to(rpc.server)
     admin_pb2_grpc.add_AdminServicer_to_server(AdminService(auth, operations), rpc.server)
     await rpc.start(inference_pb2.DESCRIPTOR, admin_pb2.DESCRIPTOR, serving=False)
@@ -118,6 +120,7 @@ async def serve(settings: GatewaySettings, drain: asyncio.Event) -> None:
         await until(
             together(http.serve([listener]), stop_when_drained()),
             registry.run(),
+            serving.history.run(),
             _follow_workers(serving, rpc),
             admission.run_handovers(settings.handover_delay_s),
             *(balancer.run() for balancer in balancers),

@@ -46,6 +46,14 @@ class GatewayAuth:
             raise RequestError(Code.UNAUTHENTICATED, REFUSAL)
         return tenant
 
+    def describe_access(self, authorization: str | None) -> dict[str, str]:
+        """Says of each kind of route whether it is `open`, `granted`, `locked` or `closed`."""
+        is_closed = bool(self.client_keys.keys) and not self._admin_keys.keys
+        return {
+            "client": _access(self.client_keys, authorization),
+            "admin": "closed" if is_closed else _access(self._admin_keys, authorization),
+        }
+
     def check_admin(self, authorization: str | bytes | None) -> None:
         self.check_client(authorization)
         if self.client_keys.keys and not self._admin_keys.keys:
@@ -62,3 +70,9 @@ class GatewayAuth:
                 "from a web page" if is_browser else "on a gateway that listens beyond loopback"
             )
             raise RequestError(Code.FORBIDDEN, f"a change {source} needs --admin-api-key")
+
+
+def _access(keys: ApiKeys, authorization: str | None) -> str:
+    if not keys.keys:
+        return "open"
+    return "granted" if keys.accepts(authorization) else "locked"

@@ -8,20 +8,19 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pdmesh.errors import Code, RequestError
+from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.v1.worker_pb2 import FlushCacheRequest
 from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
 from ..auth import GatewayAuth
 from ..limits import MAX_QUOTED_CHARACTERS
-from ..request import Json
 from ..routing.router import Router
 from ..routing.workers import WorkerState
-from ..served_model import ServedModel
 from ..serving import Serving
 from ..telemetry.progress import update_progress
 from .bodies import Handler, json_response
-from .worker_reports import SERVING_STATES, describe_workers
+from .mesh_report import describe_mesh
+from .worker_reports import SERVING_STATES
 
 FLUSH_CACHE_TIMEOUT_S = 10.0
 
@@ -40,6 +39,8 @@ class AdminRoutes:
         return [
             Route("/health", self._get_health),
             Route("/ready", self._get_ready),
+            Route("/access", self._get_access),
+            Route("/history", self._admin_only(self._get_history)),
             Route("/mesh", self._admin_only(self._get_mesh)),
             Route("/requests", self._admin_only(self._get_requests)),
             Route("/metrics", self._admin_only(self._get_metrics)),
@@ -74,29 +75,21 @@ class AdminRoutes:
             return json_response({"status": "not ready", "reason": reason}, 503)
         return json_response({"status": "ready"})
 
-    def _describe_model(self, model: ServedModel) -> Json:
-        reason = self._admission.why_model_not_ready(model.router)
-        return {
-            "name": model.name,
-            "ready": reason is None,
-            "reason": reason,
-            "context_length": model.context_length(),
-            "answers_active": self._admission.num_answers_of(model.router),
-        }
-
-    async def _describe_mesh(self) -> Json:
-        workers = await describe_workers(self._serving.dispatch.workers())
-        models = self._serving.models
-        return {
-            "model": models[0].name,
-            "models": list(map(self._describe_model, models)),
-            "bootstrap": self._bootstrap_address,
-            "grpc": self._grpc_address,
-            "workers": workers,
-        }
+    async def _get_access(self, http: HttpRequest) -> Response:
+        """Tells the page which keys there are, and what the caller's key opens."""
+        return json_response(self._auth.describe_access(http.headers.get("authorization")))
 
     async def _get_mesh(self, _: HttpRequest) -> Response:
-        return json_response(await self._describe_mesh())
+        addresses = {"bootstrap": self._bootstrap_address, "grpc": self._grpc_address}
+        return json_response(await describe_mesh(self._serving) | addresses)
+
+    async def _get_history(self, http: HttpRequest) -> Response:
+        try:
+            since = float(http.query_params.get("since", 0))
+        except ValueError:
+            raise invalid("since", "must be a time in seconds since 1970") from None
+        events = list(self._serving.worker_events.recent)
+        return json_response(self._serving.history.describe(since) | {"events": events})
 
     async def _get_requests(self, http: HttpRequest) -> Response:
         access_log = self._serving.access_log
@@ -107,14 +100,15 @@ class AdminRoutes:
             return json_response({"requests": latest, "refused": access_log.latest_refusals()})
         if found := access_log.find(wanted_id):
             return json_response({"requests": found})
+        quoted = repr(wanted_id[:MAX_QUOTED_CHARACTERS])
         message = (
-            f"no request that this gateway remembers has the id {wanted_id[:MAX_QUOTED_CHARACTERS]!r}"
-            "; look in its log, or ask the gateway that served it"
+            f"this gateway remembers no request with the id {quoted}; look in its log, or ask the "
+            "gateway that served it"
         )
         return json_response({"error": {"message": message, "param": "id"}}, 404)
 
     async def _get_metrics(self, _: HttpRequest) -> Response:
-        mesh = await self._describe_mesh()
+        mesh = await describe_mesh(self._serving)
         is_ready = self._admission.why_not_ready() is None
         text = self._serving.metrics.render(mesh["models"], mesh["workers"], is_ready)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

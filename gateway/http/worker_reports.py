@@ -1,13 +1,13 @@
 """Describes the workers, as `/mesh` shows them and `/metrics` counts them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 
 import grpc
 
 from pdmesh.config.values import parse_object
 from pdmesh.kv.geometry import dtype_name, layout_name
-from pdmesh.kv_transfer.protocol.pairings import describe_terms
+from pdmesh.kv_transfer.protocol.pairings import describe_terms, find_differences
 from pdmesh.sampling.features import feature_names, missing_features
 from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,
@@ -26,13 +26,14 @@ DESCRIBE_TIMEOUT_S = 1.0
 SERVING_STATES = {WORKER_STATE_READY: "ready", WORKER_STATE_DRAINING: "draining"}
 
 
-async def describe_workers(workers: Iterable[WorkerState]) -> list[Json]:
+async def describe_workers(workers: Collection[WorkerState]) -> list[Json]:
     """Lists prefill workers first, and each role by id."""
-    reports = await asyncio.gather(*map(_describe, workers))
+    infos = {worker.incarnation: worker.info for worker in workers}
+    reports = await asyncio.gather(*(_describe(worker, infos) for worker in workers))
     return sorted(reports, key=lambda report: (report["role"] == "decode", report["id"]))
 
 
-async def _describe(worker: WorkerState) -> Json:
+async def _describe(worker: WorkerState, infos: Mapping[str, WorkerInfo]) -> Json:
     """Asks the worker itself, since what it last told the bootstrap is a moment old."""
     record = worker.remote.record
     is_reachable = True
@@ -69,7 +70,10 @@ async def _describe(worker: WorkerState) -> Json:
         **_counters(status),
         "pools": _pools(status),
         "fallbacks": dict(status.fallbacks),
-        "pairings": [_pairing(pairing) for pairing in status.pairings],
+        "pairings": [
+            _pairing(pairing, infos.get(pairing.prefill_incarnation), info, is_reachable)
+            for pairing in status.pairings
+        ],
     }
 
 
@@ -128,9 +132,14 @@ def _pools(status: WorkerStatus) -> list[Json]:
     ]
 
 
-def _pairing(pairing: Pairing) -> Json:
+def _pairing(
+    pairing: Pairing, prefill: WorkerInfo | None, decode: WorkerInfo, is_reachable: bool
+) -> Json:
+    """A decode worker reports a silent prefill worker, but can't report its own silence."""
+    error = pairing.error if is_reachable else f"{decode.id} can't be reached"
+    is_converted = pairing.terms.converted
     if pairing.transport:
-        state = "suspended" if pairing.error else "agreed"
+        state = "suspended" if error else "agreed"
     else:
         state = "refused" if pairing.mismatches else "pending"
     reasons = [
@@ -142,5 +151,6 @@ def _pairing(pairing: Pairing) -> Json:
         "state": state,
         "transport": pairing.transport or None,
         "terms": describe_terms(pairing.terms) if pairing.transport else None,
-        "reason": "; ".join(reasons) or pairing.error or None,
+        "differences": find_differences(prefill, decode) if prefill and is_converted else [],
+        "reason": "; ".join(reasons) or error or None,
     }

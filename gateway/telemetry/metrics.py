@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ from ..request import Json
 STEPS_IN_A_DECADE = (1, 1.5, 2, 3, 5, 7)
 SECONDS_BUCKETS = [float(f"{step}e{power}") for power in range(-3, 3) for step in STEPS_IN_A_DECADE]
 BYTES_BUCKETS = [4**power for power in range(6, 16)]
+MAX_LATEST_SAMPLES = 16384
 FAILOVER_KINDS = ("worker_lost", "handoff_failed", "handed_over")
 
 WORKER_LABELS = ("worker", "role", "model")
@@ -56,10 +57,18 @@ class TokenCounts:
         self.num_first_tokens = 0
         self.itl_counts = [0] * (len(SECONDS_BUCKETS) + 1)
         self.itl_total_s = 0.0
+        self.latest_ttfts_s: deque[float] = deque(maxlen=MAX_LATEST_SAMPLES)
+        self.latest_itls_s: deque[float] = deque(maxlen=MAX_LATEST_SAMPLES)
+        """The history takes its quantiles from these, and empties them."""
+
+    def observe_first_token(self, ttft_s: float) -> None:
+        self.num_first_tokens += 1
+        self.latest_ttfts_s.append(ttft_s)
 
     def observe_itl(self, seconds: float) -> None:
         self.itl_counts[bisect_left(SECONDS_BUCKETS, seconds)] += 1
         self.itl_total_s += seconds
+        self.latest_itls_s.append(seconds)
 
 
 class _TokenMetrics(Collector):
@@ -166,6 +175,7 @@ class _WorkerMetrics(Collector):
         figures |= {name: _worker_gauge(name, text) for name, text in WORKER_GAUGES.items()}
         figures |= {name: _worker_counter(name, text) for name, text in WORKER_COUNTERS.items()}
         ready = _worker_gauge("ready", "1 while the worker answers and takes requests.")
+        unused = _worker_gauge("unused", "1 while this gateway has a reason not to use the worker.")
         pages = _worker_gauge("pages", "Pages or state slots.", "pool", "state")
         pairings = _worker_gauge("pairings", "A decode worker's prefill peers.", "state")
         fallbacks = _worker_counter("fallbacks", "Times that the worker fell back.", "kind")
@@ -175,6 +185,7 @@ class _WorkerMetrics(Collector):
         by_labels = {self._labels(worker): worker for worker in ready_last}
         for labels, worker in by_labels.items():
             ready.add_metric(labels, 1 if _is_ready(worker) else 0)
+            unused.add_metric(labels, 1 if worker["unused_reason"] else 0)
             for name, family in figures.items():
                 family.add_metric(labels, worker[name])
             for pool in worker["pools"]:
@@ -185,7 +196,7 @@ class _WorkerMetrics(Collector):
                 pairings.add_metric([*labels, state], states.count(state))
             for kind, count in worker["fallbacks"].items():
                 fallbacks.add_metric([*labels, kind], count)
-        yield from (ready, *figures.values(), pages, pairings, fallbacks)
+        yield from (ready, unused, *figures.values(), pages, pairings, fallbacks)
 
     def _labels(self, worker: Json) -> tuple[str, str, str]:
         model_name = worker["model"] if worker["model"] in self.served_names else ""

@@ -151,7 +151,7 @@ class Timeline:
     def _on_first_token(self, ttft_s: float, cached_tokens: int) -> None:
         metrics = self._metrics
         self._ttft_s = ttft_s
-        metrics.tokens.num_first_tokens += 1
+        metrics.tokens.observe_first_token(ttft_s)
         metrics.ttft_s.observe(ttft_s)
         self._num_cached_tokens = cached_tokens
         self._seen_stages.clear()

@@ -1,4 +1,4 @@
-"""`pdmesh doctor` checks this machine, and the pairs of a running mesh."""
+"""`pdmesh doctor` checks this machine, and the workers and pairs of a running mesh."""
 
 import asyncio
 import itertools
@@ -6,27 +6,36 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import grpc
 import typer
 
+from pdmesh.cli.columns import plain
+from pdmesh.cli.options import AdminKey
+from pdmesh.client.gateway import STATUS_TIMEOUT_S, GatewayClient
 from pdmesh.config.settings import ClusterSettings
 from pdmesh.config.sources import resolve
 from pdmesh.config.values import split_address
 from pdmesh.errors import ExitError, StartupError
-from pdmesh.kv_transfer.protocol.pairings import describe_terms
+from pdmesh.kv_transfer.protocol.pairings import (
+    describe_differences,
+    describe_terms,
+    find_differences,
+)
 from pdmesh.kv_transfer.protocol.refusals import explain
+from pdmesh.kv_transfer.protocol.unpaired import explain_unpaired
 from pdmesh.kv_transfer.transport.available import is_installed, rdma_ports
+from pdmesh.membership.records import ROLE_NAMES
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.runtime.cores import this_machine
 from pdmesh.v1.bootstrap_pb2 import ListWorkersRequest
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
 from pdmesh.v1.decode_pb2 import MeasureLinkRequest
 from pdmesh.v1.decode_pb2_grpc import DecodeStub
-from pdmesh.v1.worker_pb2 import ROLE_DECODE, Pairing, WorkerInfo
+from pdmesh.v1.worker_pb2 import ROLE_DECODE, Pairing, WorkerInfo, WorkerRecord
 
 MEASURE_TIMEOUT_S = 60
 LIST_TIMEOUT_S = 10
@@ -42,10 +51,12 @@ LIBRARIES = {
     ),
 }
 
+Verdict = Literal["ok", "note", "FAIL"]
+
 
 @dataclass(frozen=True)
 class Check:
-    verdict: Literal["ok", "note", "FAIL"]
+    verdict: Verdict
     subject: str
     detail: str
 
@@ -94,13 +105,60 @@ def _rdma() -> Iterator[Check]:
         yield Check("FAIL" if ports else "note", "locked memory", f"{limit >> 20} MiB; {remedy}")
 
 
-async def _pair(credentials: ClusterCredentials, decode: WorkerInfo, pairing: Pairing) -> Check:
+def _describe_worker(worker_id: str, role: str, model: str, revision: str) -> str:
+    return plain(f"{worker_id}: {role}, {model}, revision {revision or 'none'}").plain
+
+
+def _listed_workers(records: Sequence[WorkerRecord]) -> Iterator[Check]:
+    """The bootstrap doesn't know which models a gateway serves, so this can't be sure of all."""
+    unpaired = explain_unpaired(records)
+    has_prefill = any(record.info.role != ROLE_DECODE for record in records)
+    has_several_models = len({record.info.served_model_name for record in records}) > 1
+    for record in sorted(records, key=lambda record: (record.info.role, record.info.id)):
+        info = record.info
+        worker = _describe_worker(
+            info.id, ROLE_NAMES[info.role], info.served_model_name, info.revision
+        )
+        reason = plain(unpaired.get(info.incarnation, "")).plain
+        if reason and info.role != ROLE_DECODE:
+            yield Check("FAIL", "worker", f"{worker}; it is unused: {reason}")
+        elif reason and has_prefill:
+            yield Check("note", "worker", f"{worker}; it may be unused: {reason}")
+        else:
+            yield Check("ok", "worker", worker)
+    if has_several_models:
+        advice = "--url asks a gateway which workers it uses"
+        yield Check("note", "models", f"the workers serve several; {advice}")
+
+
+async def _gateways_workers(gateway: GatewayClient) -> list[Check]:
+    async with gateway:
+        mesh = await gateway.get("/mesh")
+    checks = []
+    for each in mesh["workers"]:
+        worker = _describe_worker(each["id"], each["role"], each["model"], each["revision"])
+        if reason := each.get("unused_reason"):
+            checks.append(Check("FAIL", "worker", f"{worker}; it is unused: {plain(reason)}"))
+        elif each["state"] == "ready":
+            checks.append(Check("ok", "worker", worker))
+        else:
+            verdict: Verdict = "FAIL" if each["state"] == "unreachable" else "note"
+            checks.append(Check(verdict, "worker", f"{worker}; it is {each['state']}"))
+    for lost in mesh.get("lost_workers", []):
+        checks.append(Check("FAIL", "worker", f"{plain(lost['id'])}: {lost['role']}; it is lost"))
+    return checks or [Check("note", "worker", f"none has joined {gateway.url}")]
+
+
+async def _pair(
+    credentials: ClusterCredentials, prefill: WorkerInfo, decode: WorkerInfo, pairing: Pairing
+) -> Check:
     name = f"{pairing.prefill_id} -> {decode.id}"
     if pairing.mismatches:
         return Check("FAIL", "pair", explain(pairing.prefill_id, decode.id, pairing.mismatches))
     if pairing.error or not pairing.transport:
         return Check("FAIL", "pair", f"{name}: {pairing.error or 'handshake under way'}")
-    agreed = f"{name}: {pairing.transport}, {describe_terms(pairing.terms)}"
+    differences = describe_differences(find_differences(prefill, decode))
+    agreed = f"{name}: {pairing.transport}, {describe_terms(pairing.terms)}{differences}"
     request = MeasureLinkRequest(prefill_incarnation=pairing.prefill_incarnation)
     try:
         async with credentials.channel(decode.address) as channel:
@@ -112,7 +170,7 @@ async def _pair(credentials: ClusterCredentials, decode: WorkerInfo, pairing: Pa
     )
 
 
-async def _mesh(bootstrap: str) -> list[Check]:
+async def _mesh(bootstrap: str, lists_workers: bool) -> list[Check]:
     credentials = ClusterCredentials.of(resolve(ClusterSettings, {}, os.environ), bootstrap)
     try:
         async with credentials.channel(bootstrap) as channel:
@@ -124,18 +182,28 @@ async def _mesh(bootstrap: str) -> list[Check]:
             raise ExitError(f"the bootstrap at {bootstrap} says: {error.details()}") from None
         raise ExitError(f"no bootstrap answers at {bootstrap}; `pdmesh status` shows it") from None
     decodes = [worker for worker in listing.workers if worker.info.role == ROLE_DECODE]
+    infos = {worker.info.incarnation: worker.info for worker in listing.workers}
     pairs = []
     for decode in sorted(decodes, key=lambda worker: worker.info.id):
         for pairing in decode.status.pairings:
-            pairs.append(await _pair(credentials, decode.info, pairing))
-    return pairs or [Check("note", "pair", f"none among {len(listing.workers)} workers")]
+            prefill = infos.get(pairing.prefill_incarnation, WorkerInfo())
+            pairs.append(await _pair(credentials, prefill, decode.info, pairing))
+    workers = list(_listed_workers(listing.workers)) if lists_workers else []
+    return workers + (pairs or [Check("note", "pair", f"none among {len(infos)} workers")])
 
 
 def doctor(
     bootstrap: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Also show and time each pair of this mesh."),
+        typer.Option(
+            metavar="HOST:PORT", help="Also show this mesh's workers, and time its pairs."
+        ),
     ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option("--url", metavar="URL", help="Also ask this gateway which workers it uses."),
+    ] = None,
+    admin_api_key: AdminKey = None,
 ) -> None:
     """Say what this machine has, and how to mend what it lacks. Exits with 1 on a failure."""
     try:
@@ -143,9 +211,14 @@ def doctor(
             split_address(bootstrap)
     except ValueError as error:
         raise StartupError(f"--bootstrap is {bootstrap!r}: {error}") from None
-    pairs = asyncio.run(_mesh(bootstrap)) if bootstrap else []
+    of_mesh = []
+    if url:
+        gateway = GatewayClient(url, admin_api_key, read_timeout_s=STATUS_TIMEOUT_S)
+        of_mesh += asyncio.run(_gateways_workers(gateway))
+    if bootstrap:
+        of_mesh += asyncio.run(_mesh(bootstrap, lists_workers=not url))
     failed = False
-    for check in itertools.chain(_machine(), _rdma(), pairs):
+    for check in itertools.chain(_machine(), _rdma(), of_mesh):
         print(check, flush=True)
         failed |= check.verdict == "FAIL"
     if failed:

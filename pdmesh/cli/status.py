@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import json
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.text import Text
 
+from pdmesh.cli.columns import plain
 from pdmesh.cli.options import AdminKey, AsJson, Url
+from pdmesh.cli.status_requests import request_view, requests_view
 from pdmesh.cli.status_view import mesh_view
-from pdmesh.client.gateway import DEFAULT_URL, GatewayClient, GatewayError
-from pdmesh.errors import StartupError
+from pdmesh.client.gateway import DEFAULT_URL, STATUS_TIMEOUT_S, GatewayClient, GatewayError
+from pdmesh.errors import ExitError, StartupError
 from pdmesh.runtime import output
 
 REFRESH_S = 1.0
@@ -31,14 +33,27 @@ def status(
     wait: Annotated[
         bool, typer.Option("--wait", help="Only wait until the mesh is ready. This needs no key.")
     ] = False,
+    request_id: Annotated[
+        str | None,
+        typer.Option(
+            "--request",
+            metavar="ID",
+            help="Show where this request's time went. ID is a request's, a reply's or a trace's.",
+        ),
+    ] = None,
 ) -> None:
     """Show a mesh's workers and how they are paired. Exits with 1 unless every model is ready."""
-    gateway = GatewayClient(url, admin_api_key)
+    gateway = GatewayClient(url, admin_api_key, read_timeout_s=STATUS_TIMEOUT_S)
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = PIPE_WIDTH
     if [watch, wait, as_json].count(True) > 1:
         raise StartupError("give only one of --watch, --wait and --json")
+    if request_id is not None:
+        if watch or wait:
+            raise StartupError("--request can't be used with --watch or --wait")
+        asyncio.run(_show_request(gateway, console, request_id, as_json))
+        return
     if wait:
         asyncio.run(_wait(gateway))
         return
@@ -61,6 +76,21 @@ def status(
     raise typer.Exit(asyncio.run(show()))
 
 
+async def _show_request(
+    gateway: GatewayClient, console: Console, request_id: str, as_json: bool
+) -> None:
+    async with gateway:
+        found = await gateway.get(f"/requests?id={quote(request_id, safe='')}")
+    if not all("route" in request for request in found["requests"]) or not found["requests"]:
+        raise ExitError(f"the gateway at {gateway.url} is too old to look up a request")
+    if as_json:
+        output.show(json.dumps(found, indent=2))
+        return
+    views = [Group(*request_view(request)) for request in found["requests"]]
+    for number, view in enumerate(views):
+        console.print(Group("", view) if number else view)
+
+
 async def _wait(gateway: GatewayClient) -> None:
     async with gateway:
         last_printed = None
@@ -80,8 +110,13 @@ async def _watch(gateway: GatewayClient, console: Console) -> None:
             mesh = await gateway.get("/mesh")
             recent = await gateway.get("/requests")
         except GatewayError as error:
-            return Text(str(error))
-        return mesh_view(mesh, await gateway.why_not_ready(), console.width, recent["requests"])
+            return plain(error)
+        has_several = len(mesh.get("models", [])) > 1
+        return Group(
+            mesh_view(mesh, await gateway.why_not_ready(), console.width),
+            "",
+            *requests_view(recent["requests"], has_several, console.width),
+        )
 
     async with gateway:
         with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:

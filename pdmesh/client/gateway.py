@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_TIMEOUT_S = 10
 READ_TIMEOUT_S = 1200
+STATUS_TIMEOUT_S = 5
+"""A gateway that takes longer than this to say how it is doing counts as hung."""
 EVENT_PREFIX = b"data:"
 Json = dict[str, Any]
 
@@ -35,10 +37,17 @@ class ModelCard:
 
 
 class GatewayClient:
-    def __init__(self, url: str, key: str | None = None, certificate: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str | None = None,
+        certificate: str | None = None,
+        read_timeout_s: float = READ_TIMEOUT_S,
+    ) -> None:
         """`certificate` is the server's own PEM file. If it is given, no other is trusted."""
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._certificate = certificate
+        self._read_timeout_s = read_timeout_s
         url = url if "://" in url else f"http://{url}"
         self.url = url.rstrip("/").removesuffix("/v1")
 
@@ -49,7 +58,9 @@ class GatewayClient:
                 limit=0, force_close=True, ssl=_trust(self._certificate)
             ),
             headers=self._headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=READ_TIMEOUT_S),
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=CONNECT_TIMEOUT_S, sock_read=self._read_timeout_s
+            ),
         )
         return self
 
@@ -65,6 +76,9 @@ class GatewayClient:
             raise GatewayError(f"TLS with {self.url} failed: {error}; {remedy}") from None
         except aiohttp.ClientConnectorError:
             raise GatewayError(f"nothing answers at {self.url}; is `pdmesh up` running?") from None
+        except aiohttp.SocketTimeoutError:
+            silence = f"has sent nothing for {self._read_timeout_s:g} s"
+            raise GatewayError(f"{self.url} took the request, but {silence}") from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             reason = f"{type(error).__name__} {error}"  # The error's repr would show the key.
             raise GatewayError(f"the request to {self.url} failed: {reason}") from None

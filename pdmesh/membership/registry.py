@@ -54,6 +54,8 @@ class RemoteWorker:
         self.work = record.status.work
         """This is as new as `loads`."""
         self.is_reachable = False
+        self.busy_s = record.status.busy_s
+        """This too can be newer than the record."""
         self.unlisted = asyncio.Event()
         """This is set while the bootstrap says that the worker's lease has ended."""
         self._credentials = credentials
@@ -87,6 +89,7 @@ class RemoteWorker:
 
     def update_record(self, record: WorkerRecord) -> None:
         """Both the bootstrap and the worker send records, so an older one may come late."""
+        self.busy_s = max(self.busy_s, record.status.busy_s)
         if record.status.epoch >= self.record.status.epoch:
             self.record = record
             self.loads = record.status.replicas
@@ -207,6 +210,7 @@ class WorkerRegistry:
 
     def _on_load(self, incarnation: str, load: WorkerStatus) -> None:
         if remote := self.remotes.get(incarnation):
+            remote.busy_s = max(remote.busy_s, load.busy_s)
             # The loads are copied, or they would keep alive the whole message that they came in.
             copied = WorkerStatus(replicas=load.replicas, work=load.work)
             remote.loads = copied.replicas

@@ -9,7 +9,7 @@ import requests
 from pdmesh.v1.inference_pb2 import GenerateRequest, ListModelsRequest, TokenizeRequest
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny
-from tests.support.processes import PATIENCE_S, events
+from tests.support.processes import PATIENCE_S, events, run_cli
 
 TTFT_PARTS = ("tokenize_s", "queue_s", "prefill_queue_s", "prefill_s", "other_s")
 
@@ -27,7 +27,9 @@ def found(mesh, wanted_id):
 def test_a_line_says_where_the_time_went_and_any_of_its_ids_finds_the_request(mesh):
     body = {"prompt": tiny.prompt_of(300), "max_tokens": 9, "ignore_eos": True, "cache_salt": "log"}
     headers = {"X-Request-Id": "mine"}
-    reply = requests.post(f"{mesh.url}/v1/completions", json=body, headers=headers, timeout=PATIENCE_S)
+    reply = requests.post(
+        f"{mesh.url}/v1/completions", json=body, headers=headers, timeout=PATIENCE_S
+    )
     line = logged(mesh, "mine")
     expected = {
         "status": "200",
@@ -47,6 +49,8 @@ def test_a_line_says_where_the_time_went_and_any_of_its_ids_finds_the_request(me
     for wanted_id in ("mine", line["response_id"], line["trace_id"]):
         assert [entry["id"] for entry in found(mesh, wanted_id)] == ["mine"]
     assert mesh.get("/requests?id=min").status_code == 404
+    shown = run_cli("status", "--url", mesh.url, "--request", "mine").stdout
+    assert all(text in shown for text in (line["trace_id"], "prefill_queue", "300 in the prompt"))
 
 
 def test_a_refused_request_is_listed_and_found(mesh):
@@ -63,7 +67,9 @@ def test_a_running_request_stays_listed_and_is_logged_when_its_client_leaves(mes
         for _ in range(4):
             mesh.request([[5]] * 16, 1)
         listed = mesh.get("/requests").json()["requests"]
-        assert [entry["outcome"] for entry in listed if entry["id"] == request_id] == ["running"] * 8
+        assert [entry["outcome"] for entry in listed if entry["id"] == request_id] == [
+            "running"
+        ] * 8
     line = logged(mesh, request_id)
     assert (line["status"], line["outcome"], line["answers"]) == ("200", "cancelled", "8")
     mesh.await_idle()

@@ -38,6 +38,6 @@ def test_status_watch_shows_a_request_as_a_waterfall(mesh):
     ) as watch:
         watch.expect("prefill-0 -> decode-0: agreed")
         trace_id = mesh.request(tiny.prompt_of(900), 300, cache_salt="watch").headers["x-trace-id"]
-        watch.expect(rf"{trace_id[:8]} +900\+300 .* length +[qp]*t[pt]*d+")
+        watch.expect(rf"{trace_id} +900\+300 .* length +[.qp]*t[.pt]*d+")
         watch.send(signal.SIGINT)
         assert watch.wait() == 0

@@ -179,7 +179,9 @@ async def test_status_lists_each_worker_under_its_model_with_that_models_state(g
     with console.capture() as capture:
         console.print(mesh_view(mesh, None, console.width))
     first_words = [line.split()[0] for line in capture.get().splitlines() if line.strip()]
-    assert first_words[2:] == ["a:", "b:", "worker", "b-0", "Workers", "worker", "stray"]
+    order = [word for word in first_words if word in ("a:", "b:", "b-0", "Workers", "stray")]
+    assert list(dict.fromkeys(order)) == ["a:", "b:", "b-0", "Workers", "stray"]
+    assert "stray is unused: it serves c, and this gateway serves a, b" in capture.get()
     assert "a: not ready, no decode worker is available" in capture.get()
 
 
