@@ -1,5 +1,6 @@
 """Takes the README's screenshots, from a real mesh and a real Jaeger. Run by `make screenshots`."""
 
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ SETTINGS = {"decode__page_size": 64, "decode__kv_layout": "hnd", "workers__max_t
 NUM_ANSWER_TOKENS = 48
 MIN_SPANS_IN_TRACE = 17
 
-with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **SETTINGS) as mesh:
+with Jaeger() as jaeger, Up(DEFAULT_MODEL, "--prefill=2", env=jaeger.env, **SETTINGS) as mesh:
 
     def ask(length: int) -> str:
         time.sleep(length % 7 / 20)  # Staggers the requests in the page's waterfall.
@@ -23,9 +24,12 @@ with Jaeger() as jaeger, Up(DEFAULT_MODEL, env=jaeger.env, **SETTINGS) as mesh:
 
     trace_id = ask(700)
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(ask, [620, 90, 300, 410, 40]))
-    with browser_page(viewport={"width": 1280, "height": 735}) as page:
+        list(pool.map(ask, random.Random(0).sample(range(400, 900), 18)))
+        mesh.post("/switch", worker="prefill-1", role="decode").raise_for_status()
+        list(pool.map(ask, random.Random(0).sample(range(30, 400), 24)))
+    with browser_page(viewport={"width": 1280, "height": 1140}) as page:
         page.goto(mesh.url)
+        page.get_by_label("Time window").select_option("1 minute")
         page.get_by_label("Message").fill("In one sentence, why is the sky blue?")
         page.get_by_role("button", name="Send").click()
         expect(page.locator("#requests tr").first).to_contain_text("stop", timeout=90_000)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from itertools import chain
+from pathlib import PurePath
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -27,6 +29,7 @@ PAGE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 
 
 def http_app(
@@ -87,15 +90,14 @@ def _error_response(api: ClientApi, http: HttpRequest, error: Exception) -> Resp
 
 def _page_routes() -> list[Route]:
     """The page's files hold no data, so they need no key."""
-    return [
-        Route("/", _page_file("index.html", "text/html")),
-        Route("/page.css", _page_file("page.css", "text/css")),
-        Route("/page.js", _page_file("page.js", "text/javascript")),
-    ]
+    folder = files(__package__) / "page"
+    routes = [Route(f"/page/{file.name}", _page_file(file)) for file in folder.iterdir()]
+    return [Route("/", _page_file(folder / "index.html")), *routes]
 
 
-def _page_file(name: str, media_type: str) -> Handler:
-    content = (files(__package__) / "page" / name).read_bytes()
+def _page_file(file: Traversable) -> Handler:
+    content = file.read_bytes()
+    media_type = MEDIA_TYPES.get(PurePath(file.name).suffix)
 
     async def serve(_: HttpRequest) -> Response:
         return Response(content, headers=PAGE_HEADERS, media_type=media_type)

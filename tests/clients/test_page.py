@@ -7,25 +7,19 @@ import pytest
 import requests
 from playwright.sync_api import expect
 
+from tests.clients.page_support import change_chats, enter_key, page_of, say
 from tests.support import tiny
-from tests.support.observers import browser_page
 from tests.support.processes import Cluster
 
 MARKUP = '<img src=x onerror="window.ran = 1"><b>bold</b>'
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def page(mesh_with_keys):
-    with browser_page() as page:
-        fetched = []
-        errors = []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(mesh_with_keys.url)
+    with page_of(mesh_with_keys.url) as page:
+        enter_key(page, "admin-key")
+        expect(page.locator("#mesh")).to_be_visible()
         yield page
-        assert not errors
-        assert all(url.startswith(mesh_with_keys.url + "/") for url in fetched)
 
 
 @pytest.fixture
@@ -34,36 +28,15 @@ def cluster(model):
         yield cluster
 
 
-def enter_key(page, key):
-    page.get_by_label("Key").fill(key)
-    page.get_by_role("button", name="Use key").click()
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_role("button", name="Send").click()
-
-
-def test_the_page_shows_only_what_the_api_key_authorises(page):
-    expect(page.locator("#locked")).to_have_text("A key is needed.")
-    expect(page.get_by_role("status")).to_have_text("ready")
-    say(page, "hello")
-    expect(page.locator(".error")).to_contain_text("the API key is missing")
-    enter_key(page, "client-key")
-    expect(page.locator("#locked")).to_contain_text("only with the admin key")
-    assert "decode-0" not in page.content()
-    enter_key(page, "admin-key")
+def test_the_page_shows_the_workers_and_their_pair(page):
     expect(page.locator(".worker b")).to_have_text(["prefill-0", "decode-0"])
     expect(page.locator(".engine")).to_have_text(["engine pdmesh"] * 2)
     expect(page.locator("#pairs td")).to_have_text(
         ["prefill-0", "decode-0", "agreed", "grpc: direct"]
     )
-    local_storage = page.evaluate("JSON.stringify(localStorage)")
-    assert "admin-key" not in page.content() + page.url + local_storage
 
 
 def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, mesh_with_keys):
-    enter_key(page, "admin-key")
     body = {"prompt": tiny.prompt_of(600), "max_tokens": 30, "ignore_eos": True}
     headers = {"Authorization": "Bearer client-key"}
     reply = requests.post(
@@ -82,29 +55,20 @@ def test_a_request_appears_as_a_waterfall_and_its_pages_in_the_pools(page, mesh_
 
 
 def test_the_pages_chat_streams_an_answer(page, reference):
-    def greedy_and_short(route):
-        route.continue_(
-            post_data=route.request.post_data_json | {"temperature": 0, "max_tokens": 12}
-        )
-
-    page.route("**/v1/chat/completions", greedy_and_short)
-    enter_key(page, "client-key")
+    change_chats(page, temperature=0, max_tokens=12)
     say(page, MARKUP)
     expect(page.locator(".user")).to_have_text(MARKUP)
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    assert page.locator(".assistant").text_content() == reference.reply(MARKUP, 12)
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+    assert page.locator(".assistant .text").text_content() == reference.reply(MARKUP, 12)
     assert not page.locator("#turns img, #turns b").count()
 
 
 def test_the_page_renders_markup_from_a_model_or_a_worker_as_text(page):
     def hostile_mesh(route):
         reply = route.fetch()
-        if not reply.ok:  # The page fetched /mesh before it had the key.
-            route.fulfill(response=reply)
-            return
         mesh = reply.json() | {"model": MARKUP}
         for worker in mesh["workers"]:
-            worker |= {"id": MARKUP, "revision": MARKUP}
+            worker |= {"id": MARKUP, "revision": MARKUP, "unused_reason": MARKUP}
             worker |= {"engine": "vllm", "engine_version": MARKUP, "missing_features": ["seed"]}
             worker["pairings"] = [pair | {"reason": MARKUP} for pair in worker["pairings"]]
         route.fulfill(json=mesh)
@@ -115,9 +79,9 @@ def test_the_page_renders_markup_from_a_model_or_a_worker_as_text(page):
     page.route(
         "**/v1/chat/completions", lambda r: r.fulfill(body=f"data: {delta}\n\ndata: {error}\n\n")
     )
-    enter_key(page, "admin-key")
     say(page, "hello")
-    expect(page.locator(".assistant")).to_have_text(MARKUP * 3)
+    expect(page.locator(".assistant")).to_contain_text(MARKUP * 2)
+    expect(page.get_by_role("alert")).to_contain_text(MARKUP)
     expect(page.locator("#pairs td").last).to_have_text(MARKUP)
     expect(page.locator(".engine").last).to_have_text(f"engine vllm {MARKUP}, without seed")
     assert page.locator("img").count() == 0
@@ -130,12 +94,11 @@ def test_the_page_shows_each_of_several_models_and_chats_with_the_chosen_one(clu
     models = [{"model": str(cluster.model), "served_model_name": name} for name in ("a", "b")]
     cluster.gateway(models=json.dumps(models), local_prefill="fallback")
     cluster.worker("decode-0", served_model_name="b")
-    with browser_page() as page:
-        page.goto(cluster.url)
-        expect(page.locator("#models .badge")).to_have_text(["not ready", "ready"])
-        expect(page.locator(".worker .model")).to_have_text("b")
+    with page_of(cluster.url) as page:
+        expect(page.locator(".model .badge")).to_have_text(["not ready", "ready"])
+        expect(page.locator("#workers [data-key=b] .worker b")).to_have_text("decode-0")
         say(page, "hello")
-        expect(page.locator(".error")).to_contain_text("no decode worker is available")
+        expect(page.get_by_role("alert")).to_contain_text("no decode worker is available")
         page.get_by_label("Model").select_option("b")
         say(page, "hello")
-        expect(page.locator("#requests .faint")).to_have_text(["b", "a"])
+        expect(page.locator("#requests .model")).to_have_text(["b", "a"])
