@@ -78,9 +78,13 @@ def _as_json(loaded: LoadedFile) -> dict[str, object]:
         "file": loaded.file,
         "is_valid": not loaded.findings.errors,
         "variants": list(loaded.recipes),
-        "findings": list(map(dataclasses.asdict, loaded.findings.by_line)),
+        "findings": list(map(_finding_as_json, loaded.findings.by_line)),
         "keys": list(map(dataclasses.asdict, loaded.findings.keys)),
     }
+
+
+def _finding_as_json(finding: Finding) -> dict[str, object]:
+    return {name: value for name, value in dataclasses.asdict(finding).items() if name != "cause"}
 
 
 def _print(loaded: LoadedFile, with_keys: bool) -> None:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Literal, Self
 
 from pdmesh.errors import StartupError
@@ -13,6 +14,16 @@ KeyStatus = Literal["mapped", "irrelevant", "unsupported"]
 
 
 @dataclass(frozen=True)
+class Cause:
+    """What several warnings may share. A file has one warning for each cause."""
+
+    summary: str
+    """A list of the subjects can follow this sentence."""
+    subject: str
+    """The key or the group that one of the warnings is about."""
+
+
+@dataclass(frozen=True)
 class Finding:
     severity: Literal["error", "warning"]
     rule: str
@@ -20,20 +31,38 @@ class Finding:
     """The line is 0 for a value that came from the command line."""
     message: str
     remedy: str
+    cause: Cause | None = None
+    other_lines: tuple[int, ...] = ()
+    """The further lines on which a warning's cause shows."""
 
     @classmethod
     def error(cls, rule: str, line: int, message: str, remedy: str) -> Self:
         return cls("error", rule, line, message, remedy)
 
     @classmethod
-    def warning(cls, rule: str, line: int, message: str, remedy: str) -> Self:
-        return cls("warning", rule, line, message, remedy)
+    def warning(
+        cls, rule: str, line: int, message: str, remedy: str, cause: Cause | None = None
+    ) -> Self:
+        return cls("warning", rule, line, message, remedy, cause)
 
     def describe(self, file: str) -> str:
-        text = f"{self.severity}: {self.message}; {self.remedy} [{self.rule}]"
+        lines = ", ".join(map(str, self.other_lines))
+        also = f" (also on line{'s' if len(self.other_lines) > 1 else ''} {lines})" if lines else ""
+        text = f"{self.severity}: {self.message}{also}; {self.remedy} [{self.rule}]"
         if self.line:
             return f"{file}:{self.line}: {text}"
         return f"{file}: {text}" if file else text
+
+
+def _merged(warnings: list[Finding]) -> Finding:
+    """Makes one of the warnings of a cause, which come in the order of their lines."""
+    first = next((each for each in warnings if each.line), warnings[0])
+    merged = replace(first, other_lines=tuple(sorted({w.line for w in warnings} - {0, first.line})))
+    subjects = dict.fromkeys(each.cause.subject for each in warnings if each.cause)
+    if first.cause and len(subjects) > 1:
+        message = f"{first.cause.summary}: {', '.join(subjects)}"
+        return replace(merged, message=message, remedy=f"for each, {first.remedy}")
+    return merged
 
 
 @dataclass(frozen=True)
@@ -74,15 +103,24 @@ class Findings:
 
     @property
     def by_line(self) -> list[Finding]:
-        return sorted(self.found, key=lambda finding: finding.line)
+        return sorted([*self.errors, *self.warnings], key=attrgetter("line"))
 
     @property
     def errors(self) -> list[Finding]:
-        return [finding for finding in self.by_line if finding.severity == "error"]
+        return self._of_severity("error")
 
     @property
     def warnings(self) -> list[Finding]:
-        return [finding for finding in self.by_line if finding.severity == "warning"]
+        """There is one for each cause, however many roles and variants have it."""
+        by_cause: dict[tuple[str, str, str], list[Finding]] = {}
+        for warning in self._of_severity("warning"):
+            cause = warning.cause.summary if warning.cause else warning.message
+            by_cause.setdefault((warning.rule, cause, warning.remedy), []).append(warning)
+        return list(map(_merged, by_cause.values()))
+
+    def _of_severity(self, severity: str) -> list[Finding]:
+        found = [finding for finding in self.found if finding.severity == severity]
+        return sorted(found, key=attrgetter("line"))
 
 
 def report(findings: Findings, file: str = "") -> None:

@@ -11,7 +11,7 @@ from pdmesh.config.model_list import MODEL_OPTIONS
 from pdmesh.config.names import canonical
 from pdmesh.config.sources import with_sections, workers_first
 from pdmesh.errors import StartupError
-from pdmesh.recipes import rules, srt_slurm, variants
+from pdmesh.recipes import labels, rules, srt_aliases, srt_slurm, variants
 from pdmesh.recipes.build import GROUP_ROLES, TOP_LEVEL_KEYS, build
 from pdmesh.recipes.findings import Findings, KeyStatus, UnreadableError, report
 from pdmesh.recipes.recipe import VERSION, Recipe
@@ -62,8 +62,8 @@ def load_single(file: str, options: RecipeOptions, environ: Mapping[str, str]) -
     """Does the same as `load_checked`, for a command that can use only one variant."""
     loaded = load(file, options, environ)
     if len(loaded.recipes) > 1:
-        labels = "; ".join(loaded.recipes)
-        raise StartupError(f"{file} has several variants; choose with --variant: {labels}")
+        choices = "; ".join(loaded.recipes)
+        raise StartupError(f"{file} has several variants; choose with --variant: {choices}")
     return _checked(loaded)[0]
 
 
@@ -86,16 +86,18 @@ def _load(loaded: LoadedFile, options: RecipeOptions, environ: Mapping[str, str]
         _check_version(root)
         fixed = {override.partition("=")[0] for override in options.overrides}
         trees = dict(variants.of_pdmesh(root, fixed))
-    for label, tree in _chosen(trees, options.variant).items():
-        if is_srt_slurm:
-            tree = srt_slurm.translate(tree, findings)
+    for label, source in _chosen(trees, options.variant).items():
+        tree = srt_slurm.translate(source, findings) if is_srt_slurm else source
         _warn_of_replaced_models(tree, options, findings)
         tree = _without_replaced_revision(tree, options, findings)
         tree = variants.with_variables(_with_options(tree, options), environ, findings)
         name = str(tree.get("name").value or path.stem)
         if recipe := build(tree, f"{name} {label}" if label else name, environ, findings):
-            loaded.recipes[label] = recipe
+            recipe = loaded.recipes[label] = replace(recipe, is_srt_slurm=is_srt_slurm)
             findings.add(rules.check(recipe))
+            if is_srt_slurm:
+                findings.add(srt_aliases.check_precision(source, recipe))
+    findings.add(labels.check_names(loaded.recipes.values()))
 
 
 def _read(path: Path) -> Node:

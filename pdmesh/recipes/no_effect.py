@@ -7,7 +7,7 @@ from pdmesh.config.names import flag
 from pdmesh.config.no_effect import NoEffect
 from pdmesh.config.settings import DecodeSettings, Settings, WorkerSettings
 from pdmesh.config.sources import set_variables
-from pdmesh.recipes.findings import Finding
+from pdmesh.recipes.findings import Cause, Finding
 from pdmesh.recipes.recipe import Recipe
 
 LOCAL_PREFILL_MODES = {"short_prompt_tokens": ("auto",), "target_gap_ms": ("auto", "fallback")}
@@ -59,4 +59,5 @@ def _find_in_mesh(recipe: Recipe, settings: Settings) -> Iterator[NoEffect]:
 
 def _finding(origin: str, unused: NoEffect, line: int) -> Finding:
     message = f"{origin} has no effect: {unused.reason}"
-    return Finding.warning("no-effect", line, message, unused.remedy)
+    cause = Cause(f"these have no effect, since {unused.reason}", origin)
+    return Finding.warning("no-effect", line, message, unused.remedy, cause)

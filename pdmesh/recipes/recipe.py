@@ -37,6 +37,7 @@ class Recipe:
     origins: Mapping[str, str] = field(default_factory=dict)
     """Where each process got a setting from, by the same paths. For example, `prefill.page_size`
     may have come from `workers.page_size` or from `PDMESH_PAGE_SIZE`."""
+    is_srt_slurm: bool = False
 
     def line(self, path: str) -> int:
         """Returns the line of that key, or else of the nearest key that contains it."""

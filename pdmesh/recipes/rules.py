@@ -7,8 +7,8 @@ from itertools import combinations, product
 from pdmesh.config import transformers, vllm
 from pdmesh.config.no_effect import find as find_no_effect
 from pdmesh.config.settings import Settings, WorkerSettings
-from pdmesh.recipes import no_effect, vllm_rules
-from pdmesh.recipes.findings import Finding
+from pdmesh.recipes import labels, no_effect, vllm_rules
+from pdmesh.recipes.findings import Cause, Finding
 from pdmesh.recipes.recipe import Group, Recipe
 
 LONGEST_USEFUL_S = {
@@ -24,7 +24,6 @@ LONGEST_USEFUL_S = {
 TRANSPORT_FAMILIES = {"mooncake_tcp": "mooncake"}
 COMMIT = re.compile(r"(?=.*[a-f])(?=.*[0-9])[0-9a-f]{7,40}")
 """A label of digits alone is more likely a date or a build's number."""
-CONCURRENCY_IN_NAME = re.compile(r"(?<![a-z])(?:conc|cc)[-_]?(\d+(?:x\d+)*)")
 
 
 def check(recipe: Recipe) -> Iterator[Finding]:
@@ -36,7 +35,7 @@ def check(recipe: Recipe) -> Iterator[Finding]:
             yield from rule(of_model)
     yield from _timeouts(recipe, "gateway", recipe.gateway)
     yield from _timeouts(recipe, "bootstrap", recipe.bootstrap)
-    for rule in (_measured_model, _gpus, _container, _name):
+    for rule in (_measured_model, _gpus, labels.check_container):
         yield from rule(recipe)
     yield from no_effect.in_mesh(recipe)
 
@@ -86,21 +85,28 @@ def _recurrent_states(recipe: Recipe, group: Group) -> Iterator[Finding]:
     if slots and slots < needed_slots:
         message = (
             f"{group.name}'s {slots} state slots run {slots // settings.slots_per_request} "
-            f"requests, and max_running_requests is {settings.max_running_requests}"
+            f"requests, and max_running_requests of {settings.max_running_requests} needs "
+            f"{needed_slots}"
         )
-        remedy = f"raise max_mamba_cache_size to {needed_slots}"
+        remedy = f"give max_mamba_cache_size {settings.slots_per_request} slots for each request"
         line = recipe.line_of(group, "max_mamba_cache_size")
-        yield Finding.warning("state-pool", line, message, remedy)
+        subject = f"{group.name}'s {slots} slots of {needed_slots}"
+        cause = Cause("these state pools are too small for max_running_requests", subject)
+        yield Finding.warning("state-pool", line, message, remedy, cause)
 
     benchmark = recipe.benchmark
-    if interval and benchmark and not benchmark.trace:
+    has_checkpoints = settings.prefix_cache and settings.slots_per_request > 1
+    if interval and has_checkpoints and benchmark and not benchmark.trace:
         length = benchmark.input_len + benchmark.answer_tokens
-        if interval < length:
+        if interval < length and benchmark.phase != "decode":  # That phase repeats its prompt.
             message = (
-                f"{group.name} would checkpoint every {interval} tokens of prompts that never recur"
+                f"{group.name} would checkpoint every {interval} of the {length} tokens of "
+                "requests that never recur"
             )
-            remedy = f"raise mamba_track_interval to at least {length}"
-            yield Finding.warning("track-interval", interval_line, message, remedy)
+            remedy = "raise mamba_track_interval to the benchmark's input plus output length"
+            subject = f"{group.name} every {interval} of {length} tokens"
+            cause = Cause("these would checkpoint prompts that never recur", subject)
+            yield Finding.warning("track-interval", interval_line, message, remedy, cause)
 
 
 def _transformers(recipe: Recipe, group: Group) -> Iterator[Finding]:
@@ -139,19 +145,22 @@ def mooncake_variables(lines: Mapping[str, int]) -> Iterator[Finding]:
     for name, line in lines.items():
         if name.startswith("MC_") or "MOONCAKE" in name:
             message = f"{name} is Mooncake's, and the transport is NIXL"
-            yield Finding.warning("mooncake-variable", line, message, "remove it")
+            cause = Cause("the transport is NIXL, and these variables are Mooncake's", name)
+            yield Finding.warning("mooncake-variable", line, message, "remove it", cause)
 
 
 def _timeouts(recipe: Recipe, process: str, settings: Settings) -> Iterator[Finding]:
     unused = {each.setting for each in find_no_effect(settings)}
     for setting, seconds in settings.model_dump(include=LONGEST_USEFUL_S.keys() - unused).items():
         if seconds > LONGEST_USEFUL_S[setting]:
+            subject = f"{setting} of {seconds:.0f} s"
             message = (
-                f"{process}'s {setting} of {seconds:.0f} s leaves a failure unseen for that long"
+                f"{subject} is over {LONGEST_USEFUL_S[setting]} s, and leaves a failure unseen for "
+                "that long"
             )
-            remedy = f"leave it at its default, or keep it within {LONGEST_USEFUL_S[setting]} s"
             line = recipe.line(f"{process}.{setting}")
-            yield Finding.warning("long-timeout", line, message, remedy)
+            cause = Cause("these timeouts would leave a failure unseen for as long", subject)
+            yield Finding.warning("long-timeout", line, message, "leave it at its default", cause)
 
 
 def _models(recipe: Recipe) -> Iterator[Finding]:
@@ -207,7 +216,14 @@ def _pairs(recipe: Recipe) -> Iterator[Finding]:
         if decode.settings.transport == "fake":
             message = f"{decode.name} is fake, so {prefill.name} won't be started"
             line = recipe.line_of(decode, "transport")
-            yield Finding.warning("fake-decode", line, message, "remove the prefill workers")
+            cause = Cause(f"{decode.name} is fake, so these won't be started", prefill.name)
+            yield Finding.warning(
+                "fake-decode",
+                line,
+                message,
+                "set its count to 0, or choose another transport",
+                cause,
+            )
         else:
             yield from _pair_transports(recipe, prefill, decode)
             if "vllm" in (prefill.settings.engine, decode.settings.engine):
@@ -242,7 +258,8 @@ def _pair_staging(recipe: Recipe, prefill: Group, decode: Group) -> Iterator[Fin
         yield Finding.error("staging-one-side", line, message, "make them alike")
     elif modes.count("always") == 1:
         message = f"of {pair}, only {forcing.name} asks for staging, which then holds for both"
-        yield Finding.warning("staging-one-side", line, message, "set it on both or neither")
+        cause = Cause("one side asks for staging, which then holds for both of", pair)
+        yield Finding.warning("staging-one-side", line, message, "set it on both or neither", cause)
 
 
 def _gpus(recipe: Recipe) -> Iterator[Finding]:
@@ -286,31 +303,8 @@ def _jobs_fit(recipe: Recipe, group: Group, setting: str, limit: int) -> Iterato
     if is_decode and recipe.evaluation and recipe.evaluation.max_tokens > limit:
         message = f"max_tokens is above the {limit} that {group.name}'s {setting} allows"
         line = recipe.line("evaluation.max_tokens")
-        yield Finding.warning("max-tokens", line, message, f"raise {setting}")
-
-
-def _container(recipe: Recipe) -> Iterator[Finding]:
-    image = recipe.container or ""
-    if not image or "@sha256:" in image or image.endswith((".sqsh", ".sif")):
-        return
-    tag = image.rpartition("/")[2].rpartition(":")[2]
-    if not re.search(r"\d", tag) or tag.startswith("latest"):
-        message = f"the container {image} can change from one run to the next"
-        line = recipe.line("container")
-        yield Finding.warning("mutable-tag", line, message, "name a version or a digest")
-
-
-def _name(recipe: Recipe) -> Iterator[Finding]:
-    used = list(recipe.benchmark.concurrency) if recipe.benchmark else []
-    if recipe.evaluation:
-        used.append(recipe.evaluation.concurrency)
-    for named in CONCURRENCY_IN_NAME.findall(recipe.name.lower()):
-        if used and not set(map(int, named.split("x"))) <= set(used):
-            message = (
-                f"its name says a concurrency of {named}, and it runs {', '.join(map(str, used))}"
-            )
-            line = recipe.line("name")
-            yield Finding.warning("name-concurrency", line, message, "correct one of them")
+        cause = Cause("max_tokens is above these limits", f"{group.name}'s {setting} of {limit}")
+        yield Finding.warning("max-tokens", line, message, f"raise {setting}", cause)
 
 
 def _profiling(recipe: Recipe) -> Iterator[Finding]:
@@ -325,6 +319,8 @@ def _profiling(recipe: Recipe) -> Iterator[Finding]:
     for role in sorted(profiled):
         groups = recipe.of_role("prefill" if role == "prefill" else "decode")
         if {group.settings.engine for group in groups} == {"vllm"}:
-            message = f"profiling.{role} has no effect: {vllm.UNUSED['profile_steps']}"
+            reason = vllm.UNUSED["profile_steps"]
+            message = f"profiling.{role} has no effect: {reason}"
             line = recipe.line(f"profiling.{role}")
-            yield Finding.warning("no-effect", line, message, "remove it")
+            cause = Cause(f"these have no effect, since {reason}", f"profiling.{role}")
+            yield Finding.warning("no-effect", line, message, "remove it", cause)

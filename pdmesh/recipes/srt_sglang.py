@@ -20,8 +20,8 @@ class SglangBackend:
 
     def option(self, leaf: Leaf, role: str, name: str) -> None:
         turns_off_on_decode = role == "decode" and leaf.node.is_on
-        if name in MISSING_FEATURES or name == "pp_size":
-            self._missing_feature(leaf, "pipeline_parallel_size" if name == "pp_size" else name)
+        if name in MISSING_FEATURES:
+            self._missing_feature(leaf, name)
         elif name == "disable_cuda_graph" and turns_off_on_decode:
             self._translation.map(leaf, "decode.cuda_graphs", "false")
         elif name == "disable_overlap_schedule" and turns_off_on_decode:
@@ -66,12 +66,17 @@ class SglangBackend:
 
     def _speculative_option(self, leaf: Leaf, role: str, name: str) -> None:
         options = self._translation.options(role)
+        decode_options = self._translation.options("decode").entries
         algorithm = str(options.get("speculative_algorithm").value).lower()
         if algorithm == "eagle" and options.get("speculative_draft_model_path").value is None:
             algorithm = "nextn"
         if algorithm not in ("nextn", "ngram"):
             remedy = "pdmesh drafts with a checkpoint's MTP head or ngram, and runs without this"
             self._translation.unsupported(leaf, remedy)
+        elif role == "prefill" and "speculative_algorithm" in decode_options:
+            self._translation.irrelevant(
+                leaf, "prefill workers serve any drafter without a setting"
+            )
         elif name == "speculative_algorithm":
             self._translation.map(leaf, f"{role}.{name}", algorithm)
         elif name == "speculative_eagle_topk" and leaf.text == "1":

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pdmesh.recipes import srt_gateway
 from pdmesh.recipes import srt_keys as keys
 from pdmesh.recipes.findings import Findings, UnreadableError
+from pdmesh.recipes.srt_prefixes import complete_options
 from pdmesh.recipes.srt_sglang import SglangBackend
 from pdmesh.recipes.srt_translation import (
     RESOURCE_NAMES,
@@ -48,6 +49,7 @@ class _Translator:
     def run(self) -> Node:
         translation = self._translation
         for role in translation.roles:
+            complete_options(translation, role)
             translation.put(role, Node({}, translation.options(role).line))
             self._backend.start_group(role)
         for path, node in self._leaves(translation.source, ()):

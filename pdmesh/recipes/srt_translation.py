@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from pdmesh.recipes.findings import Findings, KeyReport, KeyStatus, UnreadableError
+from pdmesh.recipes.findings import Cause, Finding, Findings, KeyReport, KeyStatus, UnreadableError
 from pdmesh.recipes.tree import Node
 
 RESOURCE_NAMES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
@@ -88,5 +88,14 @@ class Translation:
 
     def unsupported(self, leaf: Leaf, remedy: str = "pdmesh runs without it") -> None:
         self.report(leaf, "unsupported", remedy)
-        message = f"{leaf.node.key} is not supported"
-        self.findings.warn("unsupported-key", leaf.node.line, message, remedy)
+        # Outside `backend`, a name such as `mem` says nothing without its section.
+        name = leaf.node.key if leaf.key.startswith("backend.") else leaf.key
+        message = f"{name} is not supported"
+        cause = Cause("these are not supported", name)
+        self.findings.add(
+            [Finding.warning("unsupported-key", leaf.node.line, message, remedy, cause)]
+        )
+
+    def left_out(self, leaf: Leaf, problem: str, remedy: str) -> None:
+        self.report(leaf, "unsupported", problem)
+        self.findings.warn("unsupported-key", leaf.node.line, problem, remedy)

@@ -13,7 +13,6 @@ from pdmesh.recipes.tree import Node
 from pdmesh.recipes.vllm_rules import missing_parallelism
 
 SETTINGS = {canonical(name.removeprefix("--")): setting for setting, name in vllm.FLAGS.items()}
-SETTINGS["device_memory_utilization"] = "mem_fraction_static"
 SWITCHES = ("prefix_cache", "overlap_scheduling")
 CONNECTOR_OPTIONS = ("kv_transfer_config", "connector")
 """Where a role has both of these options, the first holds."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from pdmesh.config import no_effect, vllm
+from pdmesh.config import names, no_effect, vllm
 from pdmesh.config.engine_args import flags_in
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.recipes.findings import Finding
+from pdmesh.recipes.prefixes import completions
 from pdmesh.recipes.recipe import Group, Recipe
 
 QUANTISE_IN_VLLM = "remove it, and give vLLM's --quantization in engine_args"
@@ -30,12 +31,6 @@ REFUSED_FLAGS = {
 }
 SETTINGS_OF_FLAGS = {flag: setting for setting, flag in vllm.FLAGS.items()} | {
     flag: setting for setting, flags in vllm.DERIVED_FLAGS.items() for flag in flags
-}
-CHECKED_FLAGS = {
-    *REFUSED_FLAGS,
-    *SETTINGS_OF_FLAGS,
-    *vllm.UNSUPPORTED_PARALLELISM,
-    *vllm.MULTI_NODE_FLAGS,
 }
 
 
@@ -128,7 +123,5 @@ def _given_settings(settings: WorkerSettings) -> set[str]:
 def _full_name(written: str) -> str:
     """vLLM also takes a flag's short form, or any start of its name that no other flag has."""
     flag = vllm.LONG_FLAGS.get(written, written)
-    if flag in CHECKED_FLAGS:
-        return flag
-    completions = [name for name in CHECKED_FLAGS if name.startswith(flag)]
-    return completions[0] if len(completions) == 1 else flag
+    found = completions("vllm", flag.removeprefix("--"))
+    return names.flag(found[0]) if len(found) == 1 else flag

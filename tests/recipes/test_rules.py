@@ -117,6 +117,15 @@ CASES = [
     ),
     ("mutable-tag", "warning", "container=pdmesh:latest", "container=pdmesh:latest@sha256:ab"),
     ("name-concurrency", "warning", "name=tp4-conc128", "name=tp4-acc128-conc64"),
+    ("name-concurrency", "warning", "name=conc_1_4-8k1k", "name=conc_1_64-8k1k"),
+    ("name-concurrency", "warning", "name=conc2-64k1k", "name=conc2k"),
+    ("mutable-tag", "warning", "container=dev", "container=/images/dev"),
+    (
+        "track-interval",
+        "warning",
+        "decode.mamba_track_interval=256",
+        "benchmark.phase=decode",
+    ),
     ("long-timeout", "warning", "decode.watchdog_timeout=1000000", "decode.watchdog_timeout=600"),
 ]
 
@@ -140,7 +149,8 @@ def test_validate_exits_by_errors_alone_and_loads_no_torch(tmp_path):
     result = run_cli("validate", tmp_path, tmp_path / "missing.yaml", "--json")
     files = json.loads(result.stdout)["files"]
     assert (result.returncode, [file["is_valid"] for file in files]) == (1, [True, False, False])
-    assert files[1]["findings"][0].items() >= {("rule", "context"), ("line", 7)}
+    finding = files[1]["findings"][0]
+    assert (finding["rule"], finding["line"], finding["other_lines"]) == ("context", 7, [])
 
 
 @pytest.mark.parametrize(

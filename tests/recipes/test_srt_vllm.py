@@ -48,6 +48,14 @@ def statuses(loaded, name):
             {"enable-expert-parallel": True, "tensor-parallel-size": 2, "data-parallel-size": 3},
             {"tensor_parallel_size": 2, "data_parallel_size": 3, "expert_parallel_size": 6},
         ),
+        ({"block": 64, "gpu-mem": 0.5}, {"page_size": 64, "mem_fraction_static": 0.5}),
+        ({"no-enable-prefix": True, "api-server": 4}, {"prefix_cache": False}),
+        (
+            {"enable-expert": True, "tensor-parallel": 2},
+            {"tensor_parallel_size": 2, "expert_parallel_size": 2},
+        ),
+        ({"device-memory-utilization": 0.5}, {"mem_fraction_static": 0.5}),
+        ({"trust-remote": True, "device": "cuda"}, {"engine_args": "--trust-remote"}),
         ({"max-model-len": "32k"}, {"engine_args": "--max-model-len 32k"}),
         ({"kv-cache-dtype": "fp8_e5m2"}, {"engine_args": "--kv-cache-dtype fp8_e5m2"}),
         (
@@ -116,7 +124,10 @@ def test_aggregated_workers_need_no_connector(read):
         ({"rope-scaling": "{}"}, "warning", "unsupported-key"),
         ({"served-model-name": ["a", "b"]}, "warning", "unsupported-key"),
         ({"connector": "lmcache"}, "warning", "unsupported-key"),
+        ({"max-num": 8}, "warning", "unsupported-key"),
+        ({"api-k": "k"}, "warning", "unsupported-key"),
         ({"pipeline-parallel-size": 2}, "error", "missing-feature"),
+        ({"pipeline": 2}, "error", "missing-feature"),
         ({"decode-context-parallel-size": 2}, "error", "missing-feature"),
         ({"block-size": "big"}, "error", "bad-value"),
     ],
@@ -149,8 +160,8 @@ def test_set_changes_or_removes_one_passed_flag(read):
 
 # Each public recipe, with the rule that it breaks and the overrides that mend it.
 PUBLIC = {
-    "agg-round-robin.yaml": (set(), []),
-    "disagg-kv-router.yaml": (set(), []),
+    "agg-round-robin.yaml": ({"precision"}, ["model=Qwen/Qwen3-32B-FP8"]),
+    "disagg-kv-router.yaml": ({"precision"}, ["model=Qwen/Qwen3-32B-FP8"]),
     "qwen3-0.6b-single-gpu.yaml": (set(), []),
     "agg-tp1.yaml": ({"context"}, ["decode.context_length=2048"]),
     "disagg-gb200-2p1d-dep8-dep8-c4096-offload.yaml": (

@@ -39,6 +39,7 @@ REFUSED = [
     (["engine_args=--hf-overrides {}"], "engine-args", "set json_model_override_args"),
     (["engine_args=--block-size 32", "page_size=16"], "engine-args", "page_size sets"),
     (["engine_args=--no-enable-prefix-caching", "prefix_cache=1"], "engine-args", "prefix_cache"),
+    (["engine_args=--no-enable-prefix", "prefix_cache=1"], "engine-args", "prefix_cache"),
     (["engine_args=--enforce-eager", "cuda_graphs=false"], "engine-args", "cuda_graphs sets"),
     (["engine_args=-sc {}", "speculative_algorithm=ngram"], "engine-args", "speculative_algorithm"),
     (["engine_args=--kv-cache-memory-bytes 1G", "max_total_tokens=64"], "engine-args", "max_total"),
