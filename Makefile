@@ -169,8 +169,8 @@ soak: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy pdmesh gateway services
-	scripts/lint-imports.sh
+	scripts/as-installed.sh $(abspath $(BIN))/mypy --cache-dir $(CURDIR)/.mypy_cache pdmesh
+	scripts/as-installed.sh $(abspath $(BIN))/lint-imports --no-cache
 	$(BIN)/buf lint proto
 	$(BIN)/buf breaking proto --against proto/released.binpb
 	scripts/protos.sh --check

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs import-linter on the source laid out as it is installed, with the services inside pdmesh.
+# Runs a linter on a copy of the source that has the services inside pdmesh, as when installed.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 tree=$(mktemp -d)
@@ -7,4 +7,4 @@ trap 'rm -rf "$tree"' EXIT
 cp -R "$root/pdmesh" "$root/pyproject.toml" "$tree/"
 cp -R "$root/gateway" "$root/services" "$tree/pdmesh/"
 cd "$tree"
-lint-imports --no-cache
+"$@"
