@@ -34,8 +34,7 @@ class Balancer:
         self._lock = lock
         self._wanted_workers = wanted_workers
         self._policy = BalancingPolicy(settings)
-        interval_s = settings.balancing_window_s / INTERVALS_IN_A_WINDOW
-        self._interval_s = min(max(interval_s, SHORTEST_INTERVAL_S), LONGEST_INTERVAL_S)
+        self._interval_s = interval_s(settings)
 
     async def run(self) -> NoReturn:
         switching: asyncio.Task[None] | None = None
@@ -77,6 +76,12 @@ class Balancer:
                     error,
                 )
                 self._policy.postpone(time.monotonic())
+
+
+def interval_s(settings: GatewaySettings) -> float:
+    """Returns the time between two looks at the loads."""
+    part_s = settings.balancing_window_s / INTERVALS_IN_A_WINDOW
+    return min(max(part_s, SHORTEST_INTERVAL_S), LONGEST_INTERVAL_S)
 
 
 def load_of(worker: WorkerState) -> WorkerLoad:

@@ -164,10 +164,15 @@ class Router:
             )
         return ""
 
-    def watch_caches(self) -> None:
-        """Starts following the caches of new workers, if any choice depends on them."""
+    @property
+    def follows_caches(self) -> bool:
+        """Whether any choice depends on what the workers have cached."""
         settings = self._settings
-        if settings.routing_policy == "cache_aware" or settings.local_prefill == "auto":
+        return settings.routing_policy == "cache_aware" or settings.local_prefill == "auto"
+
+    def watch_caches(self) -> None:
+        """Starts following the caches of new workers."""
+        if self.follows_caches:
             for worker in self.workers.values():
                 if worker.is_usable and not worker.cache_watch:
                     worker.cache_watch = asyncio.create_task(self.prefix_index.watch(worker))

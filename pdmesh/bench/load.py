@@ -6,11 +6,11 @@ Prompts are random token ids, so that no cache helps. Answers are greedy and of 
 import asyncio
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
+from pdmesh.bench.traces import PlannedRequest
 from pdmesh.client.gateway import GatewayClient, GatewayError
 from pdmesh.tasks import together
 
@@ -49,8 +49,36 @@ class Timing:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
+def now() -> float:
+    """Returns the event loop's time, which in a simulation is virtual."""
+    return asyncio.get_running_loop().time()
+
+
 def ordinary_ids(vocab_size: int) -> range:
     return range(min(FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
+
+
+class RandomPrompts:
+    """Makes planned requests' prompts. Requests with the same blocks share those tokens."""
+
+    def __init__(self, vocab_size: int, source: random.Random) -> None:
+        self._ids = ordinary_ids(vocab_size)
+        self._random = source
+        self.forget_blocks()
+
+    def forget_blocks(self) -> None:
+        """Gives every block new tokens, so that no later prompt finds an earlier one cached."""
+        self._salt = self._random.random()
+
+    def make(self, request: PlannedRequest) -> list[int]:
+        prompt: list[int] = []
+        for number, block in enumerate(request.blocks, 1):
+            if len(prompt) >= request.input_len:
+                break
+            if length := round(number * request.block_tokens) - len(prompt):
+                prompt += random.Random(f"{self._salt} {block}").choices(self._ids, k=length)
+        rest = self._random.choices(self._ids, k=max(0, request.input_len - len(prompt)))
+        return prompt[: request.input_len] + rest
 
 
 class LoadGenerator:
@@ -89,12 +117,12 @@ class LoadGenerator:
             "stream_options": {"include_usage": True},
             **self._options,
         }
-        sent_at = time.perf_counter()
+        sent_at = now()
         arrivals = []
         num_tokens = 0
         async for event in self._gateway.stream("/v1/completions", body):
             if event["choices"]:
-                arrivals.append(time.perf_counter())
+                arrivals.append(now())
                 if on_progress:
                     on_progress(len(arrivals))
             num_tokens = (event.get("usage") or {}).get("completion_tokens", num_tokens)
@@ -114,9 +142,9 @@ class LoadGenerator:
             for _ in unsent:
                 timings.append(await self.request(input_len, output_len))
 
-        started = time.perf_counter()
+        started = now()
         await together(*(client() for _ in range(concurrency)))
-        duration_s = time.perf_counter() - started
+        duration_s = now() - started
         return {
             "requests": len(timings),
             "duration_s": duration_s,

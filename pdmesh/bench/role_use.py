@@ -2,12 +2,12 @@
 
 import asyncio
 import statistics
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
+from pdmesh.bench.load import now
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 
 READ_TIMEOUT_S = 5.0
@@ -62,7 +62,7 @@ class MeshReader:
         """If the first read fails, the server isn't asked again."""
         if self._is_offered is False:
             return None
-        read_at = time.perf_counter()
+        read_at = now()
         try:
             async with asyncio.timeout(READ_TIMEOUT_S):
                 mesh = await self._gateway.get("/mesh")

@@ -6,14 +6,13 @@ import itertools
 import math
 import random
 import secrets
-import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pdmesh.bench.load import LoadGenerator, Timing, ordinary_ids
+from pdmesh.bench.load import LoadGenerator, RandomPrompts, Timing, now
 from pdmesh.bench.role_use import MeshReader, role_use
 from pdmesh.bench.traces import BLOCK_TOKENS, PlannedRequest, Replay, Trace
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
@@ -40,7 +39,7 @@ class Sweep:
         self._vocab_size = settings.vocab_size or DEFAULT_VOCAB_SIZE
         self.settings = settings.model_copy(update={"seed": seed, "vocab_size": self._vocab_size})
         self._random = random.Random(seed)
-        self._salt = self._random.random()
+        self.prompts = RandomPrompts(self._vocab_size, self._random)
         self._trace = Trace(Path(settings.trace), settings.requests) if settings.trace else None
 
     def replay(self, served_context: int | None) -> Replay | None:
@@ -66,7 +65,7 @@ class Sweep:
         for concurrency, rate in itertools.product(concurrencies, rates):
             if not (concurrency or rate or replay):
                 concurrency = DEFAULT_CONCURRENCY
-            self._salt = self._random.random()  # No point can then hit an earlier point's cache.
+            self.prompts.forget_blocks()
             requests = replay.requests if replay else list(self._drawn(concurrency, rate))
             await self._warm_up(load, requests[0])
             before = await mesh.read()
@@ -79,7 +78,7 @@ class Sweep:
     async def _warm_up(self, load: LoadGenerator, first: PlannedRequest) -> None:
         """For the decode phase, this also puts the one repeated prompt into the caches."""
         request = first if self.settings.phase == "decode" else WARM_UP
-        await load.send(self._prompt(request), min(WARM_UP.output_len, first.output_len))
+        await load.send(self.prompts.make(request), min(WARM_UP.output_len, first.output_len))
 
     def _drawn(self, concurrency: int | None, rate: float | None) -> Iterator[PlannedRequest]:
         settings = self.settings
@@ -102,17 +101,6 @@ class Sweep:
         shortest = max(1, round(longest * self.settings.length_ratio))
         return self._random.randint(shortest, longest)
 
-    def _prompt(self, request: PlannedRequest) -> list[int]:
-        ids = ordinary_ids(self._vocab_size)
-        prompt: list[int] = []
-        for number, block in enumerate(request.blocks, 1):
-            if len(prompt) >= request.input_len:
-                break
-            if length := round(number * request.block_tokens) - len(prompt):
-                prompt += random.Random(f"{self._salt} {block}").choices(ids, k=length)
-        rest = self._random.choices(ids, k=max(0, request.input_len - len(prompt)))
-        return prompt[: request.input_len] + rest
-
     async def _measure(
         self, load: LoadGenerator, requests: Sequence[PlannedRequest], concurrency: int | None
     ) -> Json:
@@ -120,13 +108,13 @@ class Sweep:
         limit = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         timings: list[tuple[PlannedRequest, Timing]] = []
         errors: list[str] = []
-        started = time.perf_counter()
+        started = now()
 
         async def send(request: PlannedRequest) -> None:
             async with limit:
-                prompt = self._prompt(request)
+                prompt = self.prompts.make(request)
                 if request.due_s is not None:
-                    await asyncio.sleep(started + request.due_s - time.perf_counter())
+                    await asyncio.sleep(started + request.due_s - now())
                 try:
                     timing = await load.send(prompt, request.output_len)
                 except GatewayError as error:
@@ -139,11 +127,11 @@ class Sweep:
         async with asyncio.TaskGroup() as group:
             for request in requests:
                 if request.due_s:
-                    await asyncio.sleep(started + request.due_s - LOOKAHEAD_S - time.perf_counter())
+                    await asyncio.sleep(started + request.due_s - LOOKAHEAD_S - now())
                 group.create_task(send(request))
         first_error = next(iter(errors), None)
         counts = {"requests": len(requests), "failed": len(errors), "error": first_error}
-        return counts | figures(timings, time.perf_counter() - started, self.settings)
+        return counts | figures(timings, now() - started, self.settings)
 
 
 def figures(

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -61,6 +62,14 @@ Variant = Annotated[
     str | None,
     typer.Option(
         metavar="NAME", help="Take only this one of the recipe's overrides or sweep points."
+    ),
+]
+ResultsFolder = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FOLDER",
+        help="Write the results to this folder.",
+        show_default="a new one in results/",
     ),
 ]
 LauncherName = Annotated[

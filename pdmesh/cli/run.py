@@ -8,12 +8,10 @@ import secrets
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from pydantic import SecretStr
 
-from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, Variant
+from pdmesh.cli.options import LauncherName, Model, Overrides, RecipeFile, ResultsFolder, Variant
 from pdmesh.config.roles import role_of
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import ExitError, StartupError
@@ -36,7 +34,6 @@ from pdmesh.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
-SHOWN_LOG_LINES = 8
 PROFILES = "profiles"
 
 
@@ -50,14 +47,7 @@ def run(
     overrides: Overrides = None,
     variant: Variant = None,
     launcher: LauncherName = "local",
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FOLDER",
-            help="Write the results to this folder.",
-            show_default="a new one in results/",
-        ),
-    ] = None,
+    output: ResultsFolder = None,
 ) -> None:
     """Launch a recipe, run its benchmark and evaluation, record them, and tear it down."""
     from pdmesh.bench import results  # This loads numpy, which other commands don't need.
@@ -162,9 +152,7 @@ def _run_recipe(recipe: Recipe, launcher_name: str, folder: Path) -> None:
             supervisor = Supervisor(launcher, on_ready, restarts=False)
             asyncio.run(until_signal(supervisor.run(stop), stop))
         except ChildExitError as error:
-            logged = (folder / "logs" / f"{error.name}.log").read_text(errors="replace")
-            last_lines = record.mask.text(logged).splitlines()[-SHOWN_LOG_LINES:]
-            raise ExitError("\n  ".join([f"{error}:", *last_lines])) from None
+            raise error.with_log(folder / "logs", record.mask.text) from None
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise

@@ -10,9 +10,13 @@ from pdmesh.engine.scheduler.steps import SchedulerOutput, SequenceOutput
 
 RunSteps = Callable[[list[SchedulerOutput]], Awaitable[list[list[SequenceOutput]]]]
 """Runs one step for each core. Calls must run in the order in which they are made."""
+Clock = Callable[[], float]
+"""It times the steps. uvloop's own clock counts only whole milliseconds."""
 
 
-async def run_step_loop(cores: list[EngineCore], run_steps: RunSteps) -> NoReturn:
+async def run_step_loop(
+    cores: list[EngineCore], run_steps: RunSteps, clock: Clock = time.monotonic
+) -> NoReturn:
     """Several cores are replicas that share their experts, and so take every step together.
 
     When one has work they all step, the others with an empty batch. A step's error is raised.
@@ -25,7 +29,7 @@ async def run_step_loop(cores: list[EngineCore], run_steps: RunSteps) -> NoRetur
             await core.masks.wait_for_quick()
         steps = [core.begin_step() for core in cores]
         if any(step.scheduled_sequences for step in steps):
-            await _run_overlapping(cores, steps, run_steps)
+            await _run_overlapping(cores, steps, run_steps, clock)
         else:
             has_work.clear()
             with cores[0].while_idle():
@@ -33,7 +37,7 @@ async def run_step_loop(cores: list[EngineCore], run_steps: RunSteps) -> NoRetur
 
 
 async def _run_overlapping(
-    cores: list[EngineCore], steps: list[SchedulerOutput], run_steps: RunSteps
+    cores: list[EngineCore], steps: list[SchedulerOutput], run_steps: RunSteps, clock: Clock
 ) -> None:
     """Runs the steps, and then any that overlap scheduling can queue behind them.
 
@@ -46,14 +50,14 @@ async def _run_overlapping(
             for core, step in zip(cores, steps, strict=True):
                 core.current_step = step
             started_ns = time.time_ns()
-            started = time.monotonic()
+            started = clock()
             next_steps = _schedule_overlapped(cores, steps)
             if next_steps:
                 running = asyncio.ensure_future(running)
                 queued = asyncio.ensure_future(run_steps(next_steps))
                 in_flight = [running, queued]
             outputs = await running
-            duration_s = time.monotonic() - started
+            duration_s = clock() - started
             for core, step, own_outputs in zip(cores, steps, outputs, strict=True):
                 core.end_step(step, own_outputs, started_ns, duration_s)
             if not next_steps:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from pdmesh.errors import ExitError, RefusedError, StartupError
 from pdmesh.launch.child import Child
@@ -12,6 +13,7 @@ from pdmesh.runtime.backoff import Backoff
 log = logging.getLogger(__name__)
 
 FINAL_EXIT_CODES = (StartupError.exit_code, RefusedError.exit_code)
+SHOWN_LOG_LINES = 8
 FIRST_RESTART_S = 1.0
 LONGEST_RESTART_S = 30.0
 STABLE_AFTER_S = 2 * LONGEST_RESTART_S
@@ -25,6 +27,11 @@ class ChildExitError(ExitError):
         super().__init__(f"{child.name} {_describe_exit(code)}")
         self.name = child.name
         self.exit_code = code if code > 0 else 1
+
+    def with_log(self, log_folder: Path, masked: Callable[[str], str]) -> ExitError:
+        """Returns an error that also has the end of the process's log, without its secrets."""
+        logged = masked((log_folder / f"{self.name}.log").read_text(errors="replace"))
+        return ExitError("\n  ".join([f"{self}:", *logged.splitlines()[-SHOWN_LOG_LINES:]]))
 
 
 def _describe_exit(code: int) -> str:

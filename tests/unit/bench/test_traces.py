@@ -143,7 +143,7 @@ def test_prompts_share_their_equal_blocks(sweep, block_tokens, extra, context, s
     rows = [(0, 4 * block_tokens, 4, ids) for ids in ([1, 2, 3, 4], [1, 2, 5, 6])]
     replaying = sweep(json_lines(*rows, **extra), long_rows="scale", seed=0)
     requests = replaying.replay(context).requests
-    prompts = [replaying._prompt(request) for request in requests]
+    prompts = [replaying.prompts.make(request) for request in requests]
     assert [len(prompt) for prompt in prompts] == [2 * shared] * 2
     first, second = prompts
     assert first[:shared] == second[:shared]
