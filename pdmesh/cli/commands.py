@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdmesh.cli import bench, chat, control, doctor, jobs, render, run, status, up, validate
+from pdmesh.cli import bench, chat, control, doctor, jobs, render, run, sizing, status, up, validate
 from pdmesh.cli.help import Group
 from pdmesh.cli.options import SETTINGS_AS_FLAGS
 from pdmesh.cli.parsing import Command
@@ -77,6 +77,8 @@ app.command("serve", cls=Command, epilog=SETTINGS_AS_FLAGS, hidden=True)(up.up)
 app.command(cls=Command)(status.status)
 for change in (control.scale, control.switch, control.drain, control.down):
     app.command(cls=Command, rich_help_panel="Changing a running mesh")(change)
+for sizer in (sizing.calibrate, sizing.simulate, sizing.plan):
+    app.command(cls=Command, epilog=SETTINGS_AS_FLAGS, rich_help_panel="Sizing a mesh")(sizer)
 app.command(cls=Command)(chat.chat)
 app.command(cls=Command)(doctor.doctor)
 app.add_typer(bench.app, name="bench")

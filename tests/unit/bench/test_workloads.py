@@ -1,13 +1,12 @@
 """The interference workload, in simulated time."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
 from pdmesh.bench import load
 from pdmesh.client.gateway import GatewayError
-from tests.simulation.clock import Loop
+from pdmesh.simulator.clock import run_virtually
 
 
 class StallingServer:
@@ -28,28 +27,21 @@ class StallingServer:
         yield {"choices": [], "usage": {"completion_tokens": body["max_tokens"]}}
 
 
-def interference(monkeypatch, step_s, long_prompt_s):
-    loop = Loop()
-    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=loop.time))
-    workload = load.LoadGenerator(
-        StallingServer(step_s, long_prompt_s), "model", 300, 0
-    ).interference()
-    try:
-        return loop.run_until_complete(asyncio.wait_for(workload, 600))
-    finally:
-        loop.close()
+def interference(step_s, long_prompt_s):
+    generator = load.LoadGenerator(StallingServer(step_s, long_prompt_s), "model", 300, 0)
+    return run_virtually(asyncio.wait_for(generator.interference(), 600))
 
 
 @pytest.mark.parametrize(("step_s", "sent"), [(0.001, 1), (0.03, 1), (0.07, 2), (0.5, 3)])
-def test_long_prompts_arrive_while_the_streams_last(monkeypatch, step_s, sent):
-    figures = interference(monkeypatch, step_s, long_prompt_s=2)
+def test_long_prompts_arrive_while_the_streams_last(step_s, sent):
+    figures = interference(step_s, long_prompt_s=2)
     assert figures["long_prompts"] == sent
     assert figures["median_gap_ms"] == pytest.approx(step_s * 1e3, abs=1)
     assert figures["longest_gap_ms"] == pytest.approx(2000, abs=step_s * 1e3 + 1)
 
 
-def test_the_interference_workload_ends_on_a_server_that_falls_behind(monkeypatch):
-    figures = interference(monkeypatch, step_s=0.1, long_prompt_s=20)
+def test_the_interference_workload_ends_on_a_server_that_falls_behind():
+    figures = interference(step_s=0.1, long_prompt_s=20)
     assert figures["long_prompts"] == 3
     assert figures["long_prompt_first_token_s"] == pytest.approx(28.1, abs=0.01)
 
@@ -57,4 +49,4 @@ def test_the_interference_workload_ends_on_a_server_that_falls_behind(monkeypatc
 def test_streams_too_short_to_be_disturbed_give_no_figure(monkeypatch):
     monkeypatch.setattr(load, "INTERFERENCE_OUT", load.LONG_PROMPT_AFTER_TOKENS - 1)
     with pytest.raises(GatewayError, match="before the first long prompt"):
-        interference(monkeypatch, step_s=0.001, long_prompt_s=2)
+        interference(step_s=0.001, long_prompt_s=2)

@@ -1,0 +1,1 @@
+"""Measures what steps, requests and transfers cost on this machine."""
