@@ -61,11 +61,11 @@ def free_mesh(
         decode += ["--max-running-requests", str(MAX_STREAMS)]
         decode += ["--max-total-tokens", str(MAX_STREAMS * MAX_STREAM_TOKENS)]
     with _started_by_role(port, commands) as mesh:
-        asyncio.run(_wait_until_ready(port))
+        asyncio.run(wait_until_ready(port))
         yield mesh
 
 
-async def _wait_until_ready(port: int) -> None:
+async def wait_until_ready(port: int) -> None:
     async with GatewayClient(f"127.0.0.1:{port}") as gateway, asyncio.timeout(READY_TIMEOUT_S):
         while await gateway.why_not_ready():
             await asyncio.sleep(0.2)
