@@ -24,6 +24,9 @@ from pdmesh.v1.worker_pb2 import (
 
 log = logging.getLogger(__name__)
 
+DRAIN_NOTICE_S = 0.2
+"""Even an idle worker stays this long, so that its peers don't take its drain for a failure."""
+
 
 @dataclass(frozen=True)
 class Switch:
@@ -84,6 +87,7 @@ class Lifecycle:
         """Takes no more requests, and waits for the calls under way."""
         log.info("draining, with %d requests under way", self.num_calls)
         await self._enter(WORKER_STATE_DRAINING)
+        await asyncio.sleep(DRAIN_NOTICE_S)
         try:
             async with asyncio.timeout(timeout_s):
                 while self.num_calls:

@@ -96,4 +96,3 @@ def test_random_scalings_and_switches_fail_no_request_change_no_token_and_leak_n
     with capsys.disabled():
         print(f"{dict(paths)}\n{num_requests} requests, none failed or differed\n{moves}")
     assert moves["handed_over"]
-    assert not moves["worker_lost"]

@@ -8,6 +8,8 @@ import grpc
 import psutil
 import pytest
 
+from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
+from pdmesh.v1.decode_pb2_grpc import DecodeStub
 from tests.support import pairs, tiny
 from tests.support.collector import Collector
 from tests.support.costly_grammars import ref_chain_schema
@@ -184,6 +186,31 @@ def test_the_mesh_and_status_name_each_workers_engine(mesh):
     assert shown == ["vllm", 128, []]
     assert workers["decode-vllm"]["pages_total"] == 4096 // 128
     assert "vllm" in run_cli("status", "--url", mesh.url).stdout.partition("decode-vllm")[2]
+
+
+def test_vllm_workers_switch_roles_in_their_own_processes_and_give_the_same_tokens(mesh, reference):
+    def switch_both(roles):
+        for name, role in zip(["prefill-vllm", "decode-vllm"], roles, strict=True):
+            assert mesh.post("/switch", worker=name, role=role).json()["switched"]
+
+    pids = {name: worker["pid"] for name, worker in mesh.workers().items()}
+    switch_both(["decode", "prefill"])
+    try:
+        mesh.await_paired("prefill-vllm", "decode-vllm", "prefill-own")
+        workers = mesh.workers()
+        request = DecodeGenerateRequest(
+            token_ids=PROMPT,
+            max_tokens=12,
+            prefills=[{"incarnation": workers["decode-vllm"]["incarnation"]}],
+        )
+        with grpc.insecure_channel(workers["prefill-vllm"]["address"]) as channel:
+            found = [reply.token.id for reply in DecodeStub(channel).Generate(request)]
+        assert found == reference.greedy(PROMPT, 12)
+        assert {name: worker["pid"] for name, worker in workers.items()} == pids
+        eventually(lambda: counters(mesh, "prefill-vllm", "busy_s") != [0])
+    finally:
+        switch_both(["prefill", "decode"])
+        pairs.await_pairs(mesh, ["vllm", "own"], ["vllm", "own"])
 
 
 def test_a_stream_goes_on_with_the_other_engine_when_its_vllm_worker_is_killed(mesh, reference):
