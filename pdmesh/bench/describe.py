@@ -56,13 +56,13 @@ def lengths(benchmark: Json) -> str:
     if settings["phase"] == "prefill":
         return f"prefill alone, {prompts} tokens in"
     if settings["phase"] == "decode":
-        return f"decode alone, {settings['input_len']:,} cached tokens in and {answers} out"
+        return f"decode alone, {settings['input_len']:,.0f} cached tokens in and {answers} out"
     return f"{prompts} tokens in and {answers} out"
 
 
 def _drawn(longest: int, ratio: float) -> str:
     shortest = max(1, round(longest * ratio))
-    return f"{shortest:,} to {longest:,}" if shortest < longest else f"{longest:,}"
+    return f"{shortest:,} to {number(longest)}" if shortest < longest else number(longest)
 
 
 def workload(benchmark: Json) -> str:

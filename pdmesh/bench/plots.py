@@ -166,7 +166,9 @@ def _draw_lines(
         )
         style = f"C{colour}{marker}{'--' if line.is_simulated else '-'}"
         fill = "none" if line.is_simulated else "full"
-        axes.plot([x for x, _ in dots], [y for _, y in dots], style, fillstyle=fill, clip_on=False)
+        (drawn,) = axes.plot([x for x, _ in dots], [y for _, y in dots], style, fillstyle=fill)
+        # A dot on the frame stays whole. The layout must then ignore lines, as some are empty.
+        drawn.set(clip_on=False, in_layout=False)
 
 
 def _draw_axes(axes: Axes, column: str, tick_labels: list[str]) -> None:

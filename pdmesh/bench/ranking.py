@@ -134,7 +134,7 @@ def rank(results: Sequence[Json]) -> list[Ranking]:
         entries = [
             Entry(run, max(columns.points_of(run), key=_merit))
             for run in runs
-            if run["status"] == "passed"
+            if run["status"] == "passed" and columns.points_of(run)
         ]
         entries.sort(key=lambda entry: _merit(entry.point), reverse=True)
         failed = [describe.name(run) for run in runs + unstarted if run["status"] != "passed"]

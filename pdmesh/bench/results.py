@@ -14,6 +14,7 @@ from pathlib import Path
 from pdmesh.bench import describe, ranking, report
 from pdmesh.bench.columns import points_of
 from pdmesh.bench.evaluate import Evaluator
+from pdmesh.bench.result_format import find_fault
 from pdmesh.bench.role_use import MeshReader
 from pdmesh.bench.sweep import Sweep
 from pdmesh.client.gateway import GatewayClient, Json, ModelCard
@@ -215,4 +216,6 @@ def read(path: Path) -> Json:
         raise StartupError(f"can't read {file}: {error}") from None
     if not isinstance(result, dict) or result.get("version") != VERSION or "status" not in result:
         raise StartupError(f"{file} is no result of version {VERSION}, which this pdmesh reads")
-    return result
+    if fault := find_fault(result):
+        raise StartupError(f"can't read {file}: {fault}")
+    return {key: value for key, value in result.items() if value is not None}

@@ -21,6 +21,7 @@ Counts = Annotated[list[Count], BeforeValidator(_as_list)]
 Rates = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_as_list)]
 Name = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,30}[a-z0-9])?$")]
 Word = Annotated[str, Field(pattern=r"^[\w.:/,+=@-]+$")]
+Phase = Literal["both", "prefill", "decode"]
 LongRows = Literal["error", "scale", "clip", "skip"]
 
 
@@ -84,7 +85,7 @@ class Benchmark(Section):
     context_length: Annotated[int, Field(ge=2)] | None = None
     """A trace's rows must fit in this many tokens, as well as in the context that the server
     states."""
-    phase: Literal["both", "prefill", "decode"] = "both"
+    phase: Phase = "both"
     """`prefill` asks for one token. `decode` repeats one prompt that the caches then hold."""
     ttft_limit_ms: Seconds = 3000.0
     """A request counts towards goodput only if its TTFT is within this time."""

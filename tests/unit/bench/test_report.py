@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from pdmesh.bench import describe, report, results
+from pdmesh.bench import describe, plots, report, results
 from pdmesh.cli.jobs import compare
+from pdmesh.errors import StartupError
 from tests.support.results import plots_in, result, texts
 
 
@@ -67,6 +68,37 @@ def test_a_comparison_shows_its_ranking_the_lengths_and_which_runs_are_simulated
         "predicted (simulated): 256 tokens in and 64 out",
         "long: 2,000 to 4,000 tokens in and 32 to 64 out",
     ]
+
+
+def test_a_run_without_prefill_workers_leaves_the_plots_their_width():
+    load = {"per_s": 1, "concurrency": 1, "decode": 0.5}
+    runs = [result("aggregated", load), result("pair", load | {"prefill": 0.5})]
+    (plot,) = plots.against_load(runs)
+    (svg,) = plots_in(plot.url)
+    frame = panels(svg)[0].find(".//{*}path").get("d")
+    assert float(frame.split()[1]) < 60  # This is the first panel's left edge, in points.
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "said"),
+    [
+        ('"goodput_per_s": 1.0', '"goodput_per_s": "1.0"', "benchmark.points.0.goodput_per_s"),
+        ('"input_len"', '"isl"', "benchmark.settings.input_len: field required"),
+        ('"name": "a"', '"name": "a", "simulated": "false"', "simulated: input should be"),
+    ],
+)
+def test_a_result_that_was_edited_wrongly_is_refused_with_its_field(tmp_path, right, wrong, said):
+    (tmp_path / results.FILE).write_text(
+        json.dumps(result("a", {"per_s": 1})).replace(right, wrong)
+    )
+    with pytest.raises(StartupError, match=said):
+        results.read(tmp_path)
+
+
+def test_lengths_that_another_program_wrote_with_a_point_are_the_same_workload():
+    ours = result("a", {"per_s": 1})["benchmark"]
+    theirs = json.loads(json.dumps(ours), parse_int=float)
+    assert describe.workload(theirs) == describe.workload(ours)
 
 
 def test_a_crashs_log_keeps_its_lines():
