@@ -80,7 +80,8 @@ def workload(benchmark: Json) -> str:
 def workers_of(result: Json) -> list[Json]:
     """Returns the workers of the model that was measured. A run on another server lists none."""
     model = result.get("model")
-    return [worker for worker in result.get("workers", []) if worker.get("model", model) == model]
+    used = [worker for worker in result.get("workers", []) if not worker.get("unused_reason")]
+    return [worker for worker in used if worker.get("model", model) == model]
 
 
 def split(result: Json) -> str | None:

@@ -21,9 +21,13 @@ class WorkerReport(BaseModel):
     role: str
     model: str
     state: str
+    unused_reason: str | None = None
     busy_s: float | None = None
     prompt_tokens_computed: int = 0
     kv_bytes_received: int = 0
+
+    def serves(self, model: str) -> bool:
+        return self.model == model and self.state == "ready" and not self.unused_reason
 
     @property
     def counts_its_time(self) -> bool:
@@ -47,7 +51,7 @@ class MeshSnapshot:
         return {
             (worker.id, worker.incarnation, worker.role): worker.busy_s or 0.0
             for worker in map(WorkerReport.model_validate, self.reports)
-            if worker.model == model and worker.state == "ready" and worker.counts_its_time
+            if worker.serves(model) and worker.counts_its_time
         }
 
 

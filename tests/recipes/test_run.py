@@ -180,6 +180,15 @@ def test_a_run_that_is_cut_short_fails_and_leaves_nothing_running(model, tmp_pat
     eventually(lambda: all(map(has_ended, children)), timeout_s=5)
 
 
+@pytest.mark.slow
+def test_up_serves_a_disaggregated_recipe_without_its_prefill_workers(model, reference):
+    recipe = LAPTOP / "disaggregated" / "converted-gsm8k.yaml"
+    with Up(model, recipe, "--prefill=0", gateway__local_prefill="fallback") as mesh:
+        prompt = tiny.prompt_of(40)
+        assert mesh.tokens(prompt, 4) == reference.greedy(prompt, 4)
+        assert list(mesh.workers()) == ["decode-0"]
+
+
 def test_up_serves_a_recipe_with_its_model_overrides(model, reference, tmp_path):
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     overrides = json.dumps({"rope_scaling": scaling, "max_position_embeddings": 16384})

@@ -39,6 +39,7 @@ def test_a_larger_mesh_that_wins_is_also_compared_per_rank():
     large = result("large", {"per_s": 4}, split=(1, 1))
     large["workers"][1] |= {"num_replicas": 2, "ranks_per_replica": 2}
     large["workers"].append({"role": "decode", "model": "another"})
+    large["workers"].append({"role": "decode", "model": "m", "unused_reason": "other weights"})
     (found,) = ranking.rank([small, large])
     assert found.table()["per rank"] == ["0.8", "3"]
     assert found.verdict()[1] == "It has more ranks than small, which is the best per rank."
@@ -130,6 +131,7 @@ def test_a_roles_use_is_the_mean_increase_of_its_workers_over_the_wall_time():
         {"busy_s": None},
         {"busy_s": 0.0, "prompt_tokens_computed": 100},
         {"model": "another"},
+        {"unused_reason": "it has other weights"},
     ],
     ids=str,
 )
