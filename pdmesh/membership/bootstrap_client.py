@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_S = 0.05
 LONGEST_RETRY_S = 0.5
 MIN_REPORT_INTERVAL_S = 0.05
+BUSY_REPORT_INTERVAL_S = 0.25
+"""A worker with requests reports this often, if the bootstrap allows, since its counters rise."""
 WARN_AFTER_S = 3.0
 """A bootstrap that doesn't answer for this long gets one warning."""
 
@@ -133,8 +135,9 @@ class Registration(_BootstrapClient):
         record = self._record()
         yield RegisterRequest(worker=record)
         lease_s = await granted_s
+        load = record.status
         while True:
-            await self._wait_for_renewal(changes, lease_s)
+            await self._wait_for_renewal(changes, lease_s, is_busy=load.requests_active > 0)
             changes.load_or_record.clear()
             load = self._load()
             if changes.record.is_set() or load.established != record.status.established:
@@ -144,10 +147,12 @@ class Registration(_BootstrapClient):
             else:
                 yield RegisterRequest(load=load)
 
-    async def _wait_for_renewal(self, changes: _Changes, lease_s: float) -> None:
+    async def _wait_for_renewal(self, changes: _Changes, lease_s: float, is_busy: bool) -> None:
         """Waits for a new record, for a new load and the load interval, or for half a lease."""
         sent_at = asyncio.get_running_loop().time()
         renew_after_s = lease_s / 2
+        if is_busy:
+            renew_after_s = min(renew_after_s, max(BUSY_REPORT_INTERVAL_S, self._load_interval_s))
         # This pause gathers a burst of changes into one message, and is short beside the lease.
         await asyncio.sleep(min(MIN_REPORT_INTERVAL_S, lease_s / 6))
         with contextlib.suppress(TimeoutError):

@@ -57,6 +57,8 @@ async def test_a_load_reaches_only_watchers_that_ask_for_loads_and_keeps_the_pai
     (listed,) = (await stub.ListWorkers(pb.ListWorkersRequest())).workers
     assert (loads, records) == ([load], [record_of("d")])
     assert (listed.status.requests_active, len(listed.status.pairings)) == (7, 1)
+    load.busy_s = 1  # A worker with requests reports this unasked, long before its lease is due.
+    await asyncio.wait_for(until(lambda: loads[-1].busy_s), 10)
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
