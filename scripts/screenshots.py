@@ -24,10 +24,10 @@ with Jaeger() as jaeger, Up(DEFAULT_MODEL, "--prefill=2", env=jaeger.env, **SETT
 
     trace_id = ask(700)
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(ask, random.Random(0).sample(range(400, 900), 18)))
+        list(pool.map(ask, random.Random(0).sample(range(400, 900), 15)))
         mesh.post("/switch", worker="prefill-1", role="decode").raise_for_status()
-        list(pool.map(ask, random.Random(0).sample(range(30, 400), 24)))
-    with browser_page(viewport={"width": 1280, "height": 1140}) as page:
+        list(pool.map(ask, random.Random(0).sample(range(30, 400), 21)))
+    with browser_page(viewport={"width": 1280, "height": 1100}) as page:
         page.goto(mesh.url)
         page.get_by_label("Time window").select_option("1 minute")
         page.get_by_label("Message").fill("In one sentence, why is the sky blue?")

@@ -1,6 +1,8 @@
 """A real gateway logs each request, over HTTP and gRPC, and finds it again by its ids."""
 
 import shlex
+import socket
+from urllib.parse import urlsplit
 
 import grpc
 import pytest
@@ -73,6 +75,15 @@ def test_a_running_request_stays_listed_and_is_logged_when_its_client_leaves(mes
     line = logged(mesh, request_id)
     assert (line["status"], line["outcome"], line["answers"]) == ("200", "cancelled", "8")
     mesh.await_idle()
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/tokenize"])
+def test_a_client_that_leaves_before_it_has_a_status_is_logged_as_499(mesh, path):
+    head = f"POST {path} HTTP/1.1\r\nX-Request-Id: left{path}\r\nContent-Length: 99\r\n\r\n{{"
+    with socket.create_connection(("127.0.0.1", urlsplit(mesh.url).port)) as connection:
+        connection.sendall(head.encode())
+    line = logged(mesh, f"left{path}")
+    assert (line["status"], line["outcome"]) == ("499", "cancelled")
 
 
 def test_each_grpc_call_is_logged_and_gets_its_id_back(mesh):

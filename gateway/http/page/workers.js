@@ -97,7 +97,9 @@ function roleView(mesh, model, role, now) {
   const { ready, expected } = model.roles[role];
   const tally = expected ? `${ready} of ${expected} ready` : "none";
   const heading = element("h3", "", element("i", role), `${role} `, element("span", ready < expected ? "warning" : "faint", tally));
-  return element("div", `role ${role}-role`, heading, element("div", "cards", ...cards));
+  const view = element("div", `role ${role}-role`, heading, element("div", "cards", ...cards));
+  view.style.setProperty("--cards", Math.max(1, cards.length));
+  return view;
 }
 
 function modelView(mesh, model, now) {
