@@ -1,6 +1,7 @@
 """The built-in engine's `Replica`: an engine core and an executor behind the engine interface."""
 
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
@@ -194,7 +195,7 @@ async def run_replicas(replicas: list[BuiltinReplica], watchdog_timeout_s: float
     cores = [replica.core for replica in replicas]
     executors = [replica.executor for replica in replicas]
     await together(
-        run_step_loop(cores, partial(run_steps, executors)),
+        run_step_loop(cores, partial(run_steps, executors), time.monotonic),
         watch_steps(lambda: cores[0].current_step, watchdog_timeout_s),
     )
 
