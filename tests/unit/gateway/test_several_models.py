@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import pickle
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -210,6 +211,7 @@ async def test_answers_are_handed_over_from_a_draining_worker_of_any_model(gatew
 
     class Stream:
         (worker,) = gateway.serving.dispatch.workers()
+        decision = SimpleNamespace(decode_worker=worker)
         hand_over = handed_over.set
 
     with gateway.admission.tracking(Stream()):
