@@ -6,7 +6,7 @@ Prompts are random token ids, so that no cache helps. Answers are greedy and of 
 import asyncio
 import random
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -47,6 +47,10 @@ class Timing:
     @property
     def itls_s(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+
+Send = Callable[[list[int], int], Awaitable[Timing]]
+"""Sends a prompt and asks for this many tokens, or raises GatewayError."""
 
 
 def now() -> float:

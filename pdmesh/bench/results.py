@@ -14,6 +14,7 @@ from pathlib import Path
 from pdmesh.bench import describe, ranking, report
 from pdmesh.bench.columns import points_of
 from pdmesh.bench.evaluate import Evaluator
+from pdmesh.bench.load import Send
 from pdmesh.bench.result_format import find_fault
 from pdmesh.bench.role_use import MeshReader
 from pdmesh.bench.sweep import Sweep
@@ -65,8 +66,13 @@ class Jobs:
         if self._sweep:
             self._sweep.replay(context_length)
 
-    async def run(self, gateway: GatewayClient, model: ModelCard, result: Json) -> None:
-        """Adds to `result` as it goes. Raises at the end if any request failed."""
+    async def run(
+        self, gateway: GatewayClient, model: ModelCard, result: Json, send: Send | None = None
+    ) -> None:
+        """Adds to `result` as it goes. Raises at the end if any request failed.
+
+        A simulation gives `send`, which then takes the benchmark's requests in the gateway's place.
+        """
         result["model"] = model.name
         mesh = MeshReader(gateway)
         measurements: list[Json] = []
@@ -78,7 +84,7 @@ class Jobs:
             if replay:
                 result["benchmark"]["trace"] = replay.summary
             show(describe.workload(result["benchmark"]))
-            async for point in self._sweep.points(gateway, model.name, replay, mesh):
+            async for point in self._sweep.points(gateway, model.name, replay, mesh, send):
                 points.append(point)
                 show(describe.point(point))
             measurements += points

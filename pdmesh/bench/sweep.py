@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdmesh.bench.load import LoadGenerator, RandomPrompts, Timing, now
+from pdmesh.bench.load import LoadGenerator, RandomPrompts, Send, Timing, now
 from pdmesh.bench.role_use import MeshReader, role_use
 from pdmesh.bench.traces import BLOCK_TOKENS, PlannedRequest, Replay, Trace
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
@@ -56,10 +56,15 @@ class Sweep:
         return self._trace.fit(context_length, settings.long_rows)
 
     async def points(
-        self, gateway: GatewayClient, model: str, replay: Replay | None, mesh: MeshReader
+        self,
+        gateway: GatewayClient,
+        model: str,
+        replay: Replay | None,
+        mesh: MeshReader,
+        send: Send | None = None,
     ) -> AsyncIterator[Json]:
         settings = self.settings
-        load = LoadGenerator(gateway, model, self._vocab_size, None)
+        send = send or LoadGenerator(gateway, model, self._vocab_size, None).send
         rates = [None if math.isinf(rate) else rate for rate in settings.rate] or [None]
         concurrencies: list[int | None] = [*settings.concurrency] or [None]
         for concurrency, rate in itertools.product(concurrencies, rates):
@@ -67,18 +72,18 @@ class Sweep:
                 concurrency = DEFAULT_CONCURRENCY
             self.prompts.forget_blocks()
             requests = replay.requests if replay else list(self._drawn(concurrency, rate))
-            await self._warm_up(load, requests[0])
+            await self._warm_up(send, requests[0])
             before = await mesh.read()
-            measured = await self._measure(load, requests, concurrency)
+            measured = await self._measure(send, requests, concurrency)
             after = await mesh.read()
             if before and after and (use := role_use(before, after, model)):
                 measured["role_use"] = use
             yield {"concurrency": concurrency, "rate": rate, **measured}
 
-    async def _warm_up(self, load: LoadGenerator, first: PlannedRequest) -> None:
+    async def _warm_up(self, send: Send, first: PlannedRequest) -> None:
         """For the decode phase, this also puts the one repeated prompt into the caches."""
         request = first if self.settings.phase == "decode" else WARM_UP
-        await load.send(self.prompts.make(request), min(WARM_UP.output_len, first.output_len))
+        await send(self.prompts.make(request), min(WARM_UP.output_len, first.output_len))
 
     def _drawn(self, concurrency: int | None, rate: float | None) -> Iterator[PlannedRequest]:
         settings = self.settings
@@ -102,7 +107,7 @@ class Sweep:
         return self._random.randint(shortest, longest)
 
     async def _measure(
-        self, load: LoadGenerator, requests: Sequence[PlannedRequest], concurrency: int | None
+        self, send: Send, requests: Sequence[PlannedRequest], concurrency: int | None
     ) -> Json:
         """TTFT counts from when a request was due, so it includes any wait to be sent."""
         limit = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
@@ -110,13 +115,13 @@ class Sweep:
         errors: list[str] = []
         started = now()
 
-        async def send(request: PlannedRequest) -> None:
+        async def send_when_due(request: PlannedRequest) -> None:
             async with limit:
                 prompt = self.prompts.make(request)
                 if request.due_s is not None:
                     await asyncio.sleep(started + request.due_s - now())
                 try:
-                    timing = await load.send(prompt, request.output_len)
+                    timing = await send(prompt, request.output_len)
                 except GatewayError as error:
                     errors.append(str(error))
                     return
@@ -128,7 +133,7 @@ class Sweep:
             for request in requests:
                 if request.due_s:
                     await asyncio.sleep(started + request.due_s - LOOKAHEAD_S - now())
-                group.create_task(send(request))
+                group.create_task(send_when_due(request))
         first_error = next(iter(errors), None)
         counts = {"requests": len(requests), "failed": len(errors), "error": first_error}
         return counts | figures(timings, now() - started, self.settings)

@@ -38,6 +38,7 @@ class RequestHandle:
         self.has_pages = asyncio.Event()
         self.updates: asyncio.Queue[Progress | Exception] = asyncio.Queue()
         """The request's prompt chunks and its token limit bound this queue."""
+        self.deliver: Callable[[Progress | Exception], None] = self.updates.put_nowait
 
     @property
     def pages(self) -> PageTable:
@@ -56,6 +57,12 @@ class RequestHandle:
         if isinstance(update, Exception):
             raise update
         return update
+
+    def forward(self, on_update: Callable[[Progress | Exception], None]) -> None:
+        """Has `on_update` called with all that `progress` would give, which wakes no task."""
+        self.deliver = on_update
+        while not self.updates.empty():
+            on_update(self.updates.get_nowait())
 
     def add_first_token(self, token_id: int) -> FinishReason.ValueType:
         self.sequence.tokens.append(token_id)
@@ -170,7 +177,7 @@ class EngineCore:
             return
         if self.speculator:
             self.speculator.prepare(sequence, self._break_even)
-        self.masks.ask(sequence, self.has_work.set, self._handles[sequence].updates.put_nowait)
+        self.masks.ask(sequence, self.has_work.set, self._handles[sequence].deliver)
 
     def _admit_waiting(self) -> None:
         for sequence in self.scheduler.admit():
@@ -193,7 +200,7 @@ class EngineCore:
         step = self.scheduler.schedule(self._paced_token_budget(decoding), resting)
         self.masks.attach(step)
         for sequence in self.scheduler.retracted:
-            self._handles[sequence].updates.put_nowait(RetractedError())
+            self._handles[sequence].deliver(RetractedError())
             self.counters.requests_retracted += 1
         self.scheduler.retracted.clear()
         return step
@@ -254,7 +261,7 @@ class EngineCore:
                     started_ns,
                     ended_ns,
                 )
-                handle.updates.put_nowait(progress)
+                handle.deliver(progress)
         self.counters.prompt_tokens_computed += prompt_tokens
         self.counters.work.record_step(duration_s, decode_rows > 0, prompt_tokens > 0)
         if step.scheduled_sequences:
@@ -267,7 +274,7 @@ class EngineCore:
         if sequence.state is not SequenceState.RELEASED:
             error = non_finite_logits()
             log.error("%s failed: %s", sequence.request_id, error)
-            self._handles[sequence].updates.put_nowait(error)
+            self._handles[sequence].deliver(error)
         self.scheduler.discard(sequence)
 
     def _record_output(self, scheduled: ScheduledSequence, output: SequenceOutput) -> list[Token]:

@@ -1,13 +1,10 @@
 """Puts a simulated mesh behind a gateway's client, so that the real benchmark runs against it."""
 
-import asyncio
-from collections.abc import AsyncIterator
-
+from pdmesh.bench.load import Timing
 from pdmesh.client.gateway import GatewayClient, GatewayError, Json
 from pdmesh.simulator.mesh import SimulatedMesh
 from pdmesh.simulator.worker import KERNELS, SimulatedWorker
 
-TOKEN_EVENT: Json = {"choices": [{}]}
 COUNTERS = (
     "pages_total",
     "requests_running_peak",
@@ -19,7 +16,7 @@ COUNTERS = (
 
 
 class SimulatedClient(GatewayClient):
-    """It has the two routes that a benchmark uses, with the fields that a benchmark reads."""
+    """Its one route is `/mesh`, with the fields that a result needs."""
 
     def __init__(self, mesh: SimulatedMesh) -> None:
         super().__init__("simulated")
@@ -30,20 +27,12 @@ class SimulatedClient(GatewayClient):
             raise GatewayError(f"a simulated gateway has no {path}")
         return {"workers": list(map(_describe, self._mesh.workers.values()))}
 
-    async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
-        events: asyncio.Queue[Json | None] = asyncio.Queue()
-        generating = asyncio.create_task(
-            self._mesh.generate(
-                body["prompt"], body["max_tokens"], lambda: events.put_nowait(TOKEN_EVENT)
-            )
-        )
-        generating.add_done_callback(lambda _: events.put_nowait(None))
-        while event := await events.get():
-            yield event
-        answer = generating.result()
+    async def send(self, prompt: list[int], output_len: int) -> Timing:
+        """Stands in for the load generator's request."""
+        answer = await self._mesh.generate(prompt, output_len)
         if answer.error:
             raise GatewayError(str(answer.error))
-        yield {"choices": [], "usage": {"completion_tokens": len(answer.timing.arrivals)}}
+        return answer.timing
 
 
 def _describe(worker: SimulatedWorker) -> Json:

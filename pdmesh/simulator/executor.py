@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from pdmesh.engine.scheduler.steps import ModelInput, SequenceOutput
+from pdmesh.engine.scheduler.steps import ModelInput, SchedulerOutput, SequenceOutput
+from pdmesh.kv.spans import TokenSpan
 from pdmesh.kv_transfer.interface import TransferRank
 from pdmesh.simulator.costs import LoadedWorker
 from pdmesh.simulator.step_model import StepShape
 from pdmesh.v1.sampling_pb2 import Token
 
+Result = TypeVar("Result")
 StartStep = Callable[[StepShape, Callable[[], object]], None]
 """Starts a step of this shape after any earlier ones, and calls back when it has ended."""
 NUM_WORDS = 251
@@ -29,16 +32,25 @@ class TimedExecutor:
 
     def execute(self, model_input: ModelInput) -> list[asyncio.Future[list[SequenceOutput]]]:
         sequences = model_input.sequences
-        words = self._words
-        outputs = [
-            words[sequence.span.end % len(words)] if sequence.sampling else SequenceOutput()
-            for sequence in sequences
-        ]
-        ended: asyncio.Future[list[SequenceOutput]] = asyncio.Future()
+        outputs = [self._output(each.span, each.sampling is not None) for each in sequences]
+        return [self._after_step([each.span for each in sequences], outputs)]
+
+    def run_steps(self, steps: list[SchedulerOutput]) -> asyncio.Future[list[list[SequenceOutput]]]:
+        """Runs one replica's step as `execute` would, without making a model's input first."""
+        ((step,)) = steps
+        scheduled = step.scheduled_sequences
+        outputs = [self._output(each.span, each.samples) for each in scheduled]
+        return self._after_step([each.span for each in scheduled], [outputs])
+
+    def _output(self, span: TokenSpan, samples: bool) -> SequenceOutput:
+        return self._words[span.end % len(self._words)] if samples else SequenceOutput()
+
+    def _after_step(self, spans: list[TokenSpan], result: Result) -> asyncio.Future[Result]:
+        ended: asyncio.Future[Result] = asyncio.Future()
 
         def on_end() -> None:
             if not ended.cancelled():
-                ended.set_result(outputs)
+                ended.set_result(result)
 
-        self._start_step(StepShape.of([sequence.span for sequence in sequences]), on_end)
-        return [ended]
+        self._start_step(StepShape.of(spans), on_end)
+        return ended

@@ -1,7 +1,7 @@
 """A simulated mesh: the real router, over workers whose steps take virtual time."""
 
 import asyncio
-import itertools
+import gc
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,6 @@ from typing import NoReturn, TypeVar
 
 from pdmesh.bench.load import Timing
 from pdmesh.config.roles import WORKER_ROLES
-from pdmesh.engine.executor.executor import run_steps
 from pdmesh.engine.loop import run_step_loop
 from pdmesh.errors import Code, RequestError
 from pdmesh.gateway.admission import HANDOVER_INTERVAL_S, POLL_S
@@ -19,8 +18,10 @@ from pdmesh.gateway.control import balancer
 from pdmesh.gateway.control.policy import BalancingPolicy
 from pdmesh.gateway.routing.router import Router
 from pdmesh.membership.records import ROLES_BY_NAME
+from pdmesh.runtime.process import GC_THRESHOLDS
 from pdmesh.simulator.clock import run_virtually
 from pdmesh.simulator.deployment import Deployment, WorkerSpec
+from pdmesh.simulator.executor import TimedExecutor
 from pdmesh.simulator.handoff import Handoffs
 from pdmesh.simulator.host import Host, WorkerCores
 from pdmesh.simulator.step_model import StepShape
@@ -72,7 +73,6 @@ class SimulatedMesh:
         self._tasks = tasks
         self._costs = deployment.costs.requests
         self._clock = asyncio.get_running_loop().time
-        self._request_ids = itertools.count()
         self._streams: dict[SimulatedStream, SimulatedAnswer] = {}
         self._background: list[asyncio.Task[None]] = []
         self._reporting: dict[SimulatedWorker, asyncio.Task[None]] = {}
@@ -97,8 +97,9 @@ class SimulatedMesh:
 
     def _start(self, spec: WorkerSpec, host: Host) -> None:
         cores = WorkerCores(host, spec.costs, spec.settings.num_threads or 1)
-        replica = make_replica(spec, cores, partial(self._start_step, cores))
-        steps = run_step_loop([replica.core], partial(run_steps, [replica.executor]), self._clock)
+        executor = TimedExecutor(spec.costs.loaded, partial(self._start_step, cores))
+        replica = make_replica(spec, cores, executor)
+        steps = run_step_loop([replica.core], executor.run_steps, self._clock)
         self._background.append(self._tasks.create_task(steps))
         self._join(SimulatedWorker(spec, replica, cores, self.router, self._pairings))
 
@@ -131,22 +132,13 @@ class SimulatedMesh:
         for task in (*self._background, *self._reporting.values()):
             task.cancel()
 
-    async def generate(
-        self, prompt: list[int], output_len: int, on_token: Callable[[], object] | None = None
-    ) -> SimulatedAnswer:
+    async def generate(self, prompt: list[int], output_len: int) -> SimulatedAnswer:
         """Returns when the answer has ended. If the request failed, the answer has the error."""
-        clock = self._clock
-        arrivals: list[float] = []
-        answer = SimulatedAnswer(len(prompt), Timing(clock(), arrivals, output_len))
+        timing = Timing(self._clock(), [], output_len)
+        answer = SimulatedAnswer(len(prompt), timing)
+        request_id = str(len(self.answers))
         self.answers.append(answer)
-
-        def record_token() -> None:
-            arrivals.append(clock())
-            if on_token:
-                on_token()
-
-        request_id = str(next(self._request_ids))
-        stream = SimulatedStream(self._context, request_id, prompt, output_len, record_token)
+        stream = SimulatedStream(self._context, request_id, prompt, output_len, timing.arrivals)
         try:
             if len(self._streams) >= self.router.num_places():
                 message = f"{len(self._streams)} requests are running or waiting at the gateway"
@@ -225,4 +217,9 @@ def simulate(deployment: Deployment, load: Callable[[SimulatedMesh], Awaitable[R
             mesh.stop()
         return running.result()
 
-    return run_virtually(main())
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*GC_THRESHOLDS)
+    try:
+        return run_virtually(main())
+    finally:
+        gc.set_threshold(*thresholds)

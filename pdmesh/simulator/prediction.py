@@ -48,8 +48,9 @@ class Prediction:
             }
 
             async def run_jobs(mesh: SimulatedMesh) -> None:
+                client = SimulatedClient(mesh)
                 try:
-                    await self._jobs.run(SimulatedClient(mesh), self._model, result)
+                    await self._jobs.run(client, self._model, result, client.send)
                 finally:
                     result["simulation"]["switches"] = list(map(asdict, mesh.switches))
 

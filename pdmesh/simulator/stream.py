@@ -1,12 +1,13 @@
 """One simulated answer. It takes the path of the gateway's failover and of decode's generation."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
 from pdmesh.config.settings import DecodeSettings, GatewaySettings
-from pdmesh.engine.interface import AdmittedRequest, RetractedError
+from pdmesh.engine.core import RequestHandle
+from pdmesh.engine.interface import AdmittedRequest, Progress, RetractedError
 from pdmesh.engine.request import EngineRequest, RequestKind, next_arrival
 from pdmesh.errors import Code, RequestError, invalid
 from pdmesh.gateway.routing.decision import RequestHistory, RoutingDecision
@@ -41,14 +42,16 @@ class SimulatedStream:
         request_id: str,
         prompt: list[int],
         max_tokens: int,
-        on_token: Callable[[], object],
+        arrivals: list[float],
     ) -> None:
+        """The time of each token is added to `arrivals`."""
         self._context = context
         self._request_id = request_id
         self._token_ids = prompt
         self._prompt = TokenizedPrompt(prompt)
         self._max_tokens = max_tokens
-        self._on_token = on_token
+        self._arrivals = arrivals
+        self._clock = asyncio.get_running_loop().time
         self._sampling = SamplingParams(answer_start=len(prompt))
         self._history = RequestHistory()
         self._answer = self._history.answer_token_ids
@@ -56,7 +59,7 @@ class SimulatedStream:
 
     async def run(self) -> None:
         """Raises RequestError if the mesh refuses the request, or gives up on it."""
-        clock = asyncio.get_running_loop().time
+        clock = self._clock
         backoff = Backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         give_up_at = None
         while len(self._answer) < self._max_tokens:
@@ -85,7 +88,7 @@ class SimulatedStream:
             return False
         if is_decoding_there and replica.load >= replica.capacity:
             return False
-        self._attempt.reschedule(asyncio.get_running_loop().time())
+        self._attempt.reschedule(self._clock())
         return True
 
     def _may_retry(self, error: RequestError) -> bool:
@@ -188,16 +191,30 @@ class SimulatedStream:
             await admitted.wait_until_running()
             self._send(token_id)
 
-    async def _stream_tokens(self, admitted: AdmittedRequest) -> None:
-        while len(self._answer) < self._max_tokens:
-            for token in (await admitted.progress()).tokens:
+    async def _stream_tokens(self, admitted: RequestHandle) -> None:
+        """A task that woke for each token would take much of a simulation's time."""
+        ended: asyncio.Future[None] = asyncio.Future()
+
+        def on_update(update: Progress | Exception) -> None:
+            if ended.done():
+                return
+            if isinstance(update, Exception):
+                ended.set_exception(update)
+                return
+            for token in update.tokens:
                 self._send(token.id)
+            if update.finish_reason:
+                ended.set_result(None)
+
+        if len(self._answer) < self._max_tokens:
+            admitted.forward(on_update)
+            await ended
 
     def _send(self, token_id: int) -> None:
         self._answer.append(token_id)
         self._history.was_admitted = True
         self._decision.on_prompt_done()
-        self._on_token()
+        self._arrivals.append(self._clock())
 
     def _engine_request(self, kind: RequestKind) -> EngineRequest:
         return EngineRequest(

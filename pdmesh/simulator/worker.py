@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pdmesh.config.roles import role_of
+from pdmesh.engine.executor.executor import Executor
 from pdmesh.engine.interface import EngineContext
 from pdmesh.engine.replica import BuiltinReplica
 from pdmesh.engine.scheduler.scheduler import Scheduler
@@ -21,7 +22,6 @@ from pdmesh.membership.registry import RemoteWorker
 from pdmesh.rpc.credentials import ClusterCredentials
 from pdmesh.sampling.grammars import Grammars
 from pdmesh.simulator.deployment import WorkerSpec
-from pdmesh.simulator.executor import StartStep, TimedExecutor
 from pdmesh.simulator.host import WorkerCores
 from pdmesh.tasks import together
 from pdmesh.v1.worker_pb2 import (
@@ -39,13 +39,13 @@ KERNELS = "simulated"
 _INCARNATIONS = itertools.count()
 
 
-def make_replica(spec: WorkerSpec, cores: WorkerCores, start_step: StartStep) -> BuiltinReplica:
+def make_replica(spec: WorkerSpec, cores: WorkerCores, executor: Executor) -> BuiltinReplica:
     loaded = spec.costs.loaded
     replica = BuiltinReplica(
         0,
         spec.settings,
         Scheduler(loaded.geometries[0], spec.sizes.limits),
-        TimedExecutor(loaded, start_step),
+        executor,
         Grammars(Path(), loaded.vocab_size),  # No simulated request has a grammar.
         EngineContext(TransportConfig([], Network(), 0), Counter(), lambda: None),
     )
