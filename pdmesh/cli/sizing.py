@@ -46,7 +46,7 @@ def calibrate(
             min=0,
             help="Repeat the timed steps for this long. Each runs at least once.",
         ),
-    ] = 60,
+    ] = 90,
 ) -> None:
     """Measure what a recipe's steps and transfers cost on this machine."""
     from pdmesh.simulator.calibration import calibrate  # This loads torch.

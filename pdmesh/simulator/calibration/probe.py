@@ -34,7 +34,7 @@ from pdmesh.simulator.step_model import StepShape
 Result = TypeVar("Result")
 
 STAGING_BYTES = 1 << 20
-DECODE_STEPS = 3
+DECODE_STEPS = 2
 
 
 class Batch(NamedTuple):

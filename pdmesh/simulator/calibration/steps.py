@@ -23,7 +23,9 @@ from pdmesh.tasks import until
 
 log = logging.getLogger(__name__)
 
-MAX_ROUNDS = 8
+MAX_ROUNDS = 32
+MOST_TIME_RATIO = 4
+"""A batch sits out while it has had this many times as long as the batch that has had least."""
 SHORT_CONTEXT = 128
 LONG_CONTEXT_CHUNKS = 8
 """The longest context that is timed has this many chunks of tokens."""
@@ -80,7 +82,7 @@ async def _measure(
             _Probe(process, settings, *offer)
             for process, settings, offer in zip(processes, workers, offers, strict=True)
         )
-        log.info("timing the steps of %s for up to %.0f s", probe.settings.worker_id, budget_s)
+        log.info("timing the steps of %s for about %.0f s", probe.settings.worker_id, budget_s)
         times = await _time_rounds(probe, neighbours, budget_s)
         measured.append(_fitted(probe, len(neighbours), times))
 
@@ -89,7 +91,11 @@ async def _measure(
 
 
 async def _time_rounds(probe: _Probe, neighbours: Sequence[_Probe], budget_s: float) -> StepTimes:
-    """Each round has every condition, so that a drift in the machine's speed affects all alike."""
+    """Each round has every condition, so that a drift in the machine's speed affects all alike.
+
+    Long steps sit out some rounds. Short ones are bound by memory, whose speed drifts the most, so
+    they should be timed often.
+    """
     conditions = [Condition.ALONE]
     if probe.limits.can_borrow:
         conditions.append(Condition.BORROWING)
@@ -98,15 +104,20 @@ async def _time_rounds(probe: _Probe, neighbours: Sequence[_Probe], budget_s: fl
     times: StepTimes = {condition: defaultdict(list) for condition in conditions}
     for warm_up in (_busy_batch(probe.limits, each) for each in Condition):
         await probe.process.call(StepProbe.time, warm_up, False)
-    started = time.monotonic()
-    for num_rounds in range(1, MAX_ROUNDS + 1):
+    deadline = time.monotonic() + budget_s
+    spent_s = dict.fromkeys(_batches(probe.limits), 0.0)
+    for _ in range(MAX_ROUNDS):
+        allowed_s = MOST_TIME_RATIO * min(filter(None, spent_s.values()), default=0.0)
+        due = [batch for batch, own_s in spent_s.items() if own_s <= allowed_s]
         for condition in conditions:
             async with _occupied(neighbours, condition):
-                for batch in _batches(probe.limits):
+                for batch in due:
                     borrows = condition is Condition.BORROWING
                     if timed := await probe.process.call(StepProbe.time, batch, borrows):
-                        times[condition][timed[0]] += timed[1]
-        if (time.monotonic() - started) * (num_rounds + 1) / num_rounds > budget_s:
+                        shape, times_s = timed
+                        times[condition][shape] += times_s
+                        spent_s[batch] += sum(times_s)
+        if time.monotonic() > deadline:
             break
     return times
 
