@@ -12,11 +12,10 @@ import typer
 
 from pdmesh.cli.options import Model, Overrides, RecipeFile, ResultsFolder, Variant
 from pdmesh.cli.run import InterruptedRunError
-from pdmesh.client.gateway import Json
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch.plan import with_values
 from pdmesh.recipes.load import RecipeOptions, load_checked, load_single
-from pdmesh.runtime.output import WriteError, show
+from pdmesh.runtime.output import show
 from pdmesh.runtime.process import until_signal
 from pdmesh.tasks import until
 from pdmesh.telemetry.logs import configure_logs
@@ -93,6 +92,7 @@ def simulate(
     from pdmesh.bench import results  # These load numpy, which other commands don't need.
     from pdmesh.simulator.costs import read_costs
     from pdmesh.simulator.prediction import Prediction
+    from pdmesh.simulator.variants import record_variants
 
     configure_logs("simulate", "info")
     recipes = load_checked(file, RecipeOptions(model, overrides or [], variant), os.environ)
@@ -103,7 +103,7 @@ def simulate(
     if len(predictions) == 1:
         predictions[0].record(root)
         return
-    runs = _record_variants(predictions, root)
+    runs = record_variants(predictions, root)
     if failed := [run["name"] for run in runs if run["status"] != "passed"]:
         raise ExitError(f"{len(failed)} of {len(runs)} variants failed: {'; '.join(failed)}")
 
@@ -132,6 +132,7 @@ def plan(
     from pdmesh.simulator.coverage import check_refusals
     from pdmesh.simulator.prediction import Prediction, check_has_benchmark
     from pdmesh.simulator.splits import all_splits
+    from pdmesh.simulator.variants import record_variants
     from pdmesh.simulator.verdict import verdict
 
     configure_logs("plan", "info")
@@ -148,32 +149,11 @@ def plan(
     predictions = [Prediction(split, measured) for split in all_splits(recipe, num_workers)]
     _state_assumptions(predictions)
     root = output or results.default_folder(f"{Path(file).stem}-plan")
-    aggregated, *splits = _record_variants(predictions, root)
+    aggregated, *splits = record_variants(predictions, root)
     show(f"\n{verdict(aggregated, splits)}")
 
 
 def _state_assumptions(predictions: list["Prediction"]) -> None:
     deployments = [prediction.deployment for prediction in predictions]
-    for machines in dict.fromkeys(deployment.machines for deployment in deployments):
-        log.info("%s", machines)
     for caveat in dict.fromkeys(caveat for each in deployments for caveat in each.caveats):
         log.warning("%s", caveat)
-
-
-def _record_variants(predictions: list["Prediction"], root: Path) -> list[Json]:
-    """A variant whose requests fail doesn't stop the others. One report compares them all."""
-    from pdmesh.bench import results
-
-    runs = []
-    for number, prediction in enumerate(predictions, 1):
-        folder = results.variant_folder(root, number, prediction.name)
-        log.info("simulating %s", prediction.name)
-        try:
-            prediction.record(folder)
-        except (StartupError, WriteError):
-            raise
-        except ExitError as error:
-            log.error("%s: %s", prediction.name, error)
-        runs.append(results.read(folder))
-    results.summarise(root, runs)
-    return runs

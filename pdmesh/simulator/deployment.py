@@ -4,15 +4,15 @@ Workers that fit on the calibrated machine share it, with each other and with th
 don't fit, each gets a machine of its own, and so does the gateway.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Self
 
 from pdmesh.config.roles import role_of, role_settings_of, with_role
 from pdmesh.config.settings import GatewaySettings, WorkerSettings
 from pdmesh.config.values import parse_cpus
-from pdmesh.engine.scheduler.limits import SchedulerLimits
 from pdmesh.engine.sizing.pools import Sizes, choose_sizes
 from pdmesh.errors import StartupError
 from pdmesh.launch.plan import LaunchPlan, expand, place, with_values
@@ -22,6 +22,10 @@ from pdmesh.simulator import coverage
 from pdmesh.simulator.costs import Costs, WorkerCosts
 
 RECALIBRATE = "run `pdmesh calibrate` on this recipe"
+OWN_MACHINES = (
+    "the calibrated machine can't hold all the workers, so each is simulated on a machine of its "
+    "own, with the threads that it had in calibration"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Placement:
         num_threads = sum(worker.num_threads or 0 for worker in workers)
         num_gpus = sum(worker.num_ranks for worker in workers if worker.device != "cpu")
         if num_threads <= machine.num_threads and num_gpus <= machine.num_gpus:
+            _check_pinning(workers)
             return cls(replace(plan, workers=workers), is_one_machine=True)
         workers = [
             worker.model_copy(update={"host_ranks": given.host_ranks})
@@ -60,6 +65,15 @@ class Placement:
         if len(ring) < 2 or worker.worker_id not in ids:
             return None
         return ring[(ids.index(worker.worker_id) + 1) % len(ring)]
+
+
+def _check_pinning(workers: Sequence[WorkerSettings]) -> None:
+    for first, second in combinations([worker for worker in workers if worker.cpus], 2):
+        if parse_cpus(str(first.cpus)) & parse_cpus(str(second.cpus)):
+            raise StartupError(
+                f"{first.worker_id} and {second.worker_id} are pinned to the same CPUs, which "
+                "can't be simulated; remove cpus, or give num_threads instead"
+            )
 
 
 def _threads(worker: WorkerSettings, machine: Machine) -> int:
@@ -103,7 +117,7 @@ class Deployment:
     costs: Costs
     is_one_machine: bool
     caveats: Sequence[str]
-    """What the simulation leaves out of the recipe, or must extrapolate."""
+    """What the simulation leaves out of the recipe, assumes, or must extrapolate."""
 
     @classmethod
     def of(cls, recipe: Recipe, costs: Costs) -> Self:
@@ -111,8 +125,10 @@ class Deployment:
         placement = Placement.of(recipe, costs.machine)
         workers = [_spec(settings, placement, costs) for settings in placement.plan.workers]
         caveats = [f"the simulation leaves out {name}" for name in coverage.left_out(recipe)]
+        if not placement.is_one_machine:
+            caveats.append(OWN_MACHINES)
         for worker in workers:
-            caveats += _extrapolations(worker.sizes.limits, worker.costs)
+            caveats += _extrapolations(worker)
         caveats = list(dict.fromkeys(caveats))
         return cls(placement.plan, workers, costs, placement.is_one_machine, caveats)
 
@@ -129,12 +145,6 @@ class Deployment:
         """The longest that any decode worker has, which is what the gateway states."""
         decodes = [worker for worker in self.workers if role_of(worker.settings) == "decode"]
         return max(worker.context_length for worker in decodes)
-
-    @property
-    def machines(self) -> str:
-        if self.is_one_machine:
-            return "the workers share the calibrated machine with the gateway and the clients"
-        return "each worker has a machine of its own, since the calibrated one can't hold them all"
 
     def in_role(self, worker: WorkerSpec, role: str) -> WorkerSpec:
         """The worker keeps its own settings, and takes the rest from a worker of that role."""
@@ -181,14 +191,15 @@ def matching_costs(settings: WorkerSettings, costs: Costs) -> WorkerCosts:
     raise StartupError(f"the costs don't fit {settings.worker_id}: {differences}; {remedy}")
 
 
-def _extrapolations(limits: SchedulerLimits, costs: WorkerCosts) -> list[str]:
-    most_rows = costs.alone.rows[-1]
+def _extrapolations(worker: WorkerSpec) -> Iterator[str]:
+    limits = worker.sizes.limits
+    most_rows = worker.costs.alone.rows[-1]
     wanted = {
         "chunked_prefill_size": limits.chunk_tokens,
         "max_running_requests": limits.max_running,
     }
-    return [
-        f"{name} allows steps of {rows} tokens, and those above {most_rows} are extrapolated"
-        for name, rows in wanted.items()
-        if rows > most_rows
-    ]
+    for name, rows in wanted.items():
+        if rows > most_rows:
+            yield f"{name} allows steps of {rows} tokens, and the longest timed had {most_rows}"
+    if any(pool.window for pool in worker.costs.loaded.geometries[0].pools):
+        yield "attention's cost is taken to grow evenly with the context, despite sliding windows"

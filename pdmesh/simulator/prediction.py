@@ -43,7 +43,7 @@ class Prediction:
         with results.recording(folder, self.name, simulated=True) as result:
             result["settings"] = LaunchRecord(deployment.plan).as_json()
             result["simulation"] = {
-                "machines": deployment.machines,
+                "is_one_machine": deployment.is_one_machine,
                 "caveats": list(deployment.caveats),
             }
 

@@ -13,7 +13,9 @@ import psutil
 from pdmesh.bench.launch_record import LaunchRecord
 from pdmesh.bench.load import LoadGenerator
 from pdmesh.client.gateway import GatewayClient, Json
-from pdmesh.config.settings import GatewaySettings
+from pdmesh.config.model_list import MODEL_IDENTITY
+from pdmesh.config.settings import ClusterSettings, GatewaySettings
+from pdmesh.errors import StartupError
 from pdmesh.launch import launchers
 from pdmesh.launch.plan import expand, for_supervisor
 from pdmesh.launch.restarts import ChildExitError
@@ -25,6 +27,7 @@ from pdmesh.simulator.splits import with_split
 
 log = logging.getLogger(__name__)
 
+SHORTEST_CONTEXT = 32
 SHORT_PROMPT_TOKENS = 16
 LONG_PROMPT_TOKENS = 256
 SHORT_REQUESTS = 12
@@ -37,9 +40,9 @@ REQUESTS_IN_A_ROW = 24
 
 async def measure_requests(recipe: Recipe) -> RequestCosts:
     """Launches one prefill and one decode worker of the recipe, behind a gateway with no keys."""
-    model = ("model", "model_revision", "served_model_name", "json_model_override_args")
+    kept = {*MODEL_IDENTITY, *ClusterSettings.model_fields}
     gateway = GatewaySettings.model_validate(
-        recipe.gateway.model_dump(include=set(model), exclude_unset=True)
+        recipe.gateway.model_dump(include=kept, exclude_unset=True)
         | {"port": 0, "local_prefill": "never"}
     )
     firsts = [group for role in ("prefill", "decode") for group in recipe.of_role(role)[:1]]
@@ -90,7 +93,12 @@ class _Meter:
     async def measure(self) -> RequestCosts:
         workers = await self._workers()
         room = min(worker["context_length"] for worker in workers.values())
-        short = min(SHORT_PROMPT_TOKENS, room // 4)
+        if room < SHORTEST_CONTEXT:
+            raise StartupError(
+                f"a worker's context is {room} tokens, and calibration needs {SHORTEST_CONTEXT}; "
+                "see context_length and max_total_tokens"
+            )
+        short = SHORT_PROMPT_TOKENS
         long = min(LONG_PROMPT_TOKENS, room - 2)
         await self._load.request(long, 2)
         lengths = [short] * SHORT_REQUESTS + [long] * LONG_REQUESTS

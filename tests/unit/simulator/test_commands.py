@@ -42,7 +42,9 @@ def test_simulate_writes_a_runs_result_marked_as_simulated(command, tmp_path, ca
     assert {worker["kernels"] for worker in found["workers"]} == {"simulated"}
     assert found["settings"]["decode-0"]["num_threads"] == 1
     assert "leaves out gateway.stream_interval" in caplog.text
-    assert "(simulated)" in (tmp_path / "out" / "report.html").read_text()
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "(simulated)" in page
+    assert "leaves out gateway.stream_interval" in page
 
 
 def test_simulate_replays_a_trace_and_fails_as_run_does_if_requests_are_refused(command, tmp_path):
@@ -67,6 +69,17 @@ def test_plan_ranks_every_split_and_finds_the_one_that_a_tight_itl_needs(command
     assert "1. 3P1D (simulated)" in printed
     assert "Disaggregation pays here: the best split, 3 prefill + 1 decode," in printed
     assert "prefill use" in (tmp_path / "out" / "report.html").read_text()
+    with pytest.raises(StartupError, match="already holds a result"):
+        command(sizing.plan, benchmark=benchmark)
+
+
+@pytest.mark.slow
+def test_simulate_ranks_a_recipes_variants_and_goes_on_past_one_that_fails(command, tmp_path):
+    sections = {"benchmark": {"concurrency": 4}, "workers": {"max_running_requests": 1}}
+    with pytest.raises(ExitError, match=r"1 of 2 variants failed: .*max_queued_requests=1$"):
+        command(sizing.simulate, sweep={"gateway.max_queued_requests": [1, 8]}, **sections)
+    folders = sorted(path for path in (tmp_path / "out").iterdir() if path.is_dir())
+    assert [result(folder)["status"] for folder in folders] == ["failed", "passed"]
 
 
 @pytest.mark.parametrize(

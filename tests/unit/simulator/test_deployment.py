@@ -21,6 +21,7 @@ from tests.support.round_costs import deploy, round_costs
         ("workers.num_threads=2", "num_threads is 2, and was 1; .* or set workers.num_threads=1"),
         ("workers.transport=grpc", "transport is grpc, and was auto"),
         ("decode.speculative_algorithm=ngram", "decode.speculative_algorithm can't be simulated"),
+        ("workers.cpus=0", "prefill-0 and decode-0 are pinned to the same CPUs"),
         ("workers.engine=vllm", "workers.engine can't be simulated"),
         ("decode.data_parallel_size=2", "raise the group's count instead"),
     ],
@@ -55,6 +56,7 @@ def test_workers_share_the_calibrated_machine_if_they_fit_on_it(tmp_path):
     assert lenders == {"prefill-0": "decode-0", "decode-0": "decode-1", "decode-1": "prefill-0"}
     larger = deploy(tmp_path, decode=3, costs=costs)
     assert (deployment.is_one_machine, larger.is_one_machine) == (True, False)
+    assert "each is simulated on a machine of its own" in larger.caveats[0]
     assert {worker.lender_id for worker in larger.workers} == {None}
 
 
@@ -65,7 +67,7 @@ def test_what_is_left_out_or_extrapolated_is_named(tmp_path):
     assert deploy(tmp_path, *overrides).caveats == [
         "the simulation leaves out gateway.stream_interval",
         "the simulation leaves out environment",
-        "chunked_prefill_size allows steps of 1024 tokens, and those above 256 are extrapolated",
+        "chunked_prefill_size allows steps of 1024 tokens, and the longest timed had 256",
     ]
 
 

@@ -8,11 +8,14 @@ from pdmesh.bench.traces import PlannedRequest
 from pdmesh.errors import Code
 from pdmesh.kv.geometry import CacheGroup, GroupKind, KvDtype
 from pdmesh.simulator.costs import Line, ServingCosts
+from pdmesh.simulator.mesh import REJOIN_S
 from pdmesh.simulator.replay import replay
+from pdmesh.worker.lifecycle import DRAIN_NOTICE_S
 from tests.support.round_costs import TOKEN_BYTES, deploy, round_costs, step_s
 
 approx = pytest.approx
 
+SWITCH_S = DRAIN_NOTICE_S + REJOIN_S
 OWN_CORES = "workers.borrow_cores=false"
 
 
@@ -164,7 +167,7 @@ def test_a_switched_decode_worker_hands_its_stream_over_and_then_computes_prompt
     # The prefill worker had cached the prompt, and computed the answer so far.
     num_sent = sum(arrival < 1.1 for arrival in moved.timing.arrivals)
     assert max(moved.timing.itls_s) == approx(step_s(100 - 96 + num_sent), abs=step_s(1))
-    assert (seen["done_at"], seen["cached"]) == (approx(1.3), 0)
+    assert (seen["done_at"], seen["cached"]) == (approx(1 + SWITCH_S), 0)
     switched = seen["workers"]["decode-0"]
     assert (switched.role, computed(switched)) == ("prefill", 200)
 
@@ -175,7 +178,7 @@ def test_a_switched_prefill_worker_passes_its_prompt_on_and_takes_no_other(tmp_p
     deployment = deploy(tmp_path, "gateway.local_prefill=never", prefill=2)
     moved, _ = replay(deployment, requests, switching("prefill-0", "decode", 0.1, seen))
     assert moved.timing.ttft_s == approx(0.2 + 4 * step_s(256))
-    assert seen["done_at"] == approx(0.4)
+    assert seen["done_at"] == approx(0.1 + SWITCH_S)
     assert computed(seen["workers"]["prefill-1"]) == 1024 + 8
 
 
