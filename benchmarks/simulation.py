@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+from precisions import DEFAULT, EIGHT_BIT, Precision
 from results import Cell, Table
 from servers import THIS_CHECKOUT
 from tables import number, publish, table
@@ -35,7 +36,9 @@ FIGURES = {
     "ITL, ms": "gap_p50_ms",
 }
 TIMED_WORKERS = 16
-TIMED_PREFILLS = 10
+TIMED_CASES = ((DEFAULT, 10, 8), (EIGHT_BIT, 10, 0), (EIGHT_BIT, 10, 6), (EIGHT_BIT, 100, 6))
+"""Each has a precision, the trace's minutes and the prefill workers. Only in 8 bits do the workers
+keep up with the trace, and faster workers take more steps."""
 
 
 @dataclass(frozen=True)
@@ -104,17 +107,19 @@ def write_recipe(file: Path, model: str, prefills: int, decodes: int, **sections
 class Measurements:
     """One model's costs and real runs."""
 
-    def __init__(self, folder: Path, model: str) -> None:
+    def __init__(self, folder: Path, model: str, precision: Precision = DEFAULT) -> None:
         self.model = model
-        self._folder = folder / model
+        self.settings = precision.settings
+        self._folder = folder / f"{model}-{precision.name}"
 
-    def costs(self) -> Path:
+    def costs(self, *options: object) -> Path:
         file = self._folder / "costs.json"
         if not file.exists():
-            recipe = write_recipe(self._folder / "calibrated.yaml", self.model, 1, 1)
-            print(
-                f"calibrated in {pdmesh('calibrate', recipe, '--output', file):.0f} s", flush=True
+            recipe = write_recipe(
+                self._folder / "1p1d.yaml", self.model, 1, 1, workers=self.settings
             )
+            took_s = pdmesh("calibrate", recipe, "--output", file, *options)
+            print(f"calibrated {self._folder.name} in {took_s:.0f} s", flush=True)
         return file
 
     def recipe(self, workload: Workload, split: str) -> Path:
@@ -209,25 +214,26 @@ def repeated_trace(trace: Path, minutes: int, file: Path) -> int:
     return len(kept)
 
 
-def speed(measurements: Measurements, trace: Path) -> Table:
+def speed(stored: Path, model: str, trace: Path) -> Table:
     rows: list[list[Cell]] = []
-    for minutes, prefills in ((10, 0), (10, TIMED_PREFILLS), (100, TIMED_PREFILLS)):
+    for precision, minutes, prefills in TIMED_CASES:
+        measurements = Measurements(stored, model, precision)
+        costs = measurements.costs("--seconds", 0)  # Here their accuracy doesn't matter.
         decodes = TIMED_WORKERS - prefills
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             num_rows = repeated_trace(trace, minutes, folder / "trace.jsonl")
-            benchmark = {"trace": str(folder / "trace.jsonl"), "long_rows": "clip"}
-            recipe = write_recipe(
-                folder / "recipe.yaml", measurements.model, prefills, decodes, benchmark=benchmark
-            )
-            costs = measurements.costs()
+            sections = {
+                "workers": measurements.settings,
+                "benchmark": {"trace": str(folder / "trace.jsonl")},
+            }
+            recipe = write_recipe(folder / "recipe.yaml", model, prefills, decodes, **sections)
             took_s = pdmesh("simulate", recipe, "--costs", costs, "--output", folder / "results")
             point = point_of(results.read(folder / "results"))
         split = f"{prefills}P{decodes}D" if prefills else f"{decodes} aggregated"
         num_tokens = point["output_tokens_per_s"] * point["duration_s"]
-        rows.append(
-            [f"{minutes} minutes, {split}", number(num_rows), number(num_tokens), number(took_s, 1)]
-        )
+        figures = number(num_rows), number(num_tokens), number(took_s, 1)
+        rows.append([f"{minutes} minutes, {split}, {precision.name}", *figures])
     return table(["Azure's conversation trace", "requests", "output tokens", "time, s"], rows)
 
 
@@ -255,7 +261,7 @@ def main() -> None:
     if cases:
         publish("simulation", *accuracy(cases), runs=1)
     if "speed" in parts:
-        publish("simulation-speed", speed(Measurements(args.folder, next(iter(by_model))), trace))
+        publish("simulation-speed", speed(args.folder, next(iter(by_model)), trace), runs=1)
 
 
 if __name__ == "__main__":
