@@ -42,7 +42,9 @@ class Entry:
     def has_kept_up(self) -> bool:
         """Whether the arrivals alone set its goodput, since it served every request in time."""
         is_open_loop = self.point["rate"] or self.result["benchmark"]["settings"]["trace"]
-        return bool(is_open_loop) and self.share_in_time == 1
+        points = columns.points_of(self.result)
+        is_in_time = all(point["good_requests"] == point["requests"] for point in points)
+        return bool(is_open_loop) and is_in_time
 
 
 @dataclass(frozen=True)

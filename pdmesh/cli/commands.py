@@ -18,7 +18,7 @@ from pdmesh.launch import interpreter
 from pdmesh.launch.child import command
 from pdmesh.runtime.signals import raise_on_sigint, sigint_blocked
 
-INTERRUPTIBLE = ("bench", "eval", "chat", "status", "doctor")
+INTERRUPTIBLE = ("bench", "eval", "chat", "status", "doctor", "simulate", "plan")
 """These commands act on a KeyboardInterrupt. Ctrl-C ends any other, unless it runs a mesh."""
 
 app = typer.Typer(

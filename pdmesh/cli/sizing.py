@@ -12,6 +12,7 @@ import typer
 
 from pdmesh.cli.options import Model, Overrides, RecipeFile, ResultsFolder, Variant
 from pdmesh.cli.run import InterruptedRunError
+from pdmesh.client.gateway import Json
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch.plan import with_values
 from pdmesh.recipes.load import RecipeOptions, load_checked, load_single
@@ -89,7 +90,7 @@ def simulate(
     output: ResultsFolder = None,
 ) -> None:
     """Predict the results of `run` from calibrated costs, without launching anything."""
-    from pdmesh.bench import results  # These load numpy, which other commands don't need.
+    from pdmesh.bench import describe, results  # These load numpy, which other commands don't need.
     from pdmesh.simulator.costs import read_costs
     from pdmesh.simulator.prediction import Prediction
     from pdmesh.simulator.variants import record_variants
@@ -103,7 +104,7 @@ def simulate(
     if len(predictions) == 1:
         predictions[0].record(root)
         return
-    runs = record_variants(predictions, root)
+    runs = record_variants(predictions, root, lambda run: show(describe.run(run)))
     if failed := [run["name"] for run in runs if run["status"] != "passed"]:
         raise ExitError(f"{len(failed)} of {len(runs)} variants failed: {'; '.join(failed)}")
 
@@ -149,8 +150,12 @@ def plan(
     predictions = [Prediction(split, measured) for split in all_splits(recipe, num_workers)]
     _state_assumptions(predictions)
     root = output or results.default_folder(f"{Path(file).stem}-plan")
-    aggregated, *splits = record_variants(predictions, root)
+    aggregated, *splits = record_variants(predictions, root, _log_split)
     show(f"\n{verdict(aggregated, splits)}")
+
+
+def _log_split(run: Json) -> None:
+    log.info("simulated %s%s", run["name"], f": {run['error']}" if "error" in run else "")
 
 
 def _state_assumptions(predictions: list["Prediction"]) -> None:

@@ -34,8 +34,14 @@ class Prediction:
         defaults = {"vocab_size": self.deployment.vocab_size, "seed": DEFAULT_SEED}
         given = benchmark.model_dump(include=set(defaults), exclude_none=True)
         self._jobs = results.Jobs(benchmark.model_copy(update=defaults | given), None)
-        self._model = ModelCard(recipe.measured_model, self.deployment.context_length)
-        self._jobs.check_fit(self._model.context_length)
+        context_length = self.deployment.context_length
+        self._model = ModelCard(recipe.measured_model, context_length)
+        self._jobs.check_fit(context_length)
+        if not benchmark.trace and benchmark.input_len + benchmark.answer_tokens > context_length:
+            raise StartupError(
+                f"input_len and output_len exceed the context of {context_length} tokens; "
+                "shorten them, or see context_length and max_total_tokens"
+            )
 
     def record(self, folder: Path) -> None:
         """Raises ExitError, after writing the result, if any request failed."""

@@ -2,21 +2,23 @@
 
 import multiprocessing
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from pdmesh.bench import describe, results
+from pdmesh.bench import results
 from pdmesh.client.gateway import Json
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.runtime.cores import this_machine
-from pdmesh.runtime.output import STDOUT, WriteError, show
+from pdmesh.runtime.output import STDOUT, WriteError
 from pdmesh.runtime.signals import die_on_sigint, die_with_parent, sigint_blocked
 from pdmesh.simulator.prediction import Prediction
 
 
-def record_variants(predictions: Sequence[Prediction], root: Path) -> list[Json]:
+def record_variants(
+    predictions: Sequence[Prediction], root: Path, on_result: Callable[[Json], None]
+) -> list[Json]:
     """Returns the results, in order. A variant whose requests fail doesn't stop the others."""
     if (root / results.REPORT).exists():
         raise StartupError(f"{root} already holds a result; choose another --output")
@@ -31,7 +33,7 @@ def record_variants(predictions: Sequence[Prediction], root: Path) -> list[Json]
         with sigint_blocked():
             recorded = pool.map(_record, predictions, folders)
         for run in recorded:
-            show(describe.run(run))
+            on_result(run)
             runs.append(run)
     except BrokenProcessPool:
         raise ExitError("a simulation's process was killed; is memory short?") from None
@@ -42,7 +44,7 @@ def record_variants(predictions: Sequence[Prediction], root: Path) -> list[Json]
 
 
 def _become_helper() -> None:
-    """The parent prints each result whole, so that the lines of several don't mix."""
+    """Only the parent prints, so that the lines of several results don't mix."""
     die_with_parent()
     die_on_sigint()
     os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)

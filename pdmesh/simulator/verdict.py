@@ -29,13 +29,13 @@ def verdict(aggregated: Json, splits: Sequence[Json]) -> str:
         f"{best} has a goodput of {number(split.goodput_per_s)}/s, and aggregated workers have "
         f"{number(whole.goodput_per_s)}/s"
     )
-    if split.goodput_per_s > (1 + CLOSE_LEAD) * whole.goodput_per_s:
-        return f"Disaggregation pays here: {figures}."
-    if whole.has_kept_up:
+    if whole.has_kept_up and split.has_kept_up:
         return (
             "Disaggregation doesn't pay at this load: aggregated workers already serve every "
             "request within the limits."
         )
+    if split.goodput_per_s > (1 + CLOSE_LEAD) * whole.goodput_per_s:
+        return f"Disaggregation pays here: {figures}."
     if split.goodput_per_s <= whole.goodput_per_s:
         return f"Disaggregation doesn't pay here: {figures}."
     return (

@@ -96,6 +96,11 @@ def test_a_rate_that_every_run_keeps_up_with_is_said_to_decide_nothing(load, is_
     assert ("a higher load would tell them apart" in ranking.as_text(runs)) == is_too_light
 
 
+def test_no_higher_load_is_asked_for_when_one_was_tried_and_missed_the_limits():
+    points = {"per_s": 2.0, "rate": 2}, {"per_s": 3.0, "rate": 4, "num_late": 9}
+    assert "a higher load" not in ranking.as_text([result("a", *points), result("b", *points)])
+
+
 def test_the_terminal_table_fits_80_columns_and_marks_a_simulated_run():
     busy = {"per_s": 12.5, "rate": 16, "prefill": 0.5, "decode": 1.0}
     runs = [

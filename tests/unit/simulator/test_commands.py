@@ -88,6 +88,7 @@ def test_simulate_ranks_a_recipes_variants_and_goes_on_past_one_that_fails(comma
         (sizing.simulate, {}, "has no benchmark"),
         (sizing.plan, {}, "recipe has no benchmark"),
         (sizing.plan, {"prefill": 0, "benchmark": {"rate": 1}}, "can't be split; give --workers"),
+        (sizing.plan, {"benchmark": {"input_len": 4090}}, "exceed the context of 4096 tokens"),
         (sizing.simulate, {"benchmark": {"trace": "missing.csv"}}, "missing.csv"),
     ],
 )
@@ -116,6 +117,7 @@ def split_with(num_prefills, good_requests, status="passed"):
     [
         ((50,), [(40,), (80,)], "pays here: the best split, 2 prefill + 1 decode, has a goodput"),
         ((80,), [(40,), (50,)], "doesn't pay here: the best split, 2 prefill + 1 decode, has"),
+        ((100,), [(97,), (50,)], "doesn't pay here: the best split, 1 prefill + 2 decode, has"),
         ((80,), [(84,), (50,)], "hardly pays here"),
         ((100,), [(100,), (100,)], "doesn't pay at this load"),
         ((0,), [(0,), (0,)], "can't serve this load"),
