@@ -1,13 +1,11 @@
 """Estimates how many workers each role needs to meet its latency target, from workers' counters.
 
-Both roles follow one model. A role has some *work*, in workers kept busy, and a *floor*, which is
-its latency on an idle worker. With n workers its latency is
+Prefill workers are a queue with several servers. They need as many as prompts keep busy, and then
+enough more to keep the wait within what a prompt's own time leaves of the TTFT target.
 
-    floor / (1 - work / n),  so it needs  work / (1 - floor / target)  workers.
-
-For prefill the floor is a prompt's own time, and the rest is queueing. For decode the floor is a
-step's fixed cost, and the work is what the requests add to their steps. A decode worker is busy
-whenever it has one request, so its busy time alone would say nothing.
+A decode worker is busy whenever it has one request, so its busy time says nothing. Its step takes a
+fixed time, the *floor*, and what its requests add. If those additions keep `work` workers busy,
+then with n workers a step takes floor / (1 - work / n).
 """
 
 import math
@@ -16,10 +14,14 @@ from dataclasses import dataclass
 
 from pdmesh.v1.worker_pb2 import Work
 
-TARGET_MARGIN = 0.7
-"""The model gives a mean latency, which must lie this far below a target for every request."""
-LEAST_ROOM = 0.25
-"""A floor near its target can't be met by adding workers, so it only quadruples the need."""
+WAIT_SHARE = 0.25
+"""The mean wait may take this share of the time that is left, since many waits are far longer."""
+STEP_SHARE = 0.5
+"""A step may take this share of the ITL target, since the ITL after a handoff spans two steps."""
+LEAST_SLACK = 0.25
+"""A target that even an idle worker would miss is taken to be this much longer than its time."""
+WORKER_STEP = 0.05
+"""Prefill's need is found to within this many workers."""
 FULL_OCCUPANCY = 0.9
 
 
@@ -64,6 +66,8 @@ class _Recent:
 class Demand:
     needed: dict[str, float]
     """The workers of each role that would just meet its target."""
+    prompt_work: float
+    """The workers that prompts keep busy. With fewer, their queue would grow without end."""
     summary: str
     """The measurements behind those numbers, for the log."""
 
@@ -92,12 +96,13 @@ class DemandEstimator:
             recent.occupancy_s += load.work.decode_occupancy * interval_s
         self._last_work = {load.id: load.work for load in loads}
         if not (loads and recent.elapsed_s):
-            return Demand({"prefill": 0.0, "decode": 0.0}, "nothing has been measured")
+            return Demand({"prefill": 0.0, "decode": 0.0}, 0.0, "nothing has been measured")
         # The counters are summed over replicas, so this turns their time into whole workers.
         worker_s = recent.elapsed_s * sum(load.num_replicas for load in loads) / len(loads)
         prefill, of_prefill = self._prefill_need(loads, worker_s)
         decode, of_decode = self._decode_need(loads, worker_s)
-        return Demand({"prefill": prefill, "decode": decode}, f"{of_prefill}; {of_decode}")
+        needed = {"prefill": prefill, "decode": decode}
+        return Demand(needed, recent.prompt_s / worker_s, f"{of_prefill}; {of_decode}")
 
     def _prefill_need(self, loads: Sequence[WorkerLoad], worker_s: float) -> tuple[float, str]:
         """Full workers show no more work than they can do, so their backlog counts too."""
@@ -106,26 +111,38 @@ class DemandEstimator:
         backlog_s = token_s * sum(load.prompt_tokens_pending for load in loads)
         busy = recent.prompt_s / worker_s
         work = busy + backlog_s / self._window_s * recent.elapsed_s / worker_s
-        floor_s = recent.prompt_s / max(recent.prompts, 1)
+        prompt_s = recent.prompt_s / max(recent.prompts, 1)
+        wait_s = WAIT_SHARE * _slack_s(prompt_s, self._ttft_target_s)
+        need = work + WORKER_STEP
+        while _mean_wait_s(work, need, prompt_s) > wait_s:
+            need += WORKER_STEP
         summary = f"prompts keep {busy:.1f} workers busy, with {backlog_s:.0f} s of work waiting"
-        return _need(work, floor_s, self._ttft_target_s), summary
+        return need, summary
 
     def _decode_need(self, loads: Sequence[WorkerLoad], worker_s: float) -> tuple[float, str]:
         """Batches and KV pools that are full hold requests back, however short the steps are."""
         recent = self._recent
         floor_s = min(filter(None, (load.work.shortest_step_s for load in loads)), default=0.0)
+        step_s = recent.decode_s / max(recent.decode_steps, 1)
         work = max(0.0, recent.decode_s - recent.decode_steps * floor_s) / worker_s
+        slack_s = _slack_s(floor_s, STEP_SHARE * self._itl_target_s)
+        # Work can't exceed the workers that do it, so beyond the target the steps' length counts.
+        for_itl = work * max(floor_s + slack_s, step_s) / slack_s
         occupancy = recent.occupancy_s / recent.elapsed_s
-        step_ms = 1000 * recent.decode_s / max(recent.decode_steps, 1)
-        summary = (
-            f"decode steps take {step_ms:.0f} ms, and their requests fill {occupancy:.1f} workers"
-        )
-        return max(_need(work, floor_s, self._itl_target_s), occupancy / FULL_OCCUPANCY), summary
+        summary = f"decode steps take {1e3 * step_s:.0f} ms, and fill {occupancy:.1f} workers"
+        return max(for_itl, occupancy / FULL_OCCUPANCY), summary
 
 
 def _has_restarted(now: Work, before: Work) -> bool:
     return now.prompt_s < before.prompt_s or now.decode_s < before.decode_s
 
 
-def _need(work: float, floor_s: float, target_s: float) -> float:
-    return work / max(LEAST_ROOM, 1 - floor_s / (TARGET_MARGIN * target_s))
+def _slack_s(idle_s: float, target_s: float) -> float:
+    """Returns how much longer than on an idle worker something may take."""
+    return max(target_s - idle_s, LEAST_SLACK * idle_s)
+
+
+def _mean_wait_s(work: float, num_workers: float, prompt_s: float) -> float:
+    """This is Sakasegawa's approximation for a queue with random arrivals and service times."""
+    chance_of_a_wait = math.pow(work / num_workers, math.sqrt(2 * (num_workers + 1)) - 1)
+    return chance_of_a_wait * prompt_s / (num_workers - work)

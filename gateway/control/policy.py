@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pdmesh.config.roles import other_role
 from pdmesh.config.settings import GatewaySettings
 
-from .demand import DemandEstimator, WorkerLoad
+from .demand import Demand, DemandEstimator, WorkerLoad
 
 LEAST_PRESSURE = 0.7
 """A role's pressure is its need over its workers. Below this, its target is met with ease."""
-LEAST_GAIN = 0.15
+LEAST_GAIN = 0.25
 """The role that gives up a worker must then have this share less pressure than the other had."""
+FULL_USE = 0.95
+"""Prefill workers that are busier than this don't keep up."""
 SETTLING_WINDOWS = 0.25
 """A switch must have been right for this long, with no change to the workers meanwhile."""
 FIRST_REVERSAL_WINDOWS = 1.0
@@ -53,7 +55,7 @@ class BalancingPolicy:
         self.wanted = {role: max(1, math.ceil(need)) for role, need in demand.needed.items()}
         has_changed = self._note_roles(now_s, loads)
         counts = Counter(load.role for load in loads)
-        role = _short_role(demand.needed, counts)
+        role = _short_role(demand, counts["prefill"], counts["decode"])
         if has_changed or role != self._short_role:
             self._short_role = role
             self._short_since_s = now_s
@@ -102,16 +104,29 @@ class BalancingPolicy:
         return self._window_s * (self._reversal_windows if is_reversal else SETTLING_WINDOWS)
 
 
-def _short_role(needed: dict[str, float], counts: Counter[str]) -> str | None:
-    """Returns the role that should gain a worker from the other, which always keeps one."""
-    for role in needed:
-        other = other_role(role)
-        if counts[other] < 2:
-            continue
-        if not counts[role]:
-            return role
-        pressure = needed[role] / counts[role]
-        other_afterwards = needed[other] / (counts[other] - 1)
-        if pressure > LEAST_PRESSURE and other_afterwards < (1 - LEAST_GAIN) * pressure:
-            return role
+def _short_role(demand: Demand, num_prefills: int, num_decodes: int) -> str | None:
+    """Returns the role that should gain a worker from the other, which always keeps one.
+
+    Decode comes first. Slow steps spoil every stream, while a longer queue delays only some.
+    """
+
+    def pressure(role: str, num_workers: int) -> float:
+        return demand.needed[role] / num_workers if num_workers else math.inf
+
+    def is_worth_it(short: float, other_afterwards: float) -> bool:
+        return short > LEAST_PRESSURE and other_afterwards < (1 - LEAST_GAIN) * short
+
+    if num_prefills > 1:
+        decode = pressure("decode", num_decodes)
+        can_prefill_keep_up = demand.prompt_work < FULL_USE * (num_prefills - 1)
+        if decode > 1 and can_prefill_keep_up:
+            return "decode"
+        if is_worth_it(decode, pressure("prefill", num_prefills - 1)):
+            return "decode"
+    if num_decodes > 1:
+        prefill = pressure("prefill", num_prefills)
+        if demand.prompt_work < FULL_USE * num_prefills:
+            prefill = min(prefill, 1)  # While prefill keeps up, decode must stay within its target.
+        if is_worth_it(prefill, pressure("decode", num_decodes - 1)):
+            return "prefill"
     return None

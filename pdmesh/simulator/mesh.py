@@ -155,7 +155,7 @@ class SimulatedMesh:
         return answer
 
     async def switch(self, worker_id: str, role: str, reason: str = "") -> None:
-        """Returns once the worker serves in this role, with an empty prefix cache.
+        """Returns once the worker serves in this role.
 
         It takes no new requests meanwhile. Its streams move to other workers that have room,
         where their tokens so far become prompts. So do the prompts that wait for it.
@@ -174,7 +174,6 @@ class SimulatedMesh:
         self._reporting.pop(worker).cancel()
         del self._by_incarnation[worker.incarnation]
         await asyncio.sleep(REJOIN_S)
-        worker.replica.flush_cache()
         await worker.replica.take_role(spec.settings)
         self._join(SimulatedWorker(spec, worker.replica, worker.cores, self.router, self._pairings))
         self._announce()

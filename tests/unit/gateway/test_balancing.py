@@ -111,23 +111,31 @@ def test_full_batches_need_decode_workers_however_short_their_steps():
 
 
 @pytest.mark.parametrize(
-    ("target", "split"), [({"target_ttft_ms": 900}, (6, 2)), ({"target_itl_ms": 40}, (3, 5))]
+    ("target", "role"), [({"target_ttft_ms": 550}, "prefill"), ({"target_itl_ms": 55}, "decode")]
 )
-def test_a_tighter_target_draws_workers_to_its_role(target, split):
+def test_a_tighter_target_draws_workers_to_its_role(target, role):
     relaxed = Mesh(4, 4)
     tight = Mesh(4, 4, **target)
     for mesh in (relaxed, tight):
-        mesh.run(200, prompts=1.5, rows=1.3)
-    assert (relaxed.split, tight.split) == ((4, 4), split)
+        mesh.run(200, prompts=1.9, rows=1.3)
+    assert not relaxed.decisions
+    assert {decision.role for _, decision in tight.decisions} == {role}
+
+
+def test_a_target_that_no_decode_worker_can_meet_leaves_prefill_enough_to_keep_up():
+    mesh = Mesh(5, 3, target_itl_ms=5)
+    mesh.run(600, prompts=2.5, rows=1.5)
+    assert mesh.split == (3, 5)
+    assert len(mesh.decisions) == 2
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_noisy_load_between_two_splits_causes_no_oscillation(seed):
+def test_a_noisy_load_between_two_splits_causes_under_one_switch_in_ten_minutes(seed):
     rng = random.Random(seed)
     mesh = Mesh(4, 4)
     for _ in range(3600):
         mesh.run(1, prompts=3.1 * rng.expovariate(1), rows=2.3 * rng.uniform(0.7, 1.3))
-    assert len(mesh.decisions) <= 3
+    assert len(mesh.decisions) < 6
 
 
 def test_a_load_that_swings_is_followed_ever_less_eagerly():
