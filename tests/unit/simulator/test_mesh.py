@@ -167,7 +167,8 @@ def test_a_switched_decode_worker_hands_its_stream_over_and_then_computes_prompt
     # The prefill worker had cached the prompt, and computed the answer so far.
     num_sent = sum(arrival < 1.1 for arrival in moved.timing.arrivals)
     assert max(moved.timing.itls_s) == approx(step_s(100 - 96 + num_sent), abs=step_s(1))
-    assert (seen["done_at"], seen["cached"]) == (approx(1 + SWITCH_S), 0)
+    assert seen["done_at"] == approx(1 + SWITCH_S)
+    assert seen["cached"] >= 100 // 16
     switched = seen["workers"]["decode-0"]
     assert (switched.role, computed(switched)) == ("prefill", 200)
 
