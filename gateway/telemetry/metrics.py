@@ -176,6 +176,7 @@ class _WorkerMetrics(Collector):
         figures |= {name: _worker_counter(name, text) for name, text in WORKER_COUNTERS.items()}
         ready = _worker_gauge("ready", "1 while the worker answers and takes requests.")
         unused = _worker_gauge("unused", "1 while this gateway has a reason not to use the worker.")
+        figures["busy_s"] = _worker_counter("busy_seconds", "Time spent in model steps.")
         pages = _worker_gauge("pages", "Pages or state slots.", "pool", "state")
         pairings = _worker_gauge("pairings", "A decode worker's prefill peers.", "state")
         fallbacks = _worker_counter("fallbacks", "Times that the worker fell back.", "kind")

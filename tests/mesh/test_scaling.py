@@ -1,6 +1,9 @@
 """`pdmesh scale`, `switch`, `drain` and `down`, on a mesh under `up`."""
 
+import itertools
+import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -15,6 +18,7 @@ from tests.support import tiny
 from tests.support.processes import (
     PATIENCE_S,
     PDMESH,
+    Client,
     Process,
     Up,
     events,
@@ -190,3 +194,32 @@ def test_two_gateways_cannot_switch_both_decode_workers_away(model):
             assert sorted(roles(mesh).values()) == ["decode", "prefill", "prefill"]
             refused = requests.post(f"{url}/scale", json={"decode": 2}, timeout=PATIENCE_S)
             assert "only the gateway that `pdmesh up` started" in refused.text
+
+
+@pytest.mark.slow
+def test_two_gateways_balance_roles_under_long_prompts_and_keep_a_decode_worker(model):
+    balancing = ["--role-balancing=auto", "--balancing-window-s=2", "--target-ttft-ms=100"]
+    with Up(model, "--decode=3", *balancing) as mesh:
+        flags = [f"--bootstrap={mesh.get('/mesh').json()['bootstrap']}", f"--model={model}"]
+        with Process([*PDMESH, "gateway", "--port=0", *flags, *balancing]) as process:
+            second = Client(process.expect(r"listening on (\S+),")[1])
+            eventually(second.is_ready)
+            seeds = itertools.count()
+
+            def send_until(is_done):
+                def round_is_last():
+                    prompts = [tiny.prompt_of(3000, next(seeds)) for _ in range(8)]
+                    assert all(mesh.tokens_at_once(prompts, 1))
+                    return is_done()
+
+                eventually(round_is_last)
+
+            send_until(lambda: list(roles(mesh).values()).count("prefill") == 3)
+            settled_at = time.monotonic() + 4
+            send_until(lambda: time.monotonic() > settled_at)
+            assert list(roles(mesh).values()).count("decode") == 1
+            for gateway in (mesh, second):
+                assert gateway.metric("pdmesh_workers_wanted", role="prefill") > 1
+                assert gateway.metric("pdmesh_workers_wanted", role="decode") == 1
+            decision = r"gateway: switching decode-\d to prefill, because prefill needs"
+            assert len(re.findall(decision, mesh.output + process.output)) == 2
