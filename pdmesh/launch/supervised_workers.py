@@ -82,12 +82,12 @@ class SupervisedWorkers:
         if kept := self._kept.get(worker_id):
             kept.removal_requested.set()
 
-    async def stop(self) -> None:
-        """Stops every worker at once."""
+    async def stop(self, drain_s: float = 0.0) -> None:
+        """Stops every worker, after that long for its requests."""
         self._is_stopping = True
         for kept in self._kept.values():
             kept.removal_requested.set()
-        await asyncio.gather(*(kept.child.stop() for kept in self._kept.values()))
+        await asyncio.gather(*(kept.child.stop(drain_s) for kept in self._kept.values()))
 
     async def _start(self, settings: WorkerSettings, template_id: str | None) -> _Kept:
         settings = with_values(settings, bootstrap=self._bootstrap_address)
@@ -109,7 +109,7 @@ class SupervisedWorkers:
             kept.removal_requested.set()
 
         await until(kept.removal_requested.wait(), keep_until_it_leaves())
-        await child.stop(0.0 if self._is_stopping else kept.first_settings.drain_timeout_s)
+        await child.stop(kept.first_settings.drain_timeout_s)
         del self._kept[child.name]
         if terms := self._launcher.sharing_terms(kept.first_settings):
             terms.set_vacant(True)

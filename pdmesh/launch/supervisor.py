@@ -132,7 +132,7 @@ class Supervisor:
             self._workers.remove(command.worker_id)
         elif command.action == "down":
             log.info("stopping, as `pdmesh down` asked")
-            await self._workers.stop()
+            await self._workers.stop(self._plan.gateway.drain_timeout_s)
             drain.set()
         revisions = {each.model_name: each.revision for each in self._launcher.templates}
         return Reply(workers=self._workers.describe(), revisions=revisions)
