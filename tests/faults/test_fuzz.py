@@ -326,13 +326,15 @@ ALLOWED_CODES = {
 
 
 @pytest.mark.parametrize(
-    "method", [m for m in METHODS if m.name != "Drain"], ids=lambda method: method.full_name
+    "method",
+    [m for m in METHODS if m.name not in ("Drain", "SwitchRole")],  # They would end a worker.
+    ids=lambda method: method.full_name,
 )
 def test_fuzzed_rpcs_end_with_an_expected_status(mesh, method):
     rng = random.Random(SEED + method.full_name)
     kind = message_factory.GetMessageClass(method.input_type)
     templates, servers = valid_messages(mesh)
-    is_endless = method.name.startswith(("Watch", "Follow"))
+    is_endless = method.name.startswith(("Watch", "Follow", "Lock"))
     allowed_codes = ALLOWED_CODES | {"DEADLINE_EXCEEDED"} if is_endless else ALLOWED_CODES
     is_complex = len(kind.DESCRIPTOR.fields) > 1 or kind in templates
     rounds = 3 * ROUNDS if is_complex else ROUNDS
