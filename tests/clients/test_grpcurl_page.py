@@ -39,4 +39,4 @@ def test_every_command_in_the_grpcurl_page_works_as_described(model, tmp_path):
         assert run.returncode == 0, run.stderr
         for output, pattern in zip(run.stdout.split("=====\n"), EXPECTED, strict=True):
             assert re.search(pattern, output, re.DOTALL), (pattern, output)
-        mesh.expect("decode-0 exited with code 0; restarting it")
+        mesh.expect("decode-0 was told to stop, and won't be restarted")
