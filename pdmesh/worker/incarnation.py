@@ -61,6 +61,7 @@ class Incarnation:
         """Binds its port at once, or raises StartupError."""
         self._settings = settings
         self._role_class = role_class
+        self._role: Role | None = None
         self._context = context
         self._rpc = RpcServer.for_cluster(settings.host, settings.port, context.credentials)
         self.info = info = copy.deepcopy(shared_info)
@@ -87,6 +88,8 @@ class Incarnation:
             )
         finally:
             await self._rpc.stop()
+        if self._role and self.lifecycle.switch:
+            await self._role.close()
 
     def report_load(self) -> None:
         self._registration.report_load()
@@ -103,7 +106,7 @@ class Incarnation:
             context.transfer_stats,
             context.fallbacks,
         )
-        role = self._role_class(self._settings, role_context)
+        role = self._role = self._role_class(self._settings, role_context)
         self.status.include(replicas.all, role.pairings)
         self._report_record()
 

@@ -47,6 +47,9 @@ class Role(Protocol):
     async def run(self) -> None:
         """Does the role's background work. It calls `Lifecycle.become_ready` when it can serve."""
 
+    async def close(self) -> None:
+        """Lets go of its peers before a switch. `run` has been cancelled, and no call is left."""
+
 
 def load_role(name: str) -> type[Role]:
     """The library imports no service, so it finds a role by the name of its module."""

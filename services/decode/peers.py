@@ -100,11 +100,14 @@ class Peers:
         self.changed = asyncio.Event()
 
     async def run(self) -> None:
-        """When it is cancelled it closes every link, since the worker may go on as prefill."""
-        try:
-            await together(self._run_pairing_tasks(), self._registry.run())
-        finally:
-            await self._registry.close()
+        await together(self._run_pairing_tasks(), self._registry.run())
+
+    async def close(self) -> None:
+        """Closes the links and channels that `run` has left open."""
+        for peer in self.by_incarnation.values():
+            if peer.paired:
+                peer.paired.connection.close()
+        await self._registry.close()
 
     @property
     def records(self) -> list[WorkerRecord]:
@@ -172,12 +175,10 @@ class Peers:
 
     async def _pair_until_it_leaves(self, peer: Peer) -> None:
         pairing = self._tasks.create_task(self._stay_paired(peer))
-        try:
-            await asyncio.wait([peer.left])
-        finally:
-            pairing.cancel()
-            if peer.paired:
-                peer.paired.connection.close()
+        await asyncio.wait([peer.left])
+        pairing.cancel()
+        if peer.paired:
+            peer.paired.connection.close()
 
     async def _stay_paired(self, peer: Peer) -> None:
         await self._retry(peer, self._handshake)

@@ -63,6 +63,9 @@ class DecodeRole:
     async def run(self) -> None:
         await together(self._peers.run(), self._follow_peers(), self._watch_quarantine())
 
+    async def close(self) -> None:
+        await self._peers.close()
+
     async def _follow_peers(self) -> None:
         """Becomes ready after the first handshakes, or exits if they are all refusals."""
         peers = self._peers

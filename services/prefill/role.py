@@ -43,6 +43,9 @@ class PrefillRole:
         await self._lifecycle.become_ready()
         await self._await_first_agreement()
 
+    async def close(self) -> None:
+        """Decode workers open the links, and close them."""
+
     async def _await_first_agreement(self) -> None:
         """Follows what decode workers report of their handshakes, and exits if all refuse."""
         changed = asyncio.Event()

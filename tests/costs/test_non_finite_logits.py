@@ -13,5 +13,6 @@ def test_nan_logits_fail_their_own_request_and_are_logged_and_not_cached(
 ):
     with Up(with_nan_embedding(model, tmp_path), prefill__chunked_prefill_size=48) as mesh:
         check_nan_fails_only_its_own_request(mesh, reference)
-        logged = [line for line in mesh.output.splitlines() if NOT_FINITE in line]
+        errors = [line for line in mesh.output.splitlines() if " ERROR " in line]
+        logged = [line for line in errors if NOT_FINITE in line]
         assert ["prefill-0" in line for line in logged] == [True, True, True, False]
