@@ -8,8 +8,7 @@ import grpc
 from pdmesh.kv_transfer.protocol import negotiation
 from pdmesh.kv_transfer.protocol.mismatch import MismatchError
 from pdmesh.kv_transfer.protocol.pairings import are_peers
-from pdmesh.v1.worker_pb2 import WORKER_STATE_READY, DescribeRequest, WorkerInfo
-from pdmesh.v1.worker_pb2_grpc import WorkerStub
+from pdmesh.v1.worker_pb2 import WORKER_STATE_READY, WorkerInfo
 
 from ..routing.router import Router
 from ..routing.snapshot import RoutingSnapshot
@@ -27,9 +26,7 @@ async def confirm_ready(router: Router) -> list[WorkerState]:
 
 async def _is_ready(worker: WorkerState) -> bool:
     try:
-        with worker.remote.in_use() as channel:
-            call = WorkerStub(channel).Describe(DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)
-            record = (await call).worker
+        record = await worker.remote.describe(DESCRIBE_TIMEOUT_S)
     except grpc.RpcError:
         return False
     status = record.status

@@ -12,12 +12,10 @@ from pdmesh.sampling.features import feature_names, missing_features
 from pdmesh.v1.worker_pb2 import (
     WORKER_STATE_DRAINING,
     WORKER_STATE_READY,
-    DescribeRequest,
     Pairing,
     WorkerInfo,
     WorkerStatus,
 )
-from pdmesh.v1.worker_pb2_grpc import WorkerStub
 
 from ..request import Json
 from ..routing.workers import WorkerState
@@ -39,16 +37,14 @@ async def _describe(worker: WorkerState, infos: Mapping[str, WorkerInfo]) -> Jso
     is_reachable = True
     if record.status.state in SERVING_STATES:
         try:
-            with worker.remote.in_use() as channel:
-                call = WorkerStub(channel).Describe(DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)
-                record = (await call).worker
+            record = await worker.remote.describe(DESCRIBE_TIMEOUT_S)
         except grpc.RpcError:
             is_reachable = False
     info = record.info
     status = record.status
     return {
         "id": info.id,
-        "role": "decode" if worker.is_decode else "prefill",
+        "role": worker.role,
         "state": SERVING_STATES.get(status.state, "starting") if is_reachable else "unreachable",
         "model": info.served_model_name,
         "pid": info.pid,

@@ -87,6 +87,13 @@ class RemoteWorker:
         finally:
             self._num_users -= 1
 
+    async def describe(self, timeout_s: float) -> WorkerRecord:
+        """Asks the worker itself for its record, or raises `grpc.RpcError`."""
+        with self.in_use() as channel:
+            reply = await WorkerStub(channel).Describe(DescribeRequest(), timeout=timeout_s)
+        record: WorkerRecord = reply.worker
+        return record
+
     def update_record(self, record: WorkerRecord) -> None:
         """Both the bootstrap and the worker send records, so an older one may come late."""
         self.busy_s = max(self.busy_s, record.status.busy_s)
@@ -110,7 +117,7 @@ class RemoteWorker:
     async def _is_alive(self) -> bool:
         timeout_s = DESCRIBE_TIMEOUT_FACTOR * self._heartbeat.timeout_s
         try:
-            await WorkerStub(self.channel).Describe(DescribeRequest(), timeout=timeout_s)
+            await self.describe(timeout_s)
         except grpc.aio.AioRpcError as error:
             if not self.unlisted.is_set():
                 return True  # The worker got its lease back during the call.

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from pdmesh.config.roles import other_role
 from pdmesh.kv_transfer.protocol.pairings import is_fake
 from pdmesh.membership.records import ROLE_NAMES
 from pdmesh.v1.worker_pb2 import (
-    ROLE_DECODE,
     WORKER_STATE_READY,
     WORKER_STATE_STARTING,
     Pairing,
@@ -42,16 +42,16 @@ def _explain_among(peers: Sequence[WorkerRecord]) -> Iterator[tuple[str, str]]:
     }
     for record in peers:
         info = record.info
-        other_role = "prefill" if info.role == ROLE_DECODE else "decode"
+        peer_role = other_role(ROLE_NAMES[info.role])
         pairings = outcomes[info.incarnation]
-        if record.status.state != WORKER_STATE_READY or other_role in starting:
+        if record.status.state != WORKER_STATE_READY or peer_role in starting:
             continue
-        if other_role not in roles:
+        if peer_role not in roles:
             revision = f"revision {info.revision}" if info.revision else "no revision"
-            reason = f"no {other_role} worker serves {info.served_model_name} with {revision}"
+            reason = f"no {peer_role} worker serves {info.served_model_name} with {revision}"
             yield info.incarnation, f"{reason}; see --served-model-name and --revision"
         elif pairings and all(map(_has_failed, pairings)):
-            yield info.incarnation, f"it can pair with no {other_role} worker: {_why(pairings[0])}"
+            yield info.incarnation, f"it can pair with no {peer_role} worker: {_why(pairings[0])}"
 
 
 def _has_failed(pairing: Pairing) -> bool:
