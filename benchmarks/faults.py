@@ -23,13 +23,19 @@ SOAKED_ROLES = ["gateway", "prefill", "decode"]
 
 
 def run_test(file: str, keyword: str = "") -> str:
-    """Returns the output of the file's tests that match the keyword, and shows it too."""
+    """Returns the output of the file's tests that match the keyword, and shows it meanwhile."""
     command = [sys.executable, "-m", "pytest", "-s", f"tests/endurance/{file}", "-k", keyword]
-    run = subprocess.run(command, cwd=THIS_CHECKOUT.root, stdout=subprocess.PIPE, text=True)
-    print(run.stdout, file=sys.stderr)
+    lines = []
+    with subprocess.Popen(
+        command, cwd=THIS_CHECKOUT.root, stdout=subprocess.PIPE, text=True
+    ) as run:
+        assert run.stdout is not None
+        for line in run.stdout:
+            print(line, end="", file=sys.stderr)
+            lines.append(line)
     if run.returncode != 0:
         sys.exit(f"{file} failed, so its figures are not published")
-    return run.stdout
+    return "".join(lines)
 
 
 def _find_all(pattern: re.Pattern[str], output: str) -> list[re.Match[str]]:
