@@ -64,6 +64,9 @@ class BuiltinEngine:
         sizes = await self._load_weights(folder, spec, geometries, context_length)
         config = self._context.transport_config
         transports = await self._ranks.open_kv_caches(sizes.limits.pool_pages, config)
+        if not self._ranks.is_on_cpu:
+            log.info("compiling and warming up the kernels")
+            await self._ranks.warm_up(sizes.limits)
         grammars = Grammars(folder, spec.vocab_size)
         replicas = []
         for index, executor in enumerate(self._ranks.executors()):

@@ -38,6 +38,10 @@ class TokenSpan:
     def rows(self) -> int:
         return self.end - self.start
 
+    @property
+    def is_one_decode_token(self) -> bool:
+        return not self.is_prompt and self.end == self.start + 1
+
 
 class Segment(NamedTuple):
     """Rows that take a recurrent state from one slot to another."""

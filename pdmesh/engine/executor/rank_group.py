@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.engine.executor.child_ranks import ChildRank
 from pdmesh.engine.executor.rank_worker import LoadRequest, RankWorker
+from pdmesh.engine.scheduler.limits import SchedulerLimits
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceOutput
 from pdmesh.engine.sizing.memory import DeviceMemory
 from pdmesh.kv.geometry import Geometry
@@ -105,6 +106,10 @@ class RankGroup:
         self._collectors = {rank: FallbackCollector(rank, self._fallbacks) for rank in self._ranks}
         await wait_for_all(collector.collect() for collector in self._collectors.values())
         return offered_by_all(offers)
+
+    async def warm_up(self, limits: SchedulerLimits) -> None:
+        # The first error is raised at once, since the other ranks may wait for that rank.
+        await asyncio.gather(*(rank.call(RankWorker.warm_up, limits) for rank in self._ranks))
 
     def executors(self) -> list[RankExecutor]:
         """Returns one for each replica."""

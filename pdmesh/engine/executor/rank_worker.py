@@ -17,6 +17,8 @@ from pdmesh.engine import build
 from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
 from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.runner.profiler import Profiler
+from pdmesh.engine.runner.warm_up import WarmUp
+from pdmesh.engine.scheduler.limits import SchedulerLimits
 from pdmesh.engine.scheduler.steps import ModelInput, SequenceOutput
 from pdmesh.engine.sizing.memory import DeviceMemory, host_memory, return_freed_memory
 from pdmesh.kv.geometry import Geometry
@@ -96,6 +98,7 @@ class RankWorker:
         )
         self._request = request
         return_freed_memory()
+        torch.cuda.empty_cache()  # What loading has freed would otherwise count as used.
         return self.kernels.weight_bytes
 
     def open_kv_cache(self, pool_pages: tuple[int, ...], config: TransportConfig) -> list[str]:
@@ -112,6 +115,16 @@ class RankWorker:
         self.agent = TransferAgent(rank, pages, config, self.fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
         return self.agent.transports.names
+
+    def warm_up(self, limits: SchedulerLimits) -> None:
+        """Compiles every kernel that a step within these limits can need."""
+        self._select_device()
+        settings = self._settings
+        request = self._request
+        drafts = isinstance(settings, DecodeSettings) and settings.speculative_algorithm == "nextn"
+        geometry = self._memory.geometry
+        vocab_size = request.spec.vocab_size
+        WarmUp(geometry, limits, request.context_length, vocab_size, drafts).run(self._runner)
 
     def take_role(self, settings: WorkerSettings) -> None:
         """A rank that started as prefill captures its graphs when it first turns to decoding."""
@@ -142,7 +155,7 @@ class RankWorker:
                 log.warning("--cuda-graphs does nothing without --device cuda")
             return None
         attention = self._attention.decode
-        if obstacle := graph_obstacle(request.spec, attention):
+        if obstacle := graph_obstacle(request.spec, self.kernels, attention):
             log.info("not using CUDA graphs: %s", obstacle)
             return None
         max_batch_size = settings.per_replica(settings.max_running_requests)

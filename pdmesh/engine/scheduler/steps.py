@@ -98,6 +98,11 @@ class ModelInput:
     arrived_pages: list[int] = field(default_factory=list)
     draft_steps: int = 0
     """The largest `num_to_draft` on any of the replicas that step together."""
+    graph_rows: int = 0
+    """The largest batch among those replicas, if every sequence in them decodes one token.
+
+    Otherwise it is zero. They must all replay a graph of the same size, or none of them may.
+    """
 
 
 @dataclass(slots=True)
