@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and transformers as the reference for what they should say."""
 
 import functools
+import inspect
 import random
 
 import torch
@@ -83,9 +84,12 @@ class Reference:
     def _generate(self, prompt, count):
         answer = []
         cache = None
+        # transformers has renamed this argument, and silently ignores a name that it doesn't know.
+        arguments = inspect.signature(self.model.forward).parameters
+        cache_name = "cache" if "cache" in arguments else "past_key_values"
         for _ in range(count):
             ids = torch.tensor([answer[-1:] or prompt])
-            output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+            output = self.model(ids, use_cache=True, logits_to_keep=1, **{cache_name: cache})
             cache = output.past_key_values
             answer.append(int(output.logits[0, -1].argmax()))
         return answer
