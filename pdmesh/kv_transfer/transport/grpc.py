@@ -1,12 +1,12 @@
 """The transport that works anywhere: bytes over a gRPC stream, with its own threads and port."""
 
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
-import torch
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from torch import Tensor
@@ -21,6 +21,7 @@ from pdmesh.kv_transfer.transport.base import (
     checked_address,
 )
 from pdmesh.kv_transfer.transport.ranges import Int64Array, Ranges
+from pdmesh.kv_transfer.transport.region_copier import RegionCopier, copier_for
 from pdmesh.rpc.auth import ThreadedAuthInterceptor
 from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, bind
 from pdmesh.v1 import transport_pb2_grpc
@@ -30,23 +31,17 @@ RESPONSE_BYTES = 1 << 20
 MAX_READERS = 64
 
 
-def _slices_by_response(offsets: Sequence[int], lengths: Sequence[int]) -> Iterator[list[slice]]:
-    """Cuts and joins the ranges so that each response but the last has RESPONSE_BYTES."""
-    slices: list[slice] = []
-    room = RESPONSE_BYTES
-    for offset, length in zip(offsets, lengths, strict=True):
-        while length:
-            taken = min(room, length)
-            slices.append(slice(offset, offset + taken))
-            offset += taken
-            length -= taken
-            room -= taken
-            if not room:
-                yield slices
-                slices = []
-                room = RESPONSE_BYTES
-    if slices:
-        yield slices
+def _take(ranges: deque[tuple[int, int]], num_bytes: int) -> list[slice]:
+    """Removes up to this many bytes from the front of the ranges, which are (offset, length)."""
+    parts = []
+    while ranges and num_bytes:
+        offset, length = ranges.popleft()
+        taken = min(num_bytes, length)
+        parts.append(slice(offset, offset + taken))
+        num_bytes -= taken
+        if taken < length:
+            ranges.appendleft((offset + taken, length - taken))
+    return parts
 
 
 def _as_int64(numbers: Sequence[int]) -> Int64Array:
@@ -59,6 +54,7 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
 
     def __init__(self, memory: Sequence[Tensor], network: Network) -> None:
         super().__init__(memory)
+        self._copiers = [copier_for(region) for region in memory]
         credentials = network.credentials
         self._credentials = credentials
         self._owner = uuid.uuid4().hex
@@ -92,9 +88,10 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
             context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
         if sum(request.lengths) > self.regions[request.region].num_bytes:
             context.abort(grpc.StatusCode.OUT_OF_RANGE, "the ranges add up to more than the region")
-        memory = self.memory[request.region]
-        for slices in _slices_by_response(request.offsets, request.lengths):
-            yield ReadResponse(data=b"".join(memory[part].cpu().numpy().data for part in slices))
+        copier = self._copiers[request.region]
+        unsent = deque(zip(request.offsets, request.lengths, strict=True))
+        while unsent:
+            yield ReadResponse(data=copier.gather(_take(unsent, RESPONSE_BYTES)))
 
     def _metadata(self) -> bytes:
         return f"{self._owner}@{self._address}".encode()
@@ -102,19 +99,18 @@ class GrpcTransport(Transport, transport_pb2_grpc.MemoryServicer):
     def _connect(self, peer: TransportEndpoint) -> Reader:
         owner, _, address = peer.metadata.decode(errors="replace").partition("@")
         channel = self._credentials.blocking_channel(checked_address(address))
-        return _GrpcReader(self.memory, owner, channel)
+        return _GrpcReader(self._copiers, owner, channel)
 
 
 class _GrpcReader:
-    def __init__(self, memory: Sequence[Tensor], owner: str, channel: grpc.Channel) -> None:
-        self._memory = memory
+    def __init__(self, copiers: Sequence[RegionCopier], owner: str, channel: grpc.Channel) -> None:
+        self._copiers = copiers
         self._owner = owner
         self._channel = channel
         self._stub = transport_pb2_grpc.MemoryStub(self._channel)
 
     def read(self, ranges: Ranges) -> None:
-        """Only this thread writes to the destination, so returning is the read's real end."""
-        offsets = ranges.local_offsets.tolist()
+        """Only this thread starts copies, and it waits for them, so it sees the read's real end."""
         lengths = ranges.lengths.tolist()
         request = ReadRequest(
             owner=self._owner,
@@ -122,35 +118,25 @@ class _GrpcReader:
             offsets=ranges.remote_offsets.tolist(),
             lengths=lengths,
         )
-        memory = self._memory[ranges.local_region]
+        copier = self._copiers[ranges.local_region]
+        unwritten = deque(zip(ranges.local_offsets.tolist(), lengths, strict=True))
+        missing_bytes = ranges.num_bytes
         call = self._stub.Read(request)
-        unwritten = memoryview(b"")  # This is the rest of the latest response.
         try:
-            for offset, length in zip(offsets, lengths, strict=True):
-                while length:
-                    if not unwritten:
-                        unwritten = memoryview(next(call).data)
-                    part = unwritten[:length]
-                    unwritten = unwritten[length:]
-                    _write(memory[offset : offset + len(part)], part)
-                    offset += len(part)
-                    length -= len(part)
-            if unwritten or any(extra.data for extra in call):
-                raise TransportError("the peer sent more bytes than were asked for")
-        except StopIteration:
-            raise TransportError("the peer sent fewer bytes than were asked for") from None
+            for response in call:
+                data = response.data
+                missing_bytes -= len(data)
+                if missing_bytes < 0:
+                    raise TransportError("the peer sent more bytes than were asked for")
+                if data:
+                    copier.scatter(_take(unwritten, len(data)), data)
         except grpc.RpcError as error:
             raise TransportError(f"gRPC couldn't read: {error.details()}") from None
         finally:
             call.cancel()
+            copier.wait()
+        if missing_bytes:
+            raise TransportError("the peer sent fewer bytes than were asked for")
 
     def close(self) -> None:
         self._channel.close()
-
-
-def _write(destination: Tensor, data: memoryview) -> None:
-    source = np.frombuffer(data, dtype=np.uint8)
-    if destination.is_cpu:
-        destination.numpy()[:] = source
-    else:
-        destination.copy_(torch.tensor(source))
