@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from pdmesh.kv_transfer.probe import Probe
 from pdmesh.kv_transfer.transport.base import Link, TransportConfig, TransportError
 from pdmesh.kv_transfer.transport.ranges import one_range
 from pdmesh.kv_transfer.transport.select import Transports
+from pdmesh.kv_transfer.warm_up import PackerWarmUp
 from pdmesh.v1.transport_pb2 import TransportEndpoint
 
 
@@ -31,6 +32,12 @@ class _PeerLinks:
     """What a test read over each link must return."""
 
 
+def _one_for_each_block(pool_plan: PoolPlan, routes: list[HeadRoute]) -> Iterable[HeadRoute]:
+    """A prefill rank's routes that carry the same heads share a block, which is packed once."""
+    offsets = pool_plan.source_staging_layout.offsets
+    return {offsets[route]: route for route in routes}.values()
+
+
 class TransferAgent:
     """It registers these regions, in order: each cache group, the staging buffer and the probe."""
 
@@ -42,6 +49,7 @@ class TransferAgent:
         self._pages = pages
         staging = allocate_bytes(config.staging_bytes, pages.device)
         self._packer = Packer(pages, staging)
+        self._warm_up = PackerWarmUp(pages)
         self._probe = Probe(pages.device)
         self._side_stream = SideStream(pages.device)
         synchronize_stream(pages.device)
@@ -59,16 +67,20 @@ class TransferAgent:
         endpoint.probe = self._probe.random_bytes
         return endpoint
 
+    def warm_up_packing(self, plan: TransferPlan) -> None:
+        """Compiles the kernels that `prepare` will need for this plan. It touches no page."""
+        with self._side_stream():
+            for pool_plan in plan.pool_plans:
+                if pool_plan.staged:
+                    routes = _one_for_each_block(pool_plan, self._routes_out(pool_plan))
+                    self._warm_up.pack(pool_plan, routes)
+
     def prepare(self, pool_plan: PoolPlan, chunk: Chunk) -> dict[HeadRoute, int]:
         """Packs this rank's part of the chunk, and returns its checksums, where the plan asks."""
-        routes = [route for route in pool_plan.routes if route.source == self._rank]
+        routes = self._routes_out(pool_plan)
         with self._side_stream():
             if pool_plan.staged:
-                # Routes that carry the same heads share a block, which is packed once.
-                by_offset = {
-                    pool_plan.source_staging_layout.offsets[route]: route for route in routes
-                }
-                self._packer.pack(pool_plan, by_offset.values(), chunk)
+                self._packer.pack(pool_plan, _one_for_each_block(pool_plan, routes), chunk)
                 synchronize_stream(self._pages.device)
             if not pool_plan.checksums:
                 return {}
@@ -85,7 +97,10 @@ class TransferAgent:
         endpoints: Sequence[TransportEndpoint],
         timeout_s: float,
     ) -> None:
-        """Links to each prefill rank that this rank will read, and tests every link."""
+        """Links to each prefill rank that this rank will read, and tests every link.
+
+        It also compiles the kernels that `fetch` will need for this plan, and touches no page.
+        """
         peer = _PeerLinks(staging_region=len(plan.sources[0].groups))
         self._peers[connection_id] = peer
         sources = {
@@ -98,6 +113,10 @@ class TransferAgent:
                 peer.links[replica, source] = link
                 peer.probe_bytes[link] = endpoint.probe
         self.test_links(connection_id, timeout_s)
+        with self._side_stream():
+            for pool_plan in plan.pool_plans:
+                scattered = filter(pool_plan.needs_scatter, self._routes_in(pool_plan))
+                self._warm_up.scatter(pool_plan, scattered)
 
     def test_links(self, connection_id: str, timeout_s: float) -> None:
         """Raises TransportError unless a test read returns the right bytes over each link."""
@@ -151,6 +170,9 @@ class TransferAgent:
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         """Makes these pages resident, so that a read into them takes no page faults."""
         self._pages.prefault(pool, start_page, end_page)
+
+    def _routes_out(self, pool_plan: PoolPlan) -> list[HeadRoute]:
+        return [route for route in pool_plan.routes if route.source == self._rank]
 
     def _routes_in(self, pool_plan: PoolPlan) -> list[HeadRoute]:
         return [route for route in pool_plan.routes if route.destination == self._rank]

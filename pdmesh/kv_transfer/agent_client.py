@@ -31,6 +31,9 @@ class AgentClient:
         call.add_done_callback(lambda _: self._on_transport_start())
         return call
 
+    def warm_up_packing(self, plan: TransferPlan) -> asyncio.Future[None]:
+        return self._call(TransferAgent.warm_up_packing, plan)
+
     def prepare(self, pool_plan: PoolPlan, chunk: Chunk) -> asyncio.Future[dict[HeadRoute, int]]:
         return self._rank.call_in_order(_pack, pool_plan, chunk)
 

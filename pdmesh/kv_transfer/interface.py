@@ -20,6 +20,8 @@ class TransferRank(Protocol):
 
     def endpoint(self, transport: str) -> asyncio.Future[TransportEndpoint]: ...
 
+    def warm_up_packing(self, plan: TransferPlan) -> asyncio.Future[None]: ...
+
     def prepare(self, pool_plan: PoolPlan, chunk: Chunk) -> asyncio.Future[dict[HeadRoute, int]]:
         """These calls run in order, so an abandoned one can't overwrite a later one's staging."""
 

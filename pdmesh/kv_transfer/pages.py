@@ -59,6 +59,9 @@ class RankPages(Protocol):
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         """Makes these pages resident, so that a read into them takes no page faults."""
 
+    def scratch(self) -> "RankPages | None":
+        """Returns a page of each pool in new memory, or None if copies never compile a kernel."""
+
 
 class OwnPages:
     """The `RankPages` of a `KvMemory`."""
@@ -86,6 +89,11 @@ class OwnPages:
 
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         self._memory.prefault(pool, start_page, end_page)
+
+    def scratch(self) -> "OwnPages":
+        geometry = self._memory.geometry
+        memory = KvMemory(geometry, [1] * len(geometry.pools), self.device)
+        return OwnPages(memory, self._copy_tokens)
 
     def _copy(self, moves: Iterable[tuple[int, Sequence[Slab], Sequence[Slab]]]) -> None:
         """Each move is a cache group, sources and destinations. A group is passed over once."""

@@ -113,6 +113,8 @@ class HandoffServer:
         except MismatchError as error:
             return HandshakeResponse(refusal=Refusal(mismatches=error.mismatches))
         endpoints = await self._endpoints(negotiation.common_transports(self._info, request))
+        if plan.terms.staged:
+            await wait_for_all(rank.warm_up_packing(plan) for rank in self._ranks)
         return HandshakeResponse(agreement=Agreement(endpoints=endpoints, terms=plan.terms))
 
     @contextlib.asynccontextmanager

@@ -150,6 +150,10 @@ class SimulatedRank:
     def endpoint(self, done, transport):
         done(TransportEndpoint(transport=transport, metadata=str(self._number).encode()))
 
+    @rank_call
+    def warm_up_packing(self, done, plan):
+        done()
+
     def connect(self, connection_id, plan, endpoints, timeout_s):
         self._peers[connection_id] = self._world.ranks[int(endpoints[0].metadata)]
         return self.test_links(connection_id, timeout_s)

@@ -102,6 +102,9 @@ class VllmPages:
     def prefault(self, pool: int, start_page: int, end_page: int) -> None:
         """vLLM's cache is resident from the start."""
 
+    def scratch(self) -> None:
+        """The copies are torch's, which compile nothing."""
+
     @torch.inference_mode()
     def zero_blocks(self, block_ids: list[int]) -> None:
         """Returns once these blocks hold only zeros, in every layer."""
