@@ -63,13 +63,12 @@ install_one_nixl_build() {
 }
 
 install_mooncake() {
-  local extra=mooncake
-  if has_gpu; then
-    extra=mooncake-cuda
-  fi
-  install_extra $extra --only-binary :all: || note_no_wheel Mooncake
-  if can_import mooncake && ! can_import mooncake.engine; then
-    system_packages "for Mooncake" libibverbs1 libnuma1 libcurl4
+  local extra
+  extra=$(.venv/bin/python scripts/choose_mooncake.py)
+  install_extra "$extra" --only-binary :all: || note_no_wheel Mooncake
+  # A GPU build of Mooncake finds its runtime among the libraries that torch has loaded.
+  if can_import mooncake && ! can_import "torch, mooncake.engine"; then
+    system_packages "for Mooncake" libibverbs1 ibverbs-providers libnuma1 libcurl4
   fi
 }
 

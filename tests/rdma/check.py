@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pdmesh.bench.harness import LinkedSides, start_harness
 from pdmesh.kv.geometry import CacheGroup, Geometry, KvDtype, Layout
-from pdmesh.kv_transfer.transport.available import rdma_ports
 from pdmesh.kv_transfer.transport.base import Network, TransportConfig
+from pdmesh.kv_transfer.transport.rdma import rdma_ports
 from pdmesh.v1.worker_pb2 import TransferPolicy
 from tests.rdma.rank import InspectedRank
 

@@ -2,7 +2,7 @@
 
 import math
 
-from pdmesh.kv_transfer.transport.available import rdma_ports
+from pdmesh.kv_transfer.transport.rdma import rdma_ports
 
 
 def _pages_transferred(prompt_length, window, page_size):

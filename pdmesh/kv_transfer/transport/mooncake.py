@@ -6,9 +6,13 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from pdmesh.config.values import join_address
+from pdmesh.kv_transfer.transport import mooncake_build
 from pdmesh.kv_transfer.transport.base import (
     Network,
     Reader,
@@ -18,10 +22,8 @@ from pdmesh.kv_transfer.transport.base import (
 )
 from pdmesh.kv_transfer.transport.poller import Poller
 from pdmesh.kv_transfer.transport.ranges import Ranges
+from pdmesh.kv_transfer.transport.rdma import has_peermem
 from pdmesh.v1.transport_pb2 import TransportEndpoint
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ MAX_OUTSTANDING_RANGES = 512
 STATUS_COMPLETED = 1
 STATUS_FAILED = -1
 STDERR_FD = 2
+NVLINK_VARIABLES = ("MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK")
 
 
 def _configure(network: Network, rdma: bool) -> None:
@@ -41,6 +44,13 @@ def _configure(network: Network, rdma: bool) -> None:
     os.environ.setdefault("MC_TE_METADATA_REFRESH_INTERVAL_SECONDS", "10")
     if not rdma:
         os.environ["MC_FORCE_TCP"] = "1"
+        os.environ.pop("MC_FORCE_HCA", None)
+    elif not any(name in os.environ for name in NVLINK_VARIABLES):
+        # Otherwise Mooncake turns to TCP when it finds no NIC, and doesn't say so.
+        os.environ["MC_FORCE_HCA"] = "1"
+    if not has_peermem():
+        # Mooncake then registers GPU memory through DMA-BUF, which needs no further module.
+        os.environ.setdefault("WITH_NVIDIA_PEERMEM", "0")
     if network.rdma_gid_index:
         os.environ["MC_GID_INDEX"] = network.rdma_gid_index
     if network.ports:
@@ -48,22 +58,36 @@ def _configure(network: Network, rdma: bool) -> None:
         os.environ["MC_MAX_RPC_PORT"] = str(network.ports[-1])
 
 
+def _suitable_extra() -> str:
+    return mooncake_build.suitable_extra(torch.cuda.is_available(), torch.version.cuda)
+
+
+def _check_tcp_can_reach(memory: Sequence[Tensor]) -> None:
+    """The build without a GPU runtime would take a GPU's addresses for the host's, and crash."""
+    is_on_gpu = not all(tensor.is_cpu for tensor in memory)
+    if is_on_gpu and mooncake_build.installed_builds() == [mooncake_build.CPU_BUILD]:
+        advice = mooncake_build.replacement_advice(_suitable_extra())
+        raise TransportError(f"this build of Mooncake can't read a GPU's memory; {advice}")
+
+
 class MooncakeTransport(Transport):
-    def __init__(self, memory: Sequence["Tensor"], network: Network, *, rdma: bool) -> None:
+    def __init__(self, memory: Sequence[Tensor], network: Network, *, rdma: bool) -> None:
         super().__init__(memory)
         self.name = "mooncake" if rdma else "mooncake_tcp"
+        if not rdma:
+            _check_tcp_can_reach(memory)
         _configure(network, rdma)
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:
-            raise TransportError(
-                f"{error}; on Debian, Mooncake needs the packages libibverbs1 libnuma1 libcurl4"
-            ) from None
+            message = mooncake_build.explain_import_error(str(error), _suitable_extra())
+            raise TransportError(message) from None
         self._engine = TransferEngine()
         with _stderr_lines() as printed:
             started = self._start(network, rdma)
         if not started:
-            raise TransportError(f"Mooncake didn't start: {' '.join(printed[-3:])}")
+            advice = "; `pdmesh doctor` checks what RDMA needs" if rdma else ""
+            raise TransportError(f"Mooncake didn't start: {' '.join(printed[-3:])}{advice}")
         log.debug("Mooncake said: %s", " ".join(printed))
         self._address = join_address(network.advertise_host, self._engine.get_rpc_port())
         log.warning(

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pdmesh.kv_transfer.transport.available import rdma_ports
 from pdmesh.kv_transfer.transport.base import Network, Reader, Transport, TransportError
 from pdmesh.kv_transfer.transport.poller import Poller
 from pdmesh.kv_transfer.transport.ranges import Int64Array, Ranges
+from pdmesh.kv_transfer.transport.rdma import rdma_ports
 from pdmesh.rpc.addresses import interface_of
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
 
