@@ -3,12 +3,8 @@
 import asyncio
 import itertools
 import os
-import resource
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 import grpc
 import typer
@@ -19,6 +15,8 @@ from pdmesh.client.gateway import STATUS_TIMEOUT_S, GatewayClient
 from pdmesh.config.settings import ClusterSettings
 from pdmesh.config.sources import resolve
 from pdmesh.config.values import split_address
+from pdmesh.doctor.check import Check, Verdict
+from pdmesh.doctor.machine import check_machine
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.kv_transfer.protocol.pairings import (
     describe_differences,
@@ -27,10 +25,8 @@ from pdmesh.kv_transfer.protocol.pairings import (
 )
 from pdmesh.kv_transfer.protocol.refusals import explain
 from pdmesh.kv_transfer.protocol.unpaired import explain_unpaired
-from pdmesh.kv_transfer.transport.available import is_installed, rdma_ports
 from pdmesh.membership.records import ROLE_NAMES
 from pdmesh.rpc.credentials import ClusterCredentials
-from pdmesh.runtime.cores import this_machine
 from pdmesh.v1.bootstrap_pb2 import ListWorkersRequest
 from pdmesh.v1.bootstrap_pb2_grpc import BootstrapStub
 from pdmesh.v1.decode_pb2 import MeasureLinkRequest
@@ -39,70 +35,6 @@ from pdmesh.v1.worker_pb2 import ROLE_DECODE, Pairing, WorkerInfo, WorkerRecord
 
 MEASURE_TIMEOUT_S = 60
 LIST_TIMEOUT_S = 10
-
-# Each probe runs in a process of its own, because a broken library can crash on import.
-TORCH = "import torch; print(f'{torch.__version__}, {torch.cuda.device_count()} GPUs')"
-KERNELS = "from pdmesh.kernels.cpu.precision import instruction_sets as s; print(', '.join(s()))"
-LIBRARIES = {
-    "nixl": ("from nixl import _bindings", "reinstall pdmesh with its 'nixl' extra"),
-    "mooncake": (
-        "import mooncake.engine",
-        "on Debian, install libibverbs1 libnuma1 libcurl4; without CUDA, use the 'mooncake' extra",
-    ),
-}
-
-Verdict = Literal["ok", "note", "FAIL"]
-
-
-@dataclass(frozen=True)
-class Check:
-    verdict: Verdict
-    subject: str
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.verdict:<6}{self.subject:<16}{self.detail}"
-
-
-def _probe(code: str) -> tuple[bool, str]:
-    """Returns whether the code runs, and its last line of output."""
-    command = [sys.executable, "-P", "-uc", f"{code}\nimport os; os._exit(0)"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    lines = (result.stderr if result.returncode else result.stdout).strip().splitlines()
-    return not result.returncode, lines[-1] if lines else ""
-
-
-def _machine() -> Iterator[Check]:
-    yield Check("ok", "cores", f"{this_machine().num_threads} to compute on")
-    works, output = _probe(TORCH)
-    yield Check("ok" if works else "FAIL", "torch", output)
-    works, output = _probe(KERNELS)
-    if works and output:
-        yield Check("ok", "native kernels", output)
-    else:
-        yield Check("note", "native kernels", "not built; install a C++ compiler and reinstall")
-    for name, (code, remedy) in LIBRARIES.items():
-        if not is_installed(name):
-            remedy = f"install pdmesh with its '{name}' extra, or run `make install-{name}`"
-            yield Check("note", name, f"not installed; {remedy}")
-            continue
-        works, output = _probe(code)
-        yield Check("ok", name, "loads") if works else Check("FAIL", name, f"{output}; {remedy}")
-
-
-def _rdma() -> Iterator[Check]:
-    ports = rdma_ports()
-    if ports:
-        yield Check("ok", "RDMA", ", ".join(ports))
-    else:
-        remedy = "with a NIC, load its driver and expose /dev/infiniband"
-        yield Check("note", "RDMA", f"no active port, so hosts will use TCP; {remedy}")
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if limit == resource.RLIM_INFINITY:
-        yield Check("ok", "locked memory", "unlimited")
-    else:
-        remedy = "RDMA locks the whole KV pool, so for it run `ulimit -l unlimited`"
-        yield Check("FAIL" if ports else "note", "locked memory", f"{limit >> 20} MiB; {remedy}")
 
 
 def _describe_worker(worker_id: str, role: str, model: str, revision: str) -> str:
@@ -218,7 +150,7 @@ def doctor(
     if bootstrap:
         of_mesh += asyncio.run(_mesh(bootstrap, lists_workers=not url))
     failed = False
-    for check in itertools.chain(_machine(), _rdma(), of_mesh):
+    for check in itertools.chain(check_machine(), of_mesh):
         print(check, flush=True)
         failed |= check.verdict == "FAIL"
     if failed:
