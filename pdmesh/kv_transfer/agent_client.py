@@ -35,7 +35,7 @@ class AgentClient:
         return self._call(TransferAgent.warm_up_packing, plan)
 
     def prepare(self, pool_plan: PoolPlan, chunk: Chunk) -> asyncio.Future[dict[HeadRoute, int]]:
-        return self._rank.call_in_order(_pack, pool_plan, chunk)
+        return self._rank.call_in_order(pack, pool_plan, chunk)
 
     def connect(
         self,
@@ -68,14 +68,14 @@ class AgentClient:
     def _call(
         self, method: Callable[[TransferAgent, *Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
-        return self._rank.call(_call_agent, method, arguments)
+        return self._rank.call(call_agent, method, arguments)
 
 
-def _call_agent(
+def call_agent(
     target: HasAgent, method: Callable[..., Result], arguments: tuple[object, ...]
 ) -> Result:
     return method(target.agent, *arguments)
 
 
-def _pack(target: HasAgent, pool_plan: PoolPlan, chunk: Chunk) -> dict[HeadRoute, int]:
+def pack(target: HasAgent, pool_plan: PoolPlan, chunk: Chunk) -> dict[HeadRoute, int]:
     return target.agent.prepare(pool_plan, chunk)
