@@ -135,9 +135,7 @@ def transfer(
     configure_logs("bench", "info")
     settings = resolve(PrefillSettings, {"transport": transport}, os.environ)
     names = candidates(settings.transport, Counter())[:1]
-    network = Network(
-        settings.host, settings.host, None, settings.rdma_devices, settings.rdma_gid_index
-    )
+    network = Network(settings.host, settings.host).for_rank(settings, 0)
     transport_config = TransportConfig(names, network, settings.staging_buffer_mb << 20)
 
     async def report() -> None:

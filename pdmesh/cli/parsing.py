@@ -57,7 +57,8 @@ def _with_declared_flags(
             if takes_value[flag(name)] and not equals and words:
                 kept.append(words.popleft())
         elif takes_settings and name in SETTING_NAMES:
-            overrides += with_roles(name, value if equals else _take_value(typed, name, words))
+            value = value if equals else _take_value(typed, name, words)
+            overrides += with_roles(typed.removeprefix("--"), value)
         else:
             unknown.append(typed)
     if unknown:

@@ -32,9 +32,8 @@ EQUIVALENTS = {
         "expert_parallel_size", "N", "which is a number of ranks"
     ),
     r"attn_dp_size": Equivalent("data_parallel_size", "N", "with enable_dp_attention"),
-    r"nnodes|node_rank|dist_init_addr": Equivalent(
-        "ranks_per_node", "N", "with `up --launcher ray`"
-    ),
+    r"dist_timeout": Equivalent("join_timeout_s", "", "which covers only the nodes' start"),
+    r"data_parallel_address": Equivalent("dist_init_addr", "HOST", "with nnodes and node_rank"),
     r"device_ids|base_gpu_id": Equivalent("device", "cuda:N", "where N is the first rank's GPU"),
     r"num_gpu_blocks_override|kv_cache_memory(_bytes)?": Equivalent(
         "max_total_tokens", "N", "which counts tokens"
@@ -80,6 +79,7 @@ REMARKS = {
         "worker takes this in engine_args"
     ),
     r"disaggregation_mode": "the role is a command, such as `pdmesh prefill`, or a recipe's group",
+    r"headless": "remove it, since a node whose node_rank is above 0 serves no API",
     r"trust_remote_code": "remove it, since pdmesh's own engine runs no code from a checkpoint",
     r"enable_auto_tool_choice": "remove it, since tool calls are always on",
     r"enable_chunked_prefill": "remove it, since prefill is always chunked",

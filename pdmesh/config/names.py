@@ -17,6 +17,9 @@ WEAK_ALIASES = {
     "async_scheduling": "overlap_scheduling",
     "hf_overrides": "json_model_override_args",
     "mamba_ssm_cache_dtype": "mamba_ssm_dtype",
+    "master_addr": "dist_init_addr",
+    "master_port": "dist_init_port",
+    "nccl_init_addr": "dist_init_addr",
     "ssl_certfile": "tls_cert",
     "ssl_keyfile": "tls_key",
 }
@@ -39,6 +42,8 @@ SHORT_FLAGS = {
     "-dp": "--dp",
     "-ep": "--enable-expert-parallel",
     "-pp": "--pipeline-parallel-size",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
     "-q": "--quantization",
 }
 """vLLM has these."""
@@ -71,3 +76,12 @@ def canonical(key: str) -> str:
     """Returns the name for which a key stands, if the key has dashes or is an alias."""
     name = key.replace("-", "_")
     return ALIASES.get(name, name)
+
+
+def own_value(key: str, value: str) -> str:
+    """Returns a value as its setting takes it. Under SGLang's name, all GPUs share a list of NICs.
+
+    `key` is a flag, a variable or a dotted path, as it was written.
+    """
+    is_sglangs = key.lower().replace("-", "_").endswith("disaggregation_ib_device")
+    return value.replace(",", "+") if is_sglangs and not value.startswith("{") else value

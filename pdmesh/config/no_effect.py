@@ -16,6 +16,7 @@ from pdmesh.config.settings import (
     Settings,
     WorkerSettings,
 )
+from pdmesh.config.values import split_endpoint
 
 S = TypeVar("S", bound=Settings)
 
@@ -109,6 +110,12 @@ def _of_workers(settings: WorkerSettings) -> Iterator[NoEffect]:
     if not settings.profile_steps:
         for name in ("profiler", "profile_dir"):
             yield NoEffect(name, "no steps are profiled", "set profile_steps too")
+    # A recipe has no `dist_init_addr`, and its launcher may yet spread a worker's GPUs over nodes.
+    if settings.num_nodes == 1 and (settings.device == "cpu" or settings.dist_init_addr):
+        for name in ("dist_init_addr", "dist_init_port", "join_timeout_s"):
+            yield NoEffect(name, "the worker is on one node", "set nnodes too")
+    if settings.dist_init_addr and split_endpoint(settings.dist_init_addr)[1]:
+        yield NoEffect("dist_init_port", "dist_init_addr has a port")
     if settings.data_parallel_size == 1:
         yield NoEffect("enable_dp_attention", "there is one replica", "raise data_parallel_size")
     if settings.device.startswith("cuda"):

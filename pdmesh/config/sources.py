@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -15,6 +16,7 @@ from pdmesh.config.names import (
     canonical,
     flag,
     is_flag,
+    own_value,
     spellings,
     usual_flag,
     variable,
@@ -40,9 +42,13 @@ def set_variables(kind: type[BaseModel], environ: Mapping[str, str]) -> dict[str
     return variables
 
 
+def _values_of(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: own_value(key, environ[key]) for name, key in variables.items()}
+
+
 def from_environment(kind: type[ClusterSettings], environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables' values for one process of a mesh. PDMESH_PORT is the gateway's."""
-    values = {name: environ[key] for name, key in set_variables(kind, environ).items()}
+    values = _values_of(set_variables(kind, environ), environ)
     if not issubclass(kind, GatewaySettings):
         values.pop("port", None)
     return values
@@ -53,9 +59,8 @@ def resolve(kind: type[S], given: Mapping[str, object], environ: Mapping[str, st
     variables = {
         name: key for name, key in set_variables(kind, environ).items() if name not in given
     }
-    values: dict[str, object] = {name: environ[key] for name, key in variables.items()}
     try:
-        return kind.model_validate(values | dict(given))
+        return kind.model_validate({**_values_of(variables, environ), **given})
     except ValidationError as error:
         problems = [_describe(problem, variables) for problem in error.errors()]
         raise StartupError("; ".join(problems)) from None
@@ -111,16 +116,17 @@ def _parser(kind: type[BaseModel], command: str) -> _Parser:
 def _for_argparse(argv: Sequence[str], known: Collection[str]) -> list[str]:
     """Gives each known flag its setting's own name."""
     words: list[str] = []
-    for word in argv:
+    for previous, word in pairwise(["", *argv]):
         typed, equals, value = usual_flag(word).partition("=")
         name = canonical(typed.removeprefix("--"))
         if words and words[-1] == flag("engine_args"):
             # argparse would take the value in `--engine-args --enforce-eager` for a flag.
             words[-1] += f"={word}"
         elif is_flag(word):
-            words.append((flag(name) if name in known else typed) + equals + value)
+            own_flag = flag(name) if name in known else typed
+            words.append(own_flag + equals + own_value(typed, value))
         else:
-            words.append(word)
+            words.append(own_value(previous, word))
     return words
 
 
@@ -184,7 +190,7 @@ def _parse_override(text: str) -> _Override:
     roles = [role for role in OVERRIDE_TARGETS[target] if setting in ROLES[role].model_fields]
     if not roles:
         raise _unknown_key(path, f"{target} has no {setting}", OVERRIDE_TARGETS[target])
-    return _Override(target, setting, value, roles)
+    return _Override(target, setting, own_value(key, value), roles)
 
 
 def with_sections(overrides: Iterable[str], other_keys: Collection[str] = ()) -> list[str]:

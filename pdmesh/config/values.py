@@ -1,5 +1,6 @@
 """The types of settings' values, and parsers for those with a syntax, such as addresses."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -24,6 +25,15 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_endpoint(text: str) -> tuple[str, int | None]:
+    """Takes a HOST or a HOST:PORT."""
+    with contextlib.suppress(ValueError):
+        return split_address(text)
+    with contextlib.suppress(ValueError):
+        return split_address(f"{text}:1")[0], None
+    raise ValueError("expected HOST or HOST:PORT")
 
 
 def parse_ports(text: str) -> range:
@@ -88,13 +98,13 @@ JsonObject = Annotated[str, AfterValidator(lambda text: json.dumps(parse_object(
 StepRange = Annotated[str, _parses_with(parse_steps)]
 Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
 Address = Annotated[str, _parses_with(split_address)]
+Endpoint = Annotated[str, _parses_with(split_endpoint)]
 PortRange = Annotated[str, _parses_with(parse_ports)]
 CpuList = Annotated[str, _parses_with(parse_cpus)]
-NameList = Annotated[str, Field(pattern=r"^[\w.-]+(,[\w.-]+)*$")]
 NumberList = Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]
 
 
-def in_turn(values: str | None, rank: int) -> str | None:
-    """Returns a rank's entry in a list that the ranks take in turn."""
+def in_turn(values: str | None, gpu: int) -> str | None:
+    """Returns a GPU's entry in a list that the GPUs take in turn."""
     entries = values.split(",") if values else []
-    return entries[rank % len(entries)] if entries else None
+    return entries[gpu % len(entries)] if entries else None

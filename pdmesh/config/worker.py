@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from pdmesh.config.common import ServingSettings
 from pdmesh.config.engine_args import EngineArgs
+from pdmesh.config.rdma import RdmaDevices
 from pdmesh.config.topics import Topic
 from pdmesh.config.value_aliases import (
     DTYPE_ALIASES,
@@ -17,14 +18,16 @@ from pdmesh.config.value_aliases import (
 from pdmesh.config.values import (
     Count,
     CpuList,
-    NameList,
+    Endpoint,
     NumberList,
     PortRange,
     Seconds,
     StepRange,
     Text,
     Whole,
+    split_endpoint,
 )
+from pdmesh.errors import StartupError
 
 
 def _lower(name: object) -> object:
@@ -47,6 +50,7 @@ StateStrategy = Literal["auto", "no_buffer", "extra_buffer"]
 
 DEFAULT_DRAFT_TOKENS = {"none": 0, "nextn": 3, "ngram": 7}
 SLOTS_WITH_CHECKPOINTS = 3
+DEFAULT_MEM_FRACTION = 0.85
 
 
 def _divide_up(total: int, parts: int) -> int:
@@ -56,6 +60,12 @@ def _divide_up(total: int, parts: int) -> int:
 def _is_builtin(known: ValidationInfo) -> bool:
     """vLLM's limits differ from the built-in engine's, and the recipe rules check those."""
     return known.data.get("engine") != "vllm"
+
+
+def _parallel_sizes(known: ValidationInfo) -> "WorkerSettings | None":
+    """Returns the settings so far, unless a size among them is already refused."""
+    sizes = {"tensor_parallel_size", "data_parallel_size", "enable_dp_attention"}
+    return WorkerSettings.model_construct(**known.data) if sizes <= known.data.keys() else None
 
 
 class WorkerSettings(ServingSettings):
@@ -116,8 +126,20 @@ class WorkerSettings(ServingSettings):
     """The experts are divided into this many sets. Each set is split over its share of the
     `tensor_parallel_size` ranks. For vLLM it is 1 or the number of all the worker's ranks."""
     ranks_per_node: Annotated[Ranks | None, Topic.PARALLELISM] = None
-    """Under Ray, a node runs at most this many of the worker's ranks. By default it runs one for
-    each of its GPUs. A vLLM worker stays on one node."""
+    """A node runs at most this many of the worker's ranks. Under Ray, Slurm and Kubernetes it runs
+    one for each of its GPUs by default. A vLLM worker stays on one node."""
+    nnodes: Annotated[Ranks | None, Topic.PARALLELISM] = None
+    """The worker [spans](deployment.md#a-worker-on-several-nodes) this many nodes, which divide
+    its ranks equally. It is another way to give `ranks_per_node`."""
+    node_rank: Annotated[Whole, Topic.PARALLELISM] = 0
+    """This is the node's number within its worker. Node 0 takes the requests, and the others only
+    run ranks."""
+    dist_init_addr: Annotated[Endpoint | None, Topic.NETWORK] = None
+    """The worker's other nodes join node 0 at this HOST or HOST:PORT."""
+    dist_init_port: Annotated[Annotated[int, Field(gt=0, le=65535)], Topic.NETWORK] = 29501
+    """Node 0 listens for the other nodes on this port, unless `dist_init_addr` has one."""
+    join_timeout_s: Annotated[Seconds, Topic.FAILURES] = 600.0
+    """A node exits if it has waited this long for the worker's other nodes to start."""
     cpus: Annotated[CpuList | None, Topic.HARDWARE] = None
     """The worker is pinned to these CPUs, such as `0-3,8` (Linux only). By default it may use
     any."""
@@ -138,7 +160,8 @@ class WorkerSettings(ServingSettings):
     """The KV cache is stored in this type. `auto` follows `dtype`."""
     mem_fraction_static: Annotated[Fraction | None, Topic.KV_CACHE] = None
     """A rank's weights and pools fill this fraction of its memory. By default they stay within
-    0.85, and on a CPU the KV pool also stays within 65,536 tokens."""
+    0.85, and on a CPU the KV pool also stays within 65,536 tokens. `up` lowers it for workers that
+    [share a GPU](memory.md#a-ranks-share)."""
     host_ranks: Annotated[Count | None, Topic.KV_CACHE] = None
     """This many ranks, counting those of all workers, share the host's memory. By default a worker
     counts only its own, and `up` counts those of all its CPU workers."""
@@ -192,12 +215,12 @@ class WorkerSettings(ServingSettings):
     nonsense."""
     transport_ports: Annotated[PortRange | None, Topic.KV_TRANSFER] = None
     """The transport listens only on these ports, given as FIRST-LAST. By default it may use any."""
-    rdma_devices: Annotated[NameList | None, Topic.KV_TRANSFER] = None
-    """The ranks take these RDMA devices in turn, such as `mlx5_0,mlx5_1`. By default each rank may
-    use every device."""
+    rdma_devices: Annotated[RdmaDevices | None, Topic.KV_TRANSFER] = None
+    """The node's GPUs take [these RDMA devices](deployment.md#rdma-devices) in turn, such as
+    `mlx5_0,mlx5_1`, or as a JSON object says. By default each rank may use every device."""
     rdma_gid_index: Annotated[NumberList | None, Topic.KV_TRANSFER] = None
-    """RDMA uses this GID index, or the ranks take a list of them in turn. By default the transfer
-    library chooses."""
+    """RDMA uses this GID index, or the node's GPUs take a list of them in turn. By default the
+    transfer library chooses."""
     kv_conversion: Annotated[Literal["auto", "refuse"], Topic.KV_TRANSFER] = "auto"
     """`auto` converts KV for a peer with another page size, layout, type or parallelism. `refuse`
     doesn't pair with such a peer."""
@@ -229,11 +252,32 @@ class WorkerSettings(ServingSettings):
 
     @property
     def ranks_on_a_node(self) -> int:
+        if self.nnodes:
+            return self.num_ranks // self.nnodes
         return min(self.num_ranks, self.ranks_per_node or self.num_ranks)
 
     @property
     def num_nodes(self) -> int:
         return _divide_up(self.num_ranks, self.ranks_on_a_node)
+
+    @property
+    def first_gpu(self) -> int:
+        index = self.device.partition(":")[2]
+        return int(index) if index.isdecimal() else 0
+
+    def ranks_of_node(self, node_rank: int) -> range:
+        return range(node_rank * self.ranks_on_a_node, (node_rank + 1) * self.ranks_on_a_node)
+
+    @property
+    def first_node(self) -> tuple[str, int]:
+        """The host and port at which the other nodes join. Raises StartupError if there is none."""
+        if self.dist_init_addr is None:
+            raise StartupError(
+                f"this worker spans {self.num_nodes} nodes, so each needs --dist-init-addr with "
+                "node 0's address, and its own --node-rank"
+            )
+        host, port = split_endpoint(self.dist_init_addr)
+        return host, port or self.dist_init_port
 
     @property
     def is_profiled(self) -> bool:
@@ -271,6 +315,26 @@ class WorkerSettings(ServingSettings):
         settings = validate({**given, "device": "auto"})
         settings.model_fields_set.discard("device")  # A default doesn't count as given.
         return settings
+
+    @field_validator("nnodes")
+    @classmethod
+    def _nodes_divide_ranks(cls, nnodes: int | None, known: ValidationInfo) -> int | None:
+        if nnodes and (sizes := _parallel_sizes(known)):
+            if sizes.num_ranks % nnodes:
+                raise ValueError(f"it must divide the worker's {sizes.num_ranks} ranks")
+            if sizes.ranks_per_node and sizes.num_nodes != nnodes:
+                raise ValueError(
+                    f"--ranks-per-node {sizes.ranks_per_node} makes it {sizes.num_nodes}"
+                )
+        return nnodes
+
+    @field_validator("node_rank")
+    @classmethod
+    def _is_one_of_the_nodes(cls, node_rank: int, known: ValidationInfo) -> int:
+        sizes = _parallel_sizes(known)
+        if sizes and "nnodes" in known.data and node_rank >= sizes.num_nodes:
+            raise ValueError(f"it counts from 0, and --nnodes is {sizes.num_nodes}")
+        return node_rank
 
     @field_validator("activation_dtype")
     @classmethod

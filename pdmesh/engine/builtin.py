@@ -33,7 +33,7 @@ class BuiltinEngine:
     def __init__(self, settings: WorkerSettings, context: EngineContext) -> None:
         self._settings = settings
         self._context = context
-        self._ranks = RankGroup(settings, context.fallbacks)
+        self._ranks = RankGroup(settings, context.fallbacks, context.other_nodes)
         self._kernels = self._ranks.first.kernels
 
     @property
@@ -51,6 +51,7 @@ class BuiltinEngine:
         settings = self._settings
         folder, spec = await asyncio.to_thread(fetch, settings)
         model_fingerprint = await asyncio.to_thread(fingerprint, folder, settings.model_overrides)
+        await self._ranks.check_other_nodes(folder, model_fingerprint)
         model_fingerprint.kv_form = spec.kv_form
         if settings.weight_dtype != "auto":
             model_fingerprint.weight_dtype = settings.weight_dtype
@@ -69,8 +70,10 @@ class BuiltinEngine:
             await self._ranks.warm_up(sizes.limits)
         grammars = Grammars(folder, spec.vocab_size)
         replicas = []
-        for index, executor in enumerate(self._ranks.executors()):
-            scheduler = Scheduler(geometries[0], sizes.limits)
+        num_replicas = settings.data_parallel_size
+        schedulers = [Scheduler(geometries[0], sizes.limits) for _ in range(num_replicas)]
+        for index, executor in enumerate(self._ranks.executors(schedulers)):
+            scheduler = schedulers[index]
             replica = BuiltinReplica(index, settings, scheduler, executor, grammars, self._context)
             replica.prepare_ranks = executor.take_role
             replicas.append(replica)

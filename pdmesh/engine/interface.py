@@ -24,6 +24,7 @@ from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.spans import PageTable
 from pdmesh.kv_transfer.replica import TransferReplica
 from pdmesh.kv_transfer.transport.base import TransportConfig
+from pdmesh.rpc.node_server import OtherNode
 from pdmesh.v1.sampling_pb2 import FinishReason, Token
 from pdmesh.v1.worker_pb2 import Feature, ModelFingerprint, PoolUse, RequestStatus
 
@@ -200,6 +201,8 @@ class EngineContext:
     """The engine counts here, by kind, the fallbacks that any of its ranks takes."""
     on_load_change: Callable[[], None]
     """The engine calls this when a replica's load or its use of pages has changed."""
+    other_nodes: Sequence[OtherNode] = ()
+    """If the worker spans nodes, these run the rest of its ranks."""
 
 
 class Engine(Protocol):

@@ -1,5 +1,6 @@
 """Renders a recipe's mesh as Kubernetes manifests."""
 
+import hashlib
 import logging
 import math
 import re
@@ -14,6 +15,7 @@ from pdmesh.config.settings import (
     DEFAULT_HTTP_PORT,
     GatewaySettings,
     Settings,
+    WorkerSettings,
     variable,
 )
 from pdmesh.config.sources import secret_variables, to_flags
@@ -30,7 +32,23 @@ GRPC_PORT = 8001
 WORKER_PORT = 8100
 NUM_GATEWAYS = 2
 MAX_NAME_LENGTH = 30
+MAX_SET_NAME_LENGTH = 52
+"""A StatefulSet's name and a hash become a label of its pods."""
 STARTUP_S = 3600
+SCHEDULING_S = 600
+"""A rollout also waits this long for a pod to get its node and its image."""
+MEMORY_REQUESTS = {"bootstrap": "256Mi", "gateway": "1Gi"}
+CPU_RANK_MEMORY_GB = 2
+GPU_RANK_MEMORY_GB = 16
+GPU = "nvidia.com/gpu"
+RDMA_SECURITY = {
+    "runAsUser": 0,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"add": ["IPC_LOCK"]},
+}
+"""RDMA locks the whole KV pool. Kubernetes gives an added capability only to root's processes."""
+POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
+NODE_RANK_LABEL = "pdmesh/node-rank"
 ENDPOINT_LAG_S = 5
 """A Service goes on sending to a pod for a moment after it begins to stop."""
 GRACE_MARGIN_S = 10
@@ -68,6 +86,29 @@ def _object_name(recipe_name: str) -> str:
     return name[:MAX_NAME_LENGTH].rstrip("-")
 
 
+def _set_name(group_name: str, node_rank: int) -> str:
+    """A name that is too long keeps its start, and a hash tells it from those of other groups."""
+    suffix = f"-node{node_rank}"
+    if len(group_name + suffix) > MAX_SET_NAME_LENGTH:
+        suffix = f"-{hashlib.sha256(group_name.encode()).hexdigest()[:6]}{suffix}"
+    return group_name[: MAX_SET_NAME_LENGTH - len(suffix)] + suffix
+
+
+def _pod(container: Json, drain_s: float, **further: object) -> Json:
+    return {
+        "enableServiceLinks": False,  # The links' variables could be taken for settings.
+        "terminationGracePeriodSeconds": math.ceil(drain_s) + GRACE_MARGIN_S,
+        "containers": [container],
+        **further,
+    }
+
+
+def _replicated(pod: Json, count: int, labels: Json) -> Json:
+    """Returns what the specs of a Deployment and of a StatefulSet have in common."""
+    template = {"metadata": {"labels": labels}, "spec": pod}
+    return {"replicas": count, "selector": {"matchLabels": labels}, "template": template}
+
+
 def _grpc_probes(settings: Settings) -> Json:
     # The kubelet's gRPC probe can't show a certificate.
     health = {"tcpSocket" if settings.cluster_tls_ca else "grpc": {"port": settings.port}}
@@ -89,6 +130,13 @@ def _http_probes(settings: GatewaySettings) -> Json:
         "readinessProbe": probe("/ready", READINESS_TIMING),
         "livenessProbe": probe("/health", LIVENESS_TIMING),
     }
+
+
+class _Dumper(yaml.SafeDumper):
+    """It writes a value that occurs twice in full, so that either can be edited alone."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
 
 
 class _Manifests:
@@ -136,7 +184,7 @@ class _Manifests:
         settings = with_values(settings, host="0.0.0.0")
         if role != "bootstrap":
             settings = with_values(settings, bootstrap=self._bootstrap)
-        return {
+        container = {
             "name": role,
             "image": self._image,
             "command": ["pdmesh", role],
@@ -144,26 +192,17 @@ class _Manifests:
             "env": self._environment(role, settings, variables),
             **probes,
         }
+        if role in MEMORY_REQUESTS:
+            container["resources"] = {"requests": {"memory": MEMORY_REQUESTS[role]}}
+        return container
 
-    def _deployment(
-        self, component: str, count: int, container: Json, drain_s: float, **pod: object
-    ) -> Json:
-        spec = {
-            "enableServiceLinks": False,  # The links' variables could be taken for settings.
-            "terminationGracePeriodSeconds": math.ceil(drain_s) + GRACE_MARGIN_S,
-            "containers": [container],
-            **pod,
-        }
+    def _deployment(self, component: str, count: int, pod: Json) -> Json:
         strategy: Json = {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
         if component == "bootstrap":
             strategy = {"type": "Recreate"}
-        deployment = {
-            "replicas": count,
-            "selector": {"matchLabels": self._labels(component)},
-            "strategy": strategy,
-            "template": {"metadata": {"labels": self._labels(component)}, "spec": spec},
-        }
-        return self._object("apps/v1", "Deployment", component, deployment)
+        spec = _replicated(pod, count, self._labels(component))
+        spec |= {"strategy": strategy, "progressDeadlineSeconds": STARTUP_S + SCHEDULING_S}
+        return self._object("apps/v1", "Deployment", component, spec)
 
     def bootstrap(self) -> list[Json]:
         """There is never more than one bootstrap, or workers could join different ones."""
@@ -171,7 +210,7 @@ class _Manifests:
         container = self._container("bootstrap", settings, {}, _grpc_probes(settings))
         return [
             self._service("bootstrap", grpc=self._bootstrap_port),
-            self._deployment("bootstrap", count=1, container=container, drain_s=0),
+            self._deployment("bootstrap", 1, _pod(container, drain_s=0)),
         ]
 
     def gateway(self) -> list[Json]:
@@ -184,12 +223,44 @@ class _Manifests:
         drain_s = settings.drain_timeout_s + ENDPOINT_LAG_S
         return [
             self._service("gateway", http=settings.port, grpc=settings.grpc_port),
-            self._deployment("gateway", NUM_GATEWAYS, container, drain_s),
+            self._deployment("gateway", NUM_GATEWAYS, _pod(container, drain_s)),
         ]
 
     def workers(self, group: Group) -> list[Json]:
-        resources = self._recipe.resources
         settings = with_values(group.settings, port=group.settings.port or WORKER_PORT)
+        if settings.num_nodes > 1:
+            objects = self._spanning_workers(group, settings)
+        else:
+            objects = [self._deployment(group.name, group.count, self._worker_pod(group, settings))]
+        budget = {"maxUnavailable": 1, "selector": {"matchLabels": self._labels(group.name)}}
+        return [*objects, self._object("policy/v1", "PodDisruptionBudget", group.name, budget)]
+
+    def _spanning_workers(self, group: Group, settings: WorkerSettings) -> list[Json]:
+        """Each node rank has a StatefulSet, and the pods with the same index are one worker.
+
+        So a rollout, which replaces each set's pods from the last to the first, goes worker by
+        worker.
+        """
+        service = self._service(group.name, nodes=settings.dist_init_port)
+        service["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
+        name = service["metadata"]["name"]
+        objects = [service]
+        for node_rank in range(settings.num_nodes):
+            own = with_values(settings, nnodes=settings.num_nodes, node_rank=node_rank)
+            pod = self._worker_pod(group, own)
+            (container,) = pod["containers"]
+            index = {"name": "POD_INDEX", "valueFrom": {"fieldRef": {"fieldPath": POD_INDEX}}}
+            container["env"].append(index)
+            container["args"].append(f"--dist-init-addr={_set_name(name, 0)}-$(POD_INDEX).{name}")
+            labels = self._labels(group.name) | {NODE_RANK_LABEL: str(node_rank)}
+            spec = _replicated(pod, group.count, labels)
+            spec |= {"serviceName": name, "podManagementPolicy": "Parallel"}
+            stateful_set = self._object("apps/v1", "StatefulSet", group.name, spec)
+            stateful_set["metadata"]["name"] = _set_name(name, node_rank)
+            objects.append(stateful_set)
+        return objects
+
+    def _worker_pod(self, group: Group, settings: WorkerSettings) -> Json:
         variables = group.environment
         mounts = {"shared-memory": "/dev/shm"}
         # With no size limit, this volume may grow to the pod's memory.
@@ -199,24 +270,28 @@ class _Manifests:
             mounts["vllm-cache"] = VLLM_CACHE
             volumes.append({"name": "vllm-cache", "emptyDir": {}})
         container = self._container(group.role, settings, variables, _grpc_probes(settings))
-        limits = {"nvidia.com/gpu": settings.num_ranks} if settings.device != "cpu" else {}
-        if resources.rdma_resource:
-            limits[resources.rdma_resource] = 1
-            container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
-        container["resources"] = {
-            "requests": {"cpu": settings.num_ranks * resources.reserved_cpus},
-            "limits": limits,
-        }
+        container["resources"] = self._worker_resources(settings)
+        if self._recipe.resources.rdma_resource:
+            container["securityContext"] = RDMA_SECURITY
         container["volumeMounts"] = [
             {"name": name, "mountPath": path} for name, path in mounts.items()
         ]
-        budget = {"maxUnavailable": 1, "selector": {"matchLabels": self._labels(group.name)}}
-        return [
-            self._deployment(
-                group.name, group.count, container, settings.drain_timeout_s, volumes=volumes
-            ),
-            self._object("policy/v1", "PodDisruptionBudget", group.name, budget),
-        ]
+        pod = _pod(container, settings.drain_timeout_s, volumes=volumes)
+        if settings.device != "cpu":
+            pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        return pod
+
+    def _worker_resources(self, settings: WorkerSettings) -> Json:
+        resources = self._recipe.resources
+        num_ranks = settings.ranks_on_a_node
+        is_on_cpu = settings.device == "cpu"
+        limits = {} if is_on_cpu else {GPU: num_ranks}
+        if resources.rdma_resource:
+            limits[resources.rdma_resource] = 1
+        default_gb = CPU_RANK_MEMORY_GB if is_on_cpu else GPU_RANK_MEMORY_GB
+        memory_gb = num_ranks * (resources.memory_per_rank_gb or default_gb)
+        requests = {"cpu": num_ranks * resources.reserved_cpus, "memory": f"{memory_gb}Gi"}
+        return {"requests": requests, "limits": limits}
 
     @property
     def header_comment(self) -> str:
@@ -248,4 +323,4 @@ def render(recipe: Recipe) -> str:
     objects = [*manifests.bootstrap(), *manifests.gateway()]
     for group in started_groups(recipe):
         objects += manifests.workers(group)
-    return manifests.header_comment + yaml.safe_dump_all(objects, sort_keys=False)
+    return manifests.header_comment + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False)

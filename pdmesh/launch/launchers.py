@@ -77,7 +77,10 @@ def choose(
     _check_interpreters(plan)
     vocab_sizes = _check_models(plan, on_this_host=True)
     if any(worker.num_nodes > 1 for worker in plan.workers):
-        raise StartupError("ranks_per_node puts a worker on several nodes; add --launcher ray")
+        raise StartupError(
+            "nnodes or ranks_per_node puts a worker on several nodes; add --launcher ray, or see "
+            "`pdmesh render` and docs/deployment.md"
+        )
     _download_models(plan)
     machine = this_machine()
     placed = place(plan, machine)

@@ -22,6 +22,7 @@ from pdmesh.config.settings import (
 )
 from pdmesh.config.sources import override_origins, parse_overrides, resolve, set_variables
 from pdmesh.errors import StartupError
+from pdmesh.launch.gpus import assign_gpus, share_memory
 from pdmesh.recipes.recipe import Group, Recipe
 from pdmesh.runtime.cores import Machine, divide_cores
 
@@ -170,6 +171,11 @@ def expand(recipe: Recipe) -> LaunchPlan:
         if group.count > 1 and (settings.port or settings.worker_id):
             clash = "port" if settings.port else "worker_id"
             raise StartupError(f"{group.name}.{clash} can't hold for more than one worker")
+        if settings.node_rank or settings.dist_init_addr:
+            raise StartupError(
+                "node_rank and dist_init_addr are for a worker that is started by hand, with "
+                f"`pdmesh {group.role}` on each node"
+            )
         for index in range(group.count):
             worker_id = settings.worker_id or f"{group.name}-{index}"
             # The port becomes a flag even if it is 0, so that PDMESH_PORT doesn't reach a worker.
@@ -228,7 +234,7 @@ def with_profiling(recipe: Recipe, folder: str | None) -> Recipe:
 
 
 def for_cluster(recipe: Recipe) -> Recipe:
-    """Fits the workers to the recipe's `resources`, each within one node, for Slurm or Kubernetes.
+    """Fits the workers to the recipe's `resources`, for Slurm or Kubernetes.
 
     There each worker starts from flags alone, and would take a value that was meant for all workers
     as its own and warn of it. So the settings that only others use are left out.
@@ -238,11 +244,23 @@ def for_cluster(recipe: Recipe) -> Recipe:
     for group in recipe.groups:
         settings = no_effect.without_other_roles_settings(group.settings)
         settings = on_device(settings, resources.gpus_per_node)
-        if settings.num_nodes > 1 or 0 < resources.gpus_per_node < settings.num_ranks:
-            raise StartupError(f"a {group.name} worker spans nodes, which needs --launcher ray")
+        settings = spread_over_nodes(settings, resources.gpus_per_node)
+        if 0 < resources.gpus_per_node < settings.ranks_on_a_node:
+            raise StartupError(
+                f"a {group.name} worker has {settings.ranks_on_a_node} ranks on a node, and "
+                f"resources.gpus_per_node is {resources.gpus_per_node}; see nnodes"
+            )
         threads = settings.num_ranks * resources.reserved_cpus
         groups.append(replace(group, settings=with_defaults(settings, num_threads=threads)))
     return replace(recipe, groups=groups)
+
+
+def spread_over_nodes(worker: WorkerSettings, gpus_per_node: int) -> WorkerSettings:
+    """Unless it says otherwise, a worker that outgrows a node fills as many as it needs."""
+    # vLLM starts its own ranks, so one node must hold them all.
+    if worker.engine != "pdmesh" or worker.nnodes or not 0 < gpus_per_node < worker.num_ranks:
+        return worker
+    return with_defaults(worker, ranks_per_node=gpus_per_node)
 
 
 def place(plan: LaunchPlan, machine: Machine) -> LaunchPlan:
@@ -250,7 +268,8 @@ def place(plan: LaunchPlan, machine: Machine) -> LaunchPlan:
     workers = [on_device(worker, machine.num_gpus) for worker in plan.workers]
     has_own_cores = sum(worker.num_ranks for worker in workers) <= machine.num_threads
     is_placed_by_hand = any(worker.cpus or worker.num_threads for worker in workers)
-    workers = _with_gpus(_with_cores(_with_host_ranks(workers), machine), machine)
+    workers = _with_cores(_with_host_ranks(workers), machine)
+    workers = share_memory(assign_gpus(workers, machine.num_gpus))
     if is_placed_by_hand or not has_own_cores:
         return replace(plan, workers=workers, core_sharing_workers=())
     core_sharing_workers = [
@@ -274,20 +293,6 @@ def _with_cores(workers: list[WorkerSettings], machine: Machine) -> list[WorkerS
     for worker, share in zip(workers, shares, strict=True):
         if worker.cpus is None and worker.num_threads is None:
             worker = with_values(worker, cpus=share.cpus, num_threads=share.num_threads)
-        placed.append(worker)
-    return placed
-
-
-def _with_gpus(workers: list[WorkerSettings], machine: Machine) -> list[WorkerSettings]:
-    """Gives each worker its own GPUs, if the machine has enough for all of them."""
-    if sum(worker.num_ranks for worker in workers if worker.device == "cuda") > machine.num_gpus:
-        return workers
-    placed = []
-    next_gpu = 0
-    for worker in workers:
-        if worker.device == "cuda":
-            worker = with_values(worker, device=f"cuda:{next_gpu}")
-            next_gpu += worker.num_ranks
         placed.append(worker)
     return placed
 

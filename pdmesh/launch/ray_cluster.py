@@ -19,32 +19,31 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.errors import ExitError, StartupError
 from pdmesh.launch import interpreter
-from pdmesh.launch.child import Child
-from pdmesh.launch.plan import LaunchPlan, on_device, with_defaults, with_values
+from pdmesh.launch.child import STOP_TIMEOUT_S, Child
+from pdmesh.launch.plan import LaunchPlan, on_device, spread_over_nodes, with_defaults, with_values
 from pdmesh.recipes.sections import Resources
+from pdmesh.rpc.options import listen
 from pdmesh.runtime.disk import explaining_full_disk
 from pdmesh.telemetry.logs import standard_error
 
 log = logging.getLogger(__name__)
 
 NAMESPACE = "pdmesh"
-GROUP_VARIABLE = "PDMESH_RAY_GROUP"
-"""This names the placement group in which a worker starts the ranks of its other nodes."""
-OWN_VARIABLES = "PDMESH_RAY_VARIABLES"
-"""This lists the names of the worker's variables, which those ranks must be given too."""
 LOG_POLL_S = 0.5
 INHERITED_PREFIXES = ("OTEL_", "HF_TOKEN")
 """Workers on every node get the supervisor's variables that have these prefixes."""
 WAITING_NOTICE_S = 15.0
+LAST_WORDS_S = 3.0
+"""Once one of a worker's nodes has exited, the others have this long to log why they follow."""
 
 Bundle = dict[str, float]
 
 
-def join_cluster(shows_logs: bool = False) -> str:
+def join_cluster() -> str:
     """Connects this process to Ray, and returns this node's address."""
     try:
         address = os.environ.get("RAY_ADDRESS", "auto")
-        options = {"log_to_driver": shows_logs, "logging_level": logging.ERROR}
+        options = {"log_to_driver": False, "logging_level": logging.ERROR}
         ray.init(address, namespace=NAMESPACE, ignore_reinit_error=True, **options)  # type: ignore[arg-type]
     except ConnectionError:
         raise StartupError("this machine is in no Ray cluster; see `ray start`") from None
@@ -55,12 +54,12 @@ def node_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def actor_in(group: Any, index: int, kind: type) -> Any:
+def _actor_in(group: Any, index: int) -> Any:
     """Starts an actor that takes the whole of one bundle of a placement group."""
     bundle = group.bundle_specs[index]
     strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
     needs = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
-    return ray.remote(kind).options(scheduling_strategy=strategy, **needs).remote()
+    return ray.remote(_WorkerActor).options(scheduling_strategy=strategy, **needs).remote()
 
 
 def _bundles(worker: WorkerSettings, cpus_per_rank: int) -> list[Bundle]:
@@ -97,9 +96,8 @@ def _fitted(
 ) -> WorkerSettings:
     gpus_per_node = int(max(node["GPU"] for node in nodes))
     worker = on_device(worker, gpus_per_node)
-    # vLLM starts its own ranks, so its one bundle must hold them all.
-    if worker.engine == "pdmesh" and worker.device != "cpu" and gpus_per_node:
-        worker = with_defaults(worker, ranks_per_node=gpus_per_node)
+    if worker.device != "cpu":
+        worker = spread_over_nodes(worker, gpus_per_node)
     if worker.engine_python and interpreter.is_relative(worker.engine_python):
         # An actor's working directory is that of its Ray node.
         worker = with_values(worker, engine_python=str(Path(worker.engine_python).absolute()))
@@ -130,7 +128,11 @@ class _ChildOfActor(Child):
 
 
 class _WorkerActor:
-    """Runs one worker. If the actor dies its worker does too, as under a local supervisor."""
+    """Runs one node of a worker. If the actor dies that does too, as under a local supervisor."""
+
+    async def free_address(self) -> tuple[str, int]:
+        with listen(node_address(), 0) as listener:
+            return node_address(), listener.getsockname()[1]
 
     async def why_not_startable(
         self, settings: WorkerSettings, environment: Mapping[str, str]
@@ -147,11 +149,6 @@ class _WorkerActor:
     ) -> str | None:
         """Returns why the worker couldn't start, if this node's disk is full."""
         settings = with_defaults(settings, host=node_address())
-        environment = {
-            **environment,
-            OWN_VARIABLES: " ".join(environment),
-            "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
-        }
         try:
             with explaining_full_disk(), tempfile.NamedTemporaryFile(prefix="pdmesh-") as file:
                 self._log = open(file.name, "rb")  # noqa: SIM115 - it lasts as long as the actor
@@ -181,7 +178,7 @@ class RayChild(Child):
         super().__init__(*arguments)
         self._bundles = _bundles(self.settings, cpus_per_rank)
         self._task: asyncio.Task[int] | None = None
-        self._actor: Any = None
+        self._first_actor: Any = None
 
     async def start(self) -> None:
         self._task = asyncio.create_task(self._run())
@@ -193,28 +190,63 @@ class RayChild(Child):
             placed = asyncio.ensure_future(group.ready())
             while not (await asyncio.wait([placed], timeout=WAITING_NOTICE_S))[0]:
                 log.warning("%s waits for Ray to find %s", self.name, self._bundles)
-            inherited = {
-                key: text for key, text in os.environ.items() if key.startswith(INHERITED_PREFIXES)
-            }
-            self._actor = actor = actor_in(group, 0, _WorkerActor)
-            if reason := await actor.why_not_startable.remote(self.settings, self.environment):
-                self._write_log(f"{self.name} can't start: {reason}\n".encode())
-                return StartupError.exit_code
-            environment = {**inherited, **self.environment, GROUP_VARIABLE: name}
-            if reason := await actor.start.remote(self.role, self.settings, environment):
-                self._write_log(f"{self.name} can't start: {reason}\n".encode())
-                return ExitError.exit_code
-            while True:
-                logged, self.role, code = await actor.poll.remote()
-                self._write_log(logged)
-                if code is not None:
-                    return int(code)
+            actors = [_actor_in(group, node_rank) for node_rank in range(len(self._bundles))]
+            self._first_actor = actors[0]
+            return await self._run_nodes(actors)
         except ray.exceptions.RayError as error:
             self._write_log(f"{self.name} lost its actor or its node: {error}\n".encode())
             return 1
         finally:
-            self._actor = None
+            self._first_actor = None
             ray.util.remove_placement_group(group)
+
+    async def _run_nodes(self, actors: list[Any]) -> int:
+        """Returns the exit code of the node that ends first."""
+        for actor in actors:
+            if reason := await actor.why_not_startable.remote(self.settings, self.environment):
+                self._write_log(f"{self.name} can't start: {reason}\n".encode())
+                return StartupError.exit_code
+        nodes = zip(actors, await self._settings_by_node(actors), strict=True)
+        runs = [asyncio.create_task(self._run_node(*node)) for node in nodes]
+        try:
+            ended, _ = await asyncio.wait(runs, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(runs, timeout=LAST_WORDS_S)
+            # A frozen process wouldn't notice that its actor has gone.
+            pairs = zip(actors, runs, strict=True)
+            if stops := [actor.stop.remote(0) for actor, run in pairs if not run.done()]:
+                await asyncio.wait(map(asyncio.ensure_future, stops), timeout=2 * STOP_TIMEOUT_S)
+            return ended.pop().result()
+        finally:
+            for run in runs:
+                run.cancel()
+            await asyncio.gather(*runs, return_exceptions=True)
+
+    async def _settings_by_node(self, actors: list[Any]) -> list[WorkerSettings]:
+        if len(actors) == 1:
+            return [self.settings]
+        host, port = await actors[0].free_address.remote()
+        settings = with_defaults(self.settings, dist_init_port=port)
+        return [
+            with_values(settings, node_rank=node_rank, dist_init_addr=host)
+            for node_rank in range(len(actors))
+        ]
+
+    async def _run_node(self, actor: Any, settings: WorkerSettings) -> int:
+        inherited = {
+            key: text for key, text in os.environ.items() if key.startswith(INHERITED_PREFIXES)
+        }
+        if reason := await actor.start.remote(
+            self.role, settings, {**inherited, **self.environment}
+        ):
+            self._write_log(f"{self.name} can't start: {reason}\n".encode())
+            return ExitError.exit_code
+        while True:
+            logged, role, code = await actor.poll.remote()
+            if settings.node_rank == 0:
+                self.role = role
+            self._write_log(logged)
+            if code is not None:
+                return int(code)
 
     def _write_log(self, logged: bytes) -> None:
         """A log that is blocked, or whose disk is full, must not stop the worker."""
@@ -230,8 +262,8 @@ class RayChild(Child):
     async def stop(self, drain_s: float = 0.0) -> None:
         if self._task:
             with contextlib.suppress(ray.exceptions.RayError):
-                if self._actor:
-                    await self._actor.stop.remote(drain_s)
+                if self._first_actor:
+                    await self._first_actor.stop.remote(drain_s)
                     await asyncio.wait([self._task], timeout=2 * LOG_POLL_S)
             self._task.cancel()
             await asyncio.wait([self._task])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.config.values import parse_cpus
 from pdmesh.errors import StartupError
+from pdmesh.launch.gpus import gpus_of
 from pdmesh.launch.plan import on_device, with_defaults, with_values
 from pdmesh.runtime.cores import Machine
 
@@ -43,11 +44,7 @@ def _with_cores(
 def _with_gpus(
     worker: WorkerSettings, running: Sequence[WorkerSettings], machine: Machine
 ) -> WorkerSettings:
-    taken: set[int] = set()
-    for each in running:
-        kind, _, index = each.device.partition(":")
-        if kind == "cuda":
-            taken.update(range(int(index or 0), int(index or 0) + each.num_ranks))
+    taken = {gpu for each in running for gpu in gpus_of(each)}
     for first in range(machine.num_gpus - worker.num_ranks + 1):
         if taken.isdisjoint(range(first, first + worker.num_ranks)):
             return with_values(worker, device=f"cuda:{first}")

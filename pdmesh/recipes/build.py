@@ -50,7 +50,10 @@ TEXT_KEYS = ("version", "name", "description", "model", "model_revision", "conta
 MAPPING_KEYS = ("environment", "workers", "gateway", "bootstrap", *SECTIONS)
 TOP_LEVEL_KEYS = (*TEXT_KEYS, *MAPPING_KEYS, *GROUP_ROLES, "overrides", "sweep")
 MISSING_FEATURES = {"pipeline_parallel_size": "pipeline parallelism", "enable_hisparse": "HiSparse"}
-SET_BY_LAUNCHER = ("bootstrap", "models", "worker_id", "profiler", "profile_steps", "profile_dir")
+SET_BY_LAUNCHER = (
+    *("bootstrap", "models", "worker_id", "node_rank", "dist_init_addr"),
+    *("profiler", "profile_steps", "profile_dir"),
+)
 MESH_WIDE = (*MODEL_IDENTITY, *ClusterSettings.model_fields)
 """One process's value of these also holds for others that have none: see `models.split`."""
 

@@ -8,7 +8,6 @@ from pdmesh.recipes import option_names
 NAMES = {"sglang": option_names.SGLANG, "vllm": option_names.VLLM}
 SYNONYMS = {
     "pp_size": "pipeline_parallel_size",
-    "nccl_init_addr": "dist_init_addr",
     "speculative_draft_model": "speculative_draft_model_path",
     "device_memory_utilization": "gpu_memory_utilization",
 }

@@ -272,7 +272,7 @@ def _gpus(recipe: Recipe) -> Iterator[Finding]:
         remedy = "add nodes, or lower a count or a parallel size"
         yield Finding.error("parallel-sizes", recipe.line("resources.nodes"), message, remedy)
     for group in recipe.groups:
-        ranks = group.settings.num_ranks
+        ranks = group.settings.ranks_on_a_node
         if group.settings.engine == "pdmesh" and ranks > per_node and ranks % per_node:
             message = f"{group.name}'s {ranks} ranks fill no whole number of {per_node}-GPU nodes"
             remedy = f"make them a multiple of {per_node}"

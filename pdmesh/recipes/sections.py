@@ -39,6 +39,9 @@ class Resources(Section):
     cpus_per_rank: Count | None = None
     """Slurm, Kubernetes and Ray reserve this many CPUs for each rank. The default is 1, or 4 with
     GPUs."""
+    memory_per_rank_gb: Count | None = None
+    """Slurm and Kubernetes reserve this many GiB of the host's memory for each rank. By default
+    Kubernetes requests 2, or 16 with GPUs, and a Slurm job with GPUs takes all of it."""
     partition: Word | None = None
     """The Slurm job runs in this partition."""
     account: Word | None = None

@@ -35,7 +35,7 @@ IRRELEVANT_OPTIONS = {
     r"enable_(server_load_tracking|prompt_tokens_details|per_request_metrics)": HTTP_SERVER,
     r"enable_flash_late_interaction|tokens_only|fingerprint_(mode|value)": HTTP_SERVER,
     r"trust_request_.*|max_log_len|enable_log_(outputs|deltas)|log_error_stack": HTTP_SERVER,
-    r"headless|nnodes|node_rank|master_(addr|port)|distributed_executor_backend": LAUNCHER,
+    r"headless|nnodes|node_rank|dist_init_(addr|port)|distributed_executor_backend": LAUNCHER,
     r"data_parallel_(address|rpc_port|rank|start_rank|size_local|backend|.*_lb)": LAUNCHER,
     r"data_parallel_supervisor_port|dp_supervisor_.*|device|device_ids": LAUNCHER,
     r"skip_tokenizer_init|tokenizer_mode|renderer_num_workers": "only the gateway tokenizes",

@@ -77,9 +77,10 @@ def _one_node(recipe: Recipe, group: Group) -> Iterator[Finding]:
     settings = group.settings
     gpus_per_node = recipe.resources.gpus_per_node
     if settings.num_nodes > 1:
-        limit = f"ranks_per_node is {settings.ranks_per_node}"
-        line = recipe.line_of(group, "ranks_per_node")
-        remedy = "remove ranks_per_node"
+        setting = "nnodes" if settings.nnodes else "ranks_per_node"
+        limit = f"{setting} is {settings.nnodes or settings.ranks_per_node}"
+        line = recipe.line_of(group, setting)
+        remedy = f"remove {setting}"
     elif 0 < gpus_per_node < settings.num_ranks:
         limit = f"resources.gpus_per_node is {gpus_per_node}"
         size = "data_parallel_size" if settings.data_parallel_size > 1 else "tensor_parallel_size"

@@ -5,8 +5,8 @@ import socket
 
 import psutil
 
-from pdmesh.config.settings import ServingSettings
-from pdmesh.config.values import split_address
+from pdmesh.config.settings import ServingSettings, WorkerSettings
+from pdmesh.config.values import join_address, split_address
 from pdmesh.errors import StartupError
 
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -54,34 +54,47 @@ def interface_of(host: str) -> str | None:
     return None
 
 
+def address_facing(host: str, port: int = 1) -> str:
+    """Returns this machine's address on the route to that host, or raises OSError."""
+    if (address := _resolve(host)) is None:
+        raise OSError("the name doesn't resolve")
+    with _datagram_socket(address) as probe:
+        probe.connect((str(address), port))  # This picks a route, and sends nothing.
+        return str(probe.getsockname()[0])
+
+
+def _first_contact(settings: ServingSettings) -> tuple[str, str, int]:
+    """Returns the name, host and port of what this process dials in order to join the mesh."""
+    if isinstance(settings, WorkerSettings) and settings.node_rank:
+        return "the first node", *settings.first_node
+    return "the bootstrap", *split_address(settings.bootstrap)
+
+
 def advertised_host(settings: ServingSettings) -> str:
-    """A process that listens on a wildcard advertises the address that faces the bootstrap."""
+    """A process that listens on a wildcard advertises the address that faces its first contact."""
     if settings.advertise_host:
         return settings.advertise_host
     if not is_wildcard(settings.host):
         return settings.host
-    host, port = split_address(settings.bootstrap)
+    name, host, port = _first_contact(settings)
     try:
-        if (bootstrap := _resolve(host)) is None:
-            raise OSError("the name doesn't resolve")
-        with _datagram_socket(bootstrap) as probe:
-            probe.connect((str(bootstrap), port))  # This picks a route, and sends nothing.
-            return str(probe.getsockname()[0])
+        return address_facing(host, port)
     except OSError as error:
         raise StartupError(
-            f"can't tell which address faces the bootstrap at {settings.bootstrap} ({error}); "
+            f"can't tell which address faces {name} at {join_address(host, port)} ({error}); "
             "set --advertise-host"
         ) from None
 
 
 def check_reachable(advertised: str, settings: ServingSettings) -> None:
     """Refuses a worker address that the rest of a mesh on other hosts couldn't dial."""
-    if is_this_machine(split_address(settings.bootstrap)[0]):
+    name, host, port = _first_contact(settings)
+    if is_this_machine(host):
         return
     address = _resolve(advertised)
     if address is not None and (address.is_loopback or address.is_unspecified):
         raise StartupError(
-            f"the bootstrap at {settings.bootstrap} is on another host, where {advertised} doesn't "
+            f"{name} at {join_address(host, port)} is on another host, where {advertised} doesn't "
             "reach this worker; set --host or --advertise-host to this machine's address"
         )
     if is_loopback(settings.host):

@@ -11,7 +11,7 @@ from pdmesh.rpc import token_file
 from pdmesh.rpc.addresses import is_this_machine
 from pdmesh.rpc.auth import ApiKeys
 from pdmesh.rpc.channel import ClusterChannel
-from pdmesh.rpc.options import CHANNEL_OPTIONS, DEFAULT_HEARTBEAT, Heartbeat, Options
+from pdmesh.rpc.options import CHANNEL_OPTIONS, DEFAULT_HEARTBEAT, Heartbeat, Options, last_wins
 from pdmesh.rpc.tls import Tls
 
 REFUSAL = "the cluster token is missing or wrong; give every process the same PDMESH_CLUSTER_TOKEN"
@@ -46,16 +46,23 @@ class ClusterCredentials:
     def api_keys(self) -> ApiKeys:
         return ApiKeys((self.token,) if self.token else (), REFUSAL)
 
-    def channel(self, address: str, heartbeat: Heartbeat = DEFAULT_HEARTBEAT) -> grpc.aio.Channel:
-        return cast(grpc.aio.Channel, self._dial(grpc.aio, address, heartbeat))
+    def channel(
+        self,
+        address: str,
+        heartbeat: Heartbeat = DEFAULT_HEARTBEAT,
+        options: Options | None = None,
+    ) -> grpc.aio.Channel:
+        """`options` win over the usual ones, and over the heartbeat's."""
+        own_options = [*heartbeat.options, *(options or [])]
+        return cast(grpc.aio.Channel, self._dial(grpc.aio, address, own_options))
 
     def blocking_channel(self, address: str) -> grpc.Channel:
-        return cast(grpc.Channel, self._dial(grpc, address, DEFAULT_HEARTBEAT))
+        return cast(grpc.Channel, self._dial(grpc, address, DEFAULT_HEARTBEAT.options))
 
-    def _dial(self, api: Any, address: str, heartbeat: Heartbeat) -> object:
+    def _dial(self, api: Any, address: str, own_options: Options) -> object:
         """`api` is the module grpc or grpc.aio."""
         target = f"dns:///{address}"  # So a peer's address can't pick a scheme such as unix:.
-        options: Options = [*CHANNEL_OPTIONS, *heartbeat.options]
+        options = last_wins([*CHANNEL_OPTIONS, *own_options])
         if self.tls:
             options.append(("grpc.ssl_target_name_override", self.tls_name))
             channel = api.secure_channel(target, self.tls.for_client(), options)

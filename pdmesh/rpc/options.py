@@ -66,6 +66,11 @@ CHANNEL_OPTIONS: Options = [
 ]
 
 
+def last_wins(options: Options) -> Options:
+    """Of two values for one option, gRPC itself would take the first."""
+    return list(dict(options).items())
+
+
 def listen(host: str, port: int) -> socket.socket:
     """Returns a listening socket, or raises an OSError that, unlike gRPC's, says what is wrong."""
     try:

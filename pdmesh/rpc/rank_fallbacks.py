@@ -21,7 +21,7 @@ class FallbackCollector:
 
     def collect(self) -> asyncio.Future[Counter[str]]:
         """Calls may overlap and end in any order. Each fallback is still counted once."""
-        call = self._rank.call(_read_fallbacks)
+        call = self._rank.call(read_fallbacks)
         call.add_done_callback(self._add)
         return call
 
@@ -32,5 +32,5 @@ class FallbackCollector:
             self._worker_fallbacks.update(new)
 
 
-def _read_fallbacks(target: CountsFallbacks) -> Counter[str]:
+def read_fallbacks(target: CountsFallbacks) -> Counter[str]:
     return target.fallbacks.copy()

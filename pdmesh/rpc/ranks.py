@@ -19,7 +19,7 @@ MAX_THREADS = 4096
 
 
 class RankCall(NamedTuple):
-    """A call as it is sent to a rank. Between processes the function is pickled by its name."""
+    """A call as it is sent to a rank. Another process gets the function by its name."""
 
     function: Callable[..., Any]
     arguments: tuple[object, ...]

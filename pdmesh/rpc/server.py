@@ -12,7 +12,7 @@ from pdmesh.errors import StartupError
 from pdmesh.rpc.addresses import is_loopback
 from pdmesh.rpc.auth import ApiKeys, AuthInterceptor
 from pdmesh.rpc.credentials import ClusterCredentials
-from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options, bind
+from pdmesh.rpc.options import MAX_MESSAGE_BYTES, SERVER_OPTIONS, Options, bind, last_wins
 from pdmesh.rpc.tls import Tls
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class RpcServer:
         limit = ("grpc.max_receive_message_length", max_message_bytes)
         self.server = grpc.aio.server(
             interceptors=[AuthInterceptor(api_keys)] if api_keys.keys else [],
-            options=[*SERVER_OPTIONS, limit, *(options or [])],
+            options=last_wins([*SERVER_OPTIONS, limit, *(options or [])]),
         )
         self._health = health.aio.HealthServicer()
         self._service_names: list[str] = []
@@ -61,10 +61,15 @@ class RpcServer:
 
     @classmethod
     def for_cluster(
-        cls, host: str, port: int, credentials: ClusterCredentials, options: Options | None = None
+        cls,
+        host: str,
+        port: int,
+        credentials: ClusterCredentials,
+        options: Options | None = None,
+        port_flag: str = "--port",
     ) -> Self:
         """Returns a server that only the mesh's own processes may call."""
-        server = cls(host, port, credentials.api_keys, credentials.tls, options=options)
+        server = cls(host, port, credentials.api_keys, credentials.tls, port_flag, options=options)
         if credentials.is_open and not is_loopback(host):
             log.warning(
                 "whoever reaches %s can join and use this mesh; set PDMESH_CLUSTER_TOKEN", host

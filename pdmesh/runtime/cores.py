@@ -69,6 +69,13 @@ def _num_gpus() -> int:
     return min(num_present, len(names))
 
 
+def gpu_number_on_node(index: int) -> int:
+    """Returns the node's own number for `cuda:INDEX`, if CUDA_VISIBLE_DEVICES gives one."""
+    visible = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    name = visible.get(index, "").strip()
+    return int(name) if name.isdecimal() else index
+
+
 def divide_cores(machine: Machine, ranks: Sequence[int]) -> list[CoreShare]:
     """Gives each worker a share in proportion to its number of ranks.
 

@@ -56,6 +56,8 @@ def run_service(
             name = settings.worker_id or f"{role}-{os.urandom(3).hex()}"
             settings = settings.model_copy(update={"worker_id": name})
             pin(settings.cpus)  # This comes before any library starts a thread.
+            if settings.node_rank:
+                name += f"/node-{settings.node_rank}"
         configure_logs(name, settings.log_level, settings.log_format)
         if isinstance(settings, WorkerSettings) and SUPERVISOR_FD not in os.environ:
             check_worker(role, name, settings)

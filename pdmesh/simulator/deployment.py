@@ -46,7 +46,9 @@ class Placement:
             _check_pinning(workers)
             return cls(replace(plan, workers=workers), is_one_machine=True)
         workers = [
-            worker.model_copy(update={"host_ranks": given.host_ranks})
+            worker.model_copy(
+                update=given.model_dump(include={"host_ranks", "mem_fraction_static"})
+            )
             for worker, given in zip(workers, unplaced.workers, strict=True)
         ]
         return cls(replace(plan, workers=workers, core_sharing_workers=()), is_one_machine=False)

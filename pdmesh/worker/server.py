@@ -7,21 +7,17 @@ from functools import partial
 
 from pdmesh.config.roles import role_of, with_role
 from pdmesh.config.settings import WorkerSettings
-from pdmesh.config.values import parse_ports
 from pdmesh.engine.interface import EngineContext, EngineFactory, LoadedModel
 from pdmesh.errors import invalid
 from pdmesh.kv_transfer.interface import TransferStats
-from pdmesh.kv_transfer.transport.available import candidates, check_rdma
-from pdmesh.kv_transfer.transport.base import Network, TransportConfig
 from pdmesh.membership.records import ROLE_NAMES
-from pdmesh.rpc.addresses import advertised_host, check_reachable
-from pdmesh.rpc.credentials import ClusterCredentials
-from pdmesh.runtime.cores import this_machine
+from pdmesh.rpc.node_server import NodeServer
 from pdmesh.runtime.process import announce
 from pdmesh.tasks import until
 from pdmesh.v1.worker_pb2 import SwitchRoleRequest, WorkerInfo
 from pdmesh.worker.incarnation import Incarnation, WorkerContext
 from pdmesh.worker.lifecycle import Lifecycle, Switch
+from pdmesh.worker.node import configure_transports, with_threads
 from pdmesh.worker.replicas import ReplicaSet
 from pdmesh.worker.role import Role, load_role
 from pdmesh.worker.status import StatusReporter, describe_model, describe_worker
@@ -40,18 +36,19 @@ class Worker:
         drain_requested: asyncio.Event,
     ) -> None:
         """Raises StartupError for the faults that show before any model is loaded."""
-        num_threads = settings.num_threads or this_machine().num_threads
-        settings = settings.model_copy(update={"num_threads": num_threads})
+        settings = with_threads(settings)
         self._first_settings = settings
-        host = advertised_host(settings)
-        check_reachable(host, settings)
-        credentials = ClusterCredentials.of(settings, settings.bootstrap)
         fallbacks: Counter[str] = Counter()
+        transport_config = configure_transports(settings, fallbacks)
+        host = transport_config.network.advertise_host
+        credentials = transport_config.network.credentials
         self._context = WorkerContext(
             host, credentials, TransferStats(), fallbacks, drain_requested, self._plan_switch
         )
-        transport_config = self._configure_transports()
-        engine_context = EngineContext(transport_config, fallbacks, self._on_load_change)
+        self._node_server = NodeServer(settings, credentials, drain_requested)
+        engine_context = EngineContext(
+            transport_config, fallbacks, self._on_load_change, self._node_server.nodes
+        )
         self._engine = make_engine(settings, engine_context)
         info = describe_worker(settings, self._engine.kernels, transport_config.staging_bytes)
         self._incarnation = Incarnation(settings, role_class, info, self._context)
@@ -72,9 +69,12 @@ class Worker:
         """Returns once the worker has drained."""
         await self._engine.start()
         loaded: asyncio.Future[LoadedModel] = asyncio.Future()
-        await until(self._host_roles(loaded), self._engine.run(loaded))
-        if self.lifecycle.exit_error:
-            raise self.lifecycle.exit_error
+        async with self._node_server:
+            await until(
+                self._host_roles(loaded), self._engine.run(loaded), self._node_server.watch()
+            )
+            if self.lifecycle.exit_error:
+                raise self.lifecycle.exit_error
 
     async def _host_roles(self, loaded: asyncio.Future[LoadedModel]) -> None:
         await self._incarnation.run(partial(self._await_model, loaded))
@@ -86,6 +86,7 @@ class Worker:
         model = await asyncio.shield(loaded)  # The engine may still set it while it is cancelled.
         self.info.MergeFrom(describe_model(self._first_settings, model))
         self.info.kernels = self._engine.kernels
+        self._node_server.announce_loaded()
         return ReplicaSet(model)
 
     def _plan_switch(self, request: SwitchRoleRequest) -> Switch:
@@ -110,17 +111,6 @@ class Worker:
         self.info.switch_reason = switch.reason
         self.lifecycle.established = True  # It has served, so it stays even if it is refused.
         announce(role=role)
-
-    def _configure_transports(self) -> TransportConfig:
-        settings = self._first_settings
-        context = self._context
-        ports = parse_ports(settings.transport_ports) if settings.transport_ports else None
-        transports = candidates(settings.transport, context.fallbacks)
-        check_rdma(settings, transports)
-        network = Network(
-            settings.host, context.advertised_host, ports, credentials=context.credentials
-        )
-        return TransportConfig(transports, network, settings.staging_buffer_mb << 20)
 
     def _on_load_change(self) -> None:
         self._incarnation.report_load()

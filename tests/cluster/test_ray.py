@@ -124,8 +124,9 @@ def test_a_mesh_on_ray_grows_switches_shrinks_and_stops(model, reference, other_
 
 
 def remote_rank():
+    words = {"pdmesh.services.decode", "--node-rank=1"}
     descendants = psutil.Process().children(recursive=True)
-    (rank,) = (p for p in descendants if not has_ended(p) and "decode-0/rank-1" in p.cmdline())
+    (rank,) = (p for p in descendants if not has_ended(p) and words <= set(p.cmdline()))
     return rank
 
 
@@ -141,16 +142,18 @@ def test_a_workers_ranks_span_two_ray_nodes_and_restart_together(model, referenc
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
 
 
-def test_a_worker_restarts_when_its_rank_or_its_actor_on_another_node_freezes(
+def test_a_worker_restarts_when_its_other_node_freezes_or_loses_its_actor(
     model, reference, other_node
 ):
     with on_ray(model, "--prefill=0", **SPANNING, gateway__local_prefill="fallback") as mesh:
-        for is_actor, line in ((False, "rank-1 is frozen"), (True, "rank-1 doesn't answer")):
+        for freezes in (True, False):
             rank = remote_rank()
             actor = rank.parent()
-            (actor if is_actor else rank).suspend()
-            mesh.expect(line)
-            eventually(lambda rank=rank, actor=actor: has_ended(rank) and has_ended(actor))
+            processes = [rank, actor, psutil.Process(mesh.workers()["decode-0"]["pid"])]
+            fail = rank.suspend if freezes else actor.kill
+            fail()
+            eventually(lambda processes=processes: all(map(has_ended, processes)))
+            mesh.expect("node 1 has died or doesn't answer")
             eventually(mesh.is_ready)
             assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
 

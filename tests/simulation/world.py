@@ -29,7 +29,7 @@ from pdmesh.rpc.server import RpcServer
 from pdmesh.tasks import together
 from pdmesh.v1.decode_pb2 import DecodeGenerateRequest
 from pdmesh.v1.worker_pb2 import ROLE_PREFILL, WORKER_STATE_READY
-from pdmesh.worker import server
+from pdmesh.worker import node, server
 from pdmesh.worker.role import load_role
 from tests.simulation.clock import PROCESS, Loop, Process
 from tests.simulation.engine import CONTEXT_LENGTH, SimulatedEngine
@@ -324,7 +324,7 @@ def simulate(seed, verbose=False):
             (ClusterCredentials, "channel", open_channel),
             (ClusterCredentials, "of", lambda *_: ClusterCredentials()),
             (RpcServer, "for_cluster", lambda host, port, *_: Server(world.network, port)),
-            (server, "check_reachable", lambda *_: None),
+            (node, "check_reachable", lambda *_: None),
             (logger, "handlers", [handler] if verbose else [logging.NullHandler()]),
             (logger, "propagate", False),
             (pacing, "MIN_SLICE_BYTES", 1),

@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from pdmesh.checkpoint.files import locate_copy
+from pdmesh.config.roles import with_role
 from pdmesh.config.settings import DecodeSettings, WorkerSettings
 from pdmesh.engine import build
+from pdmesh.engine.executor.step_changes import StepDecoder
+from pdmesh.engine.executor.thread_device import use_on_every_thread
 from pdmesh.engine.runner.graphs import CudaCapture, GraphRunner, graph_obstacle
 from pdmesh.engine.runner.model_runner import ModelRunner
 from pdmesh.engine.runner.profiler import Profiler
@@ -25,10 +27,11 @@ from pdmesh.kv.geometry import Geometry
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv_transfer.agent import TransferAgent
 from pdmesh.kv_transfer.pages import OwnPages
-from pdmesh.kv_transfer.transport.base import Network, TransportConfig
+from pdmesh.kv_transfer.transport.base import TransportConfig
 from pdmesh.models.loader import load_model
 from pdmesh.models.select import AnySpec
-from pdmesh.rpc.addresses import interface_of
+from pdmesh.rpc.addresses import address_facing, interface_of
+from pdmesh.rpc.options import listen
 from pdmesh.telemetry.logs import with_progress
 
 log = logging.getLogger(__name__)
@@ -56,7 +59,8 @@ class RankWorker:
         self._index = index
         self.fallbacks: Counter[str] = Counter()
         self.kernels, self._attention = build.choose_kernels(settings, index, self.fallbacks)
-        self._is_on_other_node = index >= settings.ranks_on_a_node
+        use_on_every_thread(self.kernels.device)
+        self._steps = StepDecoder()
         self._profiler = None
         if settings.profile_steps:
             self._profiler = Profiler(settings, index, self.kernels.device)
@@ -67,26 +71,28 @@ class RankWorker:
             return DeviceMemory(total, free)
         return host_memory(max(self._settings.host_ranks or 1, self._settings.ranks_on_a_node))
 
-    def open_rendezvous(self) -> tuple[str, int]:
-        """On rank 0, starts the store through which ranks on several nodes find each other."""
-        host = self._settings.advertise_host or self._settings.host
-        self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
-        return host, self._store.port
+    def open_rendezvous(self, other_host: str) -> tuple[str, int]:
+        """On rank 0, starts the store through which ranks on several nodes find each other.
+
+        It has no authentication, so it listens only on the address that faces `other_host`.
+        """
+        host = address_facing(other_host)
+        listener = listen(host, 0)  # torch's own socket would listen on every interface.
+        port = listener.getsockname()[1]
+        self._store = TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
 
     def load(self, request: LoadRequest) -> int:
         """Loads this rank's shard of the model, and returns the bytes that its weights take."""
         settings = self._settings
-        self._select_device()
         parallel = build.choose_parallel(settings, request.spec, self._index)
         if parallel.world_size > 1:
             store = _join_store(request.rendezvous, group=self._index // parallel.world_size)
-            interface = interface_of(settings.host) if settings.num_nodes > 1 else None
-            parallel.join(store, self.kernels.device, interface)
-        folder = request.folder
-        if self._is_on_other_node:
-            folder = locate_copy(settings.model, folder)
+            parallel.join(store, self.kernels.device, _interface_to(request.rendezvous))
         self._model = load_model(
-            folder,
+            request.folder,
             request.spec,
             self.kernels,
             self._attention,
@@ -103,14 +109,13 @@ class RankWorker:
 
     def open_kv_cache(self, pool_pages: tuple[int, ...], config: TransportConfig) -> list[str]:
         """Allocates the KV cache and registers it. Returns the transports that may work."""
-        self._select_device()
         rank = self._model.parallel.rank
         geometry = self._request.geometries[rank]
         memory = KvMemory(geometry, pool_pages, self.kernels.device, self._model.kv_scales)
         memory.warm_up()
         self._memory = memory
         self._runner = ModelRunner(self._model, memory, self._make_graphs(self._settings))
-        config = replace(config, network=self._own_network(config.network))
+        config = replace(config, network=config.network.for_rank(self._settings, self._index))
         pages = OwnPages(memory, self.kernels.copy_tokens)
         self.agent = TransferAgent(rank, pages, config, self.fallbacks)
         gc.freeze()  # A full collection would walk all of torch's objects, and stall a step.
@@ -118,7 +123,6 @@ class RankWorker:
 
     def warm_up(self, limits: SchedulerLimits) -> None:
         """Compiles every kernel that a step within these limits can need."""
-        self._select_device()
         settings = self._settings
         request = self._request
         drafts = isinstance(settings, DecodeSettings) and settings.speculative_algorithm == "nextn"
@@ -126,23 +130,19 @@ class RankWorker:
         vocab_size = request.spec.vocab_size
         WarmUp(geometry, limits, request.context_length, vocab_size, drafts).run(self._runner)
 
-    def take_role(self, settings: WorkerSettings) -> None:
+    def take_role(self, role: str, role_settings: str) -> None:
         """A rank that started as prefill captures its graphs when it first turns to decoding."""
-        self._select_device()
+        settings = with_role(self._settings, role, role_settings)
         self._runner.graphs = self._runner.graphs or self._make_graphs(settings)
 
     def step(self, model_input: ModelInput) -> list[SequenceOutput]:
-        self._select_device()
         with self._profiler.step() if self._profiler else nullcontext():
             return self._runner.run(model_input)
 
-    def _own_network(self, network: Network) -> Network:
-        """Adds this rank's RDMA device, and on another node its own address."""
-        settings = self._settings
-        network = network.for_rank(settings, self._index)
-        if self._is_on_other_node:
-            network = replace(network, host=settings.host, advertise_host=settings.host)
-        return network
+    def step_from_changes(self, changes: bytes) -> list[SequenceOutput]:
+        """Steps a rank in another process. Only a replica's first rank sends its outputs back."""
+        outputs = self.step(self._steps.decode(changes))
+        return outputs if self._model.parallel.rank == 0 else []
 
     def _make_graphs(self, settings: WorkerSettings) -> GraphRunner | None:
         memory = self._memory
@@ -163,17 +163,17 @@ class RankWorker:
             self._model, attention, memory, CudaCapture(), max_batch_size, request.context_length
         )
 
-    def _select_device(self) -> None:
-        """CUDA keeps a current device for each thread, and any thread may run a call."""
-        if self.kernels.device.type == "cuda":
-            torch.cuda.set_device(self.kernels.device)
-
 
 def _join_store(rendezvous: Rendezvous, group: int) -> Store:
     """Each group of ranks that step together has a store of its own."""
     if isinstance(rendezvous, str):
         return FileStore(f"{rendezvous}/{group}")
     return PrefixStore(str(group), TCPStore(*rendezvous))
+
+
+def _interface_to(rendezvous: Rendezvous) -> str | None:
+    """Returns the network interface that faces the first node, if there are several nodes."""
+    return None if isinstance(rendezvous, str) else interface_of(address_facing(*rendezvous))
 
 
 def _log_progress(layers: range) -> Iterable[int]:

@@ -7,12 +7,11 @@ from pathlib import Path
 import psutil
 
 from pdmesh.config.settings import WorkerSettings
+from pdmesh.config.worker import DEFAULT_MEM_FRACTION
 from pdmesh.engine.sizing.weights import estimate_weight_bytes
 from pdmesh.errors import StartupError
 from pdmesh.models.select import AnySpec
 from pdmesh.runtime import cgroups
-
-DEFAULT_MEM_FRACTION = 0.85
 
 
 def format_bytes(num_bytes: float) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections import Counter
 
+from pdmesh.config.rdma import all_devices
 from pdmesh.config.settings import WorkerSettings, flag
 from pdmesh.errors import StartupError
 from pdmesh.kv_transfer.transport.rdma import closed_devices, explain_closed, rdma_ports
@@ -22,7 +23,7 @@ def is_installed(name: str) -> bool:
 
 def check_rdma(settings: WorkerSettings, transports: list[str]) -> None:
     """Refuses RDMA settings that would have no effect."""
-    devices = settings.rdma_devices.split(",") if settings.rdma_devices else []
+    devices = all_devices(settings.rdma_devices)
     for device in devices:
         if device in closed_devices():
             raise StartupError(f"--rdma-devices: {explain_closed([device])}")

@@ -11,10 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol, Self
 
+from pdmesh.config.rdma import devices_of_gpu
 from pdmesh.config.settings import WorkerSettings
 from pdmesh.config.values import in_turn, split_address
 from pdmesh.kv_transfer.transport.ranges import Int64Array, Ranges
 from pdmesh.rpc.credentials import ClusterCredentials
+from pdmesh.runtime.cores import gpu_number_on_node
 from pdmesh.v1.transport_pb2 import MemoryRegion, TransportEndpoint
 
 if TYPE_CHECKING:
@@ -36,16 +38,22 @@ class Network:
     advertise_host: str = "127.0.0.1"
     ports: range | None = None
     rdma_device: str | None = None
+    """Several devices have commas between them."""
     rdma_gid_index: str | None = None
     credentials: ClusterCredentials = field(default_factory=ClusterCredentials)
     """Only the `grpc` transport can enforce the credentials."""
 
     def for_rank(self, settings: WorkerSettings, rank: int) -> Self:
-        """Adds a rank's RDMA device. `rank` counts across all of the worker's replicas."""
+        """Adds the RDMA devices of a rank's GPU. `rank` counts across the worker's replicas."""
+        # A vLLM worker hides the GPUs before its first.
+        first = 0 if settings.engine == "vllm" else settings.first_gpu
+        gpu = first + rank % settings.ranks_on_a_node
+        if settings.device != "cpu":
+            gpu = gpu_number_on_node(gpu)
         return replace(
             self,
-            rdma_device=in_turn(settings.rdma_devices, rank),
-            rdma_gid_index=in_turn(settings.rdma_gid_index, rank),
+            rdma_device=devices_of_gpu(settings.rdma_devices, gpu),
+            rdma_gid_index=in_turn(settings.rdma_gid_index, gpu),
         )
 
 

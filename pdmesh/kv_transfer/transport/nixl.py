@@ -37,11 +37,15 @@ def _as_transport_error(action: str) -> Iterator[None]:
         raise TransportError(f"NIXL couldn't {action}: {error}") from error
 
 
+def _rdma_ports_of(network: Network) -> list[str]:
+    return [port for name in (network.rdma_device or "").split(",") for port in rdma_ports(name)]
+
+
 def _configure(network: Network) -> None:
     """Sets the environment variables that NIXL and UCX read when they start."""
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
-    nics = rdma_ports(network.rdma_device)
+    nics = _rdma_ports_of(network)
     interface = interface_of(network.host)
     if network.rdma_gid_index:
         os.environ["UCX_IB_GID_INDEX"] = network.rdma_gid_index
@@ -81,7 +85,7 @@ class NixlTransport(Transport):
                 "NIXL listens beyond loopback, without authentication: whoever reaches its ports "
                 "can read and write this worker's memory; see docs/security.md"
             )
-            if not rdma_ports(network.rdma_device):
+            if not _rdma_ports_of(network):
                 log.warning(
                     "without RDMA, NIXL uses TCP between hosts, and UCX then aborts a prefill "
                     "worker if a decode worker dies in mid-read; --transport mooncake_tcp and "

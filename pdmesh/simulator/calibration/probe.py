@@ -116,7 +116,7 @@ class StepProbe:
         await ranks.open_kv_caches(limits.pool_pages, TransportConfig([], Network(), STAGING_BYTES))
         self._scheduler = Scheduler(geometries[0], limits)
         self._num_resident = [0] * len(limits.pool_pages)
-        (self._executor,) = ranks.executors()
+        (self._executor,) = ranks.executors([self._scheduler])
         self._token_ids = random.choices(range(spec.vocab_size), k=context_length)
 
         can_borrow = False

@@ -10,7 +10,6 @@ from pdmesh.config.names import spellings
 from pdmesh.config.settings import ROLES, DecodeSettings, flag
 from pdmesh.config.sources import from_flags, to_flags
 from pdmesh.config.topics import topic_of
-from pdmesh.config.values import in_turn
 from pdmesh.errors import StartupError
 from pdmesh.launch.plan import UpOptions, make_plan
 from pdmesh.rpc.addresses import advertised_host, check_reachable
@@ -154,11 +153,6 @@ def test_threads_stay_within_a_quota_and_at_one_when_cores_are_short():
 def test_up_shares_cores_in_proportion_to_ranks():
     workers = plan("prefill.tp_size=3").workers
     assert [worker.num_threads for worker in workers] == [6, 2]
-
-
-def test_ranks_take_rdma_devices_in_turn():
-    devices = parse("--disaggregation-ib-device=mlx5_0,mlx5_1").rdma_devices
-    assert [in_turn(devices, rank) for rank in range(3)] == ["mlx5_0", "mlx5_1", "mlx5_0"]
 
 
 @pytest.mark.parametrize(
