@@ -3,6 +3,8 @@ name: qwen3.5-aggregated-tp4
 description: Four GPUs run both prefill and decode, with and without the checkpoint's MTP head.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
+# A quarter of the weights is 93 GiB, so each GPU must be an H200 (141 GB) or larger. On H100s
+# (80 GB), give each worker 8 ranks.
 resources:
   nodes: 1
   gpus_per_node: 4

@@ -3,6 +3,8 @@ name: qwen3.5-tp4-tp4-nextn
 description: Decode drafts with the checkpoint's MTP head, whose KV cache prefill fills.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
+# A quarter of the weights is 93 GiB, so each GPU must be an H200 (141 GB) or larger. On H100s
+# (80 GB), give each worker 8 ranks.
 resources:
   nodes: 2
   gpus_per_node: 4

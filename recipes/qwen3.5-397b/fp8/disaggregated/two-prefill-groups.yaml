@@ -3,6 +3,8 @@ name: qwen3.5-two-prefill-groups
 description: Two heterogeneous prefill workers serve one decode worker. Only `long` takes long prompts.
 model: Qwen/Qwen3.5-397B-A17B-FP8
 
+# A quarter of the weights is 93 GiB, so each GPU must be an H200 (141 GB) or larger. On H100s
+# (80 GB), give each worker 8 ranks.
 resources:
   nodes: 3
   gpus_per_node: 4
