@@ -91,10 +91,13 @@ test-clients: $(INSTALLED)
 	@scripts/install-clients.sh
 	scripts/offline.sh $(BIN)/pytest tests/clients $(ARGS)
 
-# Runs a mesh on two Ray nodes in network namespaces, and under Slurm on one node. It needs root.
+# Runs a mesh on Ray and under Slurm, and gives manifests to a Kubernetes API server. It needs root.
 test-cluster: $(INSTALLED) $(VLLM_INSTALLED)
 	@command -v slurmctld >/dev/null || bash -c \
 	  'source scripts/system-packages.sh; system_packages "for Slurm" slurmctld slurmd slurm-client munge'
+	@scripts/install-tool.sh etcd
+	@scripts/install-tool.sh kubernetes-server kube-apiserver
+	@scripts/install-tool.sh kubernetes-client kubectl
 	scripts/offline.sh $(BIN)/pytest tests/cluster $(ARGS)
 
 # Runs guidellm and lm-eval against the default model.

@@ -28,10 +28,10 @@ class Host:
             Process(["unshare", "--net", "sh", "-c", "echo made; exec sleep 9999"])
         )
         holder.expect("made")
-        self._enter = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]
+        self.enter_network = ["nsenter", f"--net=/proc/{holder.popen.pid}/ns/net"]
         self._port = f"port{number}"
         self.address = f"10.78.0.{10 + number}"
-        self.enter = [*self._enter, *WITH_OWN_SYSFS]
+        self.enter = [*self.enter_network, *WITH_OWN_SYSFS]
         self.program = [*self.enter, *PDMESH]
         ip(f"link add {self._port} type veth peer name eth0 netns {holder.popen.pid}")
         stack.callback(ip, f"link delete {self._port}")
@@ -41,7 +41,7 @@ class Host:
             "link set eth0 up",
             "link set lo up",
         ):
-            ip(command, self._enter)
+            ip(command, self.enter_network)
 
     @contextlib.contextmanager
     def cut_off(self):
@@ -53,9 +53,9 @@ class Host:
     @contextlib.contextmanager
     def cut_from(self, address):
         """Drops only this host's packets to `address`."""
-        ip(f"route add blackhole {address}/32", self._enter)
+        ip(f"route add blackhole {address}/32", self.enter_network)
         yield
-        ip(f"route delete blackhole {address}/32", self._enter)
+        ip(f"route delete blackhole {address}/32", self.enter_network)
 
 
 @contextlib.contextmanager
