@@ -72,6 +72,13 @@ class Recurrence(Protocol):
         """
 
 
+class RefillableRecurrence(Recurrence, Protocol):
+    """A recurrence for one token a sequence, whose arrays keep their addresses for a CUDA graph."""
+
+    def refill(self, segments: Sequence[Segment]) -> None:
+        """Takes a new batch. Any further rows are padding, as all are before the first refill."""
+
+
 class DeltaGates(NamedTuple):
     """The gates of the delta rule, in float32.
 
@@ -143,11 +150,18 @@ class Kernels(ABC):
         """Makes a router that computes in float32, from an [expert, in] weight."""
 
     @abstractmethod
-    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int) -> Experts:
-        """Joins this rank's experts, whose layers these kernels have made."""
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int, num_experts: int) -> Experts:
+        """Joins this rank's experts, whose layers these kernels have made.
+
+        Their ids are consecutive, and `num_experts` counts those of all ranks.
+        """
 
     @abstractmethod
     def sigmoid(self, x: Tensor) -> Tensor: ...
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Multiplies [row, dim] by the sigmoid of `gate`, which is [row, dim] or [row, 1]."""
+        return x * self.sigmoid(gate)
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -168,6 +182,10 @@ class Kernels(ABC):
 
     def refillable_attention(self, rows: int, page_size: int, pages: int) -> RefillableAttention:
         """Makes attention for `rows` sequences, whose page tables total at most `pages` pages."""
+        raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
+
+    def refillable_recurrence(self, rows: int, num_slots: int) -> RefillableRecurrence:
+        """Makes a recurrence for `rows` sequences, over a pool of `num_slots` states."""
         raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
 
     def stack(self, layers: Sequence["FusedLayer"], kv_memory: KvMemory) -> "LayerStack | None":

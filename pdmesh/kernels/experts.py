@@ -41,5 +41,5 @@ class Experts(Protocol):
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """Returns each row's weighted sum over those of its chosen experts that this rank holds.
 
-        A row adds its experts in the order of their ids.
+        On a CPU, a row adds its experts in the order of their ids.
         """

@@ -77,6 +77,7 @@ class KvMemory:
         It allocates each group's memory, unless `tensors` has a contiguous tensor for each.
         """
         self.geometry = geometry
+        self.pool_pages = pool_pages
         self.device = device
         self.regions: list[Tensor] = []
         """Each group's bytes."""

@@ -137,8 +137,7 @@ class GroupedAttention:
         q = activations[0]
         attended = batch.attention.attend(batch.cache(self._slot), q, self._scale, self._sinks)
         if self._spec.output_gate:
-            gate = activations[1]
-            attended = attended * self._kernels.sigmoid(gate)
+            attended = self._kernels.sigmoid_gate(attended, gate=activations[1])
         if self._spec.output_scale == 1:
             return self._o_proj(attended, residual)
         out = self._o_proj(attended) * self._spec.output_scale

@@ -92,4 +92,5 @@ class DeltaNet:
         self, activations: list[Tensor], batch: ForwardBatch, residual: Tensor | None
     ) -> Tensor:
         out, z = activations
-        return self._out_proj(self._norm(out).flatten(1) * z * self._kernels.sigmoid(z), residual)
+        gated = self._kernels.sigmoid_gate(self._norm(out).flatten(1) * z, z)
+        return self._out_proj(gated, residual)

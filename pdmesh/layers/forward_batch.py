@@ -28,6 +28,8 @@ class ForwardBatch:
     parallel: Parallel
     kv_memory: KvMemory
     spans: Sequence[TokenSpan]
+    is_in_graph: bool = False
+    """Nothing may then wait for the device, and all replicas in step have equally many rows."""
     _uncommitted: list[Callable[[Recurrence], object]] = field(default_factory=list, init=False)
     _cos_sin: dict[int, Tensor] = field(default_factory=dict, init=False)
 
@@ -75,11 +77,6 @@ class ForwardBatch:
     def attention(self) -> Attention:
         return self.make_attention(self.spans, self.kv_memory.geometry.page_size)
 
-    @cached_property
-    def rows_by_replica(self) -> list[int]:
-        """The first use is a collective call among the replicas that share experts."""
-        return self.parallel.rows_by_replica(self.first_rows[-1])
-
     @property
     def has_draft_tokens(self) -> bool:
         return any(span.num_draft_tokens for span in self.spans)
@@ -107,10 +104,13 @@ class ForwardBatch:
 
     @cached_property
     def recurrence(self) -> Recurrence:
+        return self.kernels.recurrence(self.all_segments())
+
+    def all_segments(self) -> list[Segment]:
         all_segments = []
         for index, span in enumerate(self.spans):
             all_segments += self._segments(index, None if span.num_draft_tokens else span.rows)
-        return self.kernels.recurrence(all_segments)
+        return all_segments
 
     def _segments(self, index: int, num_kept_rows: int | None) -> list[Segment]:
         state_pool = self.kv_memory.geometry.state_pool or 0

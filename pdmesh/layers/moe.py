@@ -6,10 +6,10 @@ from torch import Tensor
 from pdmesh.kernels.experts import GatedMlp, Router, Routing
 from pdmesh.kernels.fusion import MoeMlp
 from pdmesh.kernels.matrix import as_floats
+from pdmesh.layers.expert_dispatch import ExpertDispatcher, peers_holding
 from pdmesh.layers.experts import load_experts
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.mlp import load_projections, shard_units
-from pdmesh.layers.parallel import shard_range
 from pdmesh.layers.specs import MlpSpec, MoeSpec
 from pdmesh.layers.weight_loader import WeightLoader
 
@@ -58,12 +58,16 @@ class Moe:
         self._kernels = loader.kernels
         self._parallel = parallel
         self._router = _load_router(loader, spec, f"{name}.{spec.router_name}")
-        ranks_per_expert = parallel.world_size // parallel.expert_parallel_size
-        ep_rank, rank_in_expert = divmod(parallel.world_rank, ranks_per_expert)
+        ranks_per_expert = parallel.ranks_per_expert
+        rank_in_expert = parallel.world_rank % ranks_per_expert
         units = shard_units(spec.intermediate_size, rank_in_expert, ranks_per_expert)
-        own_ids = shard_range(spec.num_experts, ep_rank, parallel.expert_parallel_size)
+        own_ids = parallel.expert_ids(spec.num_experts, parallel.replica)
         by_id = _load_experts(loader, spec, name, own_ids, units)
-        self._experts = loader.kernels.experts(by_id, loader.hidden_size)
+        self._experts = loader.kernels.experts(by_id, loader.hidden_size, spec.num_experts)
+        holders = peers_holding(parallel, spec.num_experts).to(loader.kernels.device)
+        self._dispatcher = ExpertDispatcher(
+            parallel, self._router, self._experts, spec.top_k, holders
+        )
         shared_name = f"{name}.{spec.shared_name}"
         self._shared_expert = None
         if spec.shared_size:
@@ -77,22 +81,18 @@ class Moe:
     def describe(self) -> MoeMlp:
         return MoeMlp(self._router, self._experts, self._shared_expert, self._shared_gate)
 
-    def _routed_experts(self, x: Tensor) -> Tensor:
+    def _routed_experts(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """Returns this rank's partial sum."""
-        return self._experts(x, *self._router(x)) if len(x) else torch.zeros_like(x)
+        if self._parallel.num_replicas == 1:
+            return self._experts(x, *self._router(x)) if len(x) else x
+        return self._dispatcher.to_all(x) if batch.is_in_graph else self._dispatcher.to_holders(x)
 
     def __call__(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
-        parallel = self._parallel
-        local = residual if parallel.rank == 0 else torch.zeros_like(x)
+        local = residual if self._parallel.rank == 0 else None  # The sum must include it once.
         if self._shared_expert:
             shared = self._shared_expert(x)
             if self._shared_gate:
-                shared = shared * self._kernels.sigmoid(self._shared_gate(x))
-            local = local + shared
-        if parallel.num_replicas == 1:
-            return parallel.sum(local + self._routed_experts(x))
-        # The two are summed apart, or the order would depend on which replica has the row.
-        row_counts = batch.rows_by_replica
-        all_rows = parallel.gather_rows(x, row_counts)
-        routed = parallel.reduce_scatter_rows(self._routed_experts(all_rows), row_counts)
-        return parallel.sum(local) + routed
+                shared = self._kernels.sigmoid_gate(shared, self._shared_gate(x))
+            local = shared if local is None else local + shared
+        routed = self._routed_experts(x, batch)
+        return self._parallel.sum(routed if local is None else local + routed)

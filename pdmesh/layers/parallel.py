@@ -1,12 +1,12 @@
 """Which shard of a layer a rank holds, and the collectives between ranks.
 
 Attention and dense MLPs are split within a replica. Experts are split over the world: all the
-ranks that step together, which with data-parallel attention are those of several replicas.
+ranks that step together, which with data-parallel attention are those of several replicas. A rank's
+peers are the ranks with its own number in each of those replicas, itself included.
 """
 
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -15,6 +15,10 @@ from torch import Tensor, distributed
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from pdmesh.kv.geometry import heads_on_rank
+
+# torch has renamed these two, and warns of the old names.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
 
 
 def shard_range(count: int, index: int, num_shards: int) -> range:
@@ -34,7 +38,7 @@ class Parallel:
     expert_parallel_size: int = 1
     """The experts are dealt into this many sets. An expert is split over the ranks of its set."""
     _replica_group: distributed.ProcessGroup | None = field(default=None, init=False)
-    _device: torch.device | None = field(default=None, init=False)
+    _peer_group: distributed.ProcessGroup | None = field(default=None, init=False)
 
     @property
     def world_rank(self) -> int:
@@ -44,9 +48,17 @@ class Parallel:
     def world_size(self) -> int:
         return self.num_replicas * self.size
 
+    @property
+    def ranks_per_expert(self) -> int:
+        return self.world_size // self.expert_parallel_size
+
+    def expert_ids(self, num_experts: int, replica: int) -> range:
+        """Returns the experts that this rank's peer in that replica holds, whole or in part."""
+        expert_set = (replica * self.size + self.rank) // self.ranks_per_expert
+        return shard_range(num_experts, expert_set, self.expert_parallel_size)
+
     def join(self, store: Store, device: torch.device, interface: str | None) -> None:
         """Waits for the other ranks. Without a network interface they are all on this host."""
-        self._device = device
         loopback = "lo" if sys.platform == "linux" else "lo0"
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface or loopback)
@@ -56,6 +68,8 @@ class Parallel:
         )
         if self.num_replicas > 1 and self.size > 1:
             self._replica_group, _ = distributed.new_subgroups(self.size)  # type: ignore[no-untyped-call]
+            peers = [list(range(rank, self.world_size, self.size)) for rank in range(self.size)]
+            self._peer_group, _ = distributed.new_subgroups_by_enumeration(peers)  # type: ignore[no-untyped-call]
 
     def shard(self, count: int) -> range:
         return shard_range(count, self.rank, self.size)
@@ -98,36 +112,29 @@ class Parallel:
             distributed.broadcast(x, group=self._replica_group, group_src=0)
         return x
 
-    def rows_by_replica(self, num_rows: int) -> list[int]:
-        """Exchanges the number of rows in each replica's batch."""
-        counts = torch.zeros(self.num_replicas, dtype=torch.int64, device=self._device)
-        counts[self.replica] = num_rows if self.rank == 0 else 0
-        distributed.all_reduce(counts)
-        return list(counts.tolist())
+    # The remaining collectives are among a rank's peers.
 
-    def gather_rows(self, x: Tensor, row_counts: Sequence[int]) -> Tensor:
-        """Returns every replica's rows, each from that replica's rank with this rank's number."""
-        incoming = [0] * self.world_size
-        outgoing = [0] * self.world_size
-        for replica, count in enumerate(row_counts):
-            peer = replica * self.size + self.rank
-            incoming[peer] = count
-            outgoing[peer] = len(x)
-        out = x.new_empty((sum(row_counts), x.shape[1]))
-        distributed.all_to_all_single(out, x.repeat(len(row_counts), 1), incoming, outgoing)
+    def exchange_counts(self, outgoing: Tensor) -> tuple[list[int], list[int]]:
+        """Takes the number of rows for each peer. Returns those, and the number from each."""
+        counts = outgoing.repeat(2, 1)
+        distributed.all_to_all_single(counts[1], counts[0], group=self._peer_group)
+        to_peers, from_peers = counts.tolist()
+        return to_peers, from_peers
+
+    def exchange_rows(self, x: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
+        """Deals the rows of x to the peers in order, and returns those that they dealt to it."""
+        out = x.new_empty((sum(incoming), x.shape[1]))
+        distributed.all_to_all_single(out, x, incoming, outgoing, self._peer_group)
         return out
 
-    def reduce_scatter_rows(self, x: Tensor, row_counts: Sequence[int]) -> Tensor:
-        """Sums x over the world in rank order, and returns this replica's rows of the sum."""
-        outgoing = []
-        for replica_rows in x.split_with_sizes(row_counts):
-            outgoing += [replica_rows] * self.size
-        num_own_rows = row_counts[self.replica]
-        by_rank = x.new_empty((self.world_size, num_own_rows, x.shape[1]))
-        distributed.all_to_all_single(
-            by_rank.flatten(0, 1),
-            torch.cat(outgoing),
-            [num_own_rows] * self.world_size,
-            [len(rows) for rows in outgoing],
-        )
-        return reduce(Tensor.add_, by_rank.unbind())
+    def gather_rows(self, x: Tensor) -> Tensor:
+        """Returns the rows of all peers, which have equally many."""
+        out = x.new_empty((self.num_replicas * len(x), x.shape[1]))
+        _all_gather(out, x, self._peer_group)
+        return out
+
+    def reduce_scatter_rows(self, x: Tensor) -> Tensor:
+        """Sums gathered rows over the peers, and returns this rank's own rows of the sum."""
+        out = x.new_empty((len(x) // self.num_replicas, x.shape[1]))
+        _reduce_scatter(out, x, group=self._peer_group)
+        return out

@@ -1,7 +1,6 @@
 """One rank's shard of a model in any of pdmesh's own families, over any kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -77,8 +76,7 @@ class Decoder:
         every_row: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         ids = batch.int_tensor(token_ids)
-        shares_experts = self.parallel.num_replicas > 1
-        if len(sampled) == len(token_ids) and not shares_experts:
+        if len(sampled) == len(token_ids):
             hidden = self.hidden_states(batch, ids)
             return hidden, self.logits(hidden)
 
@@ -87,15 +85,11 @@ class Decoder:
         activations = last_layer.update_cache(x, batch)
         logit_batch, logit_rows = batch.logit_rows(sampled)
         if self.mtp_head or every_row:
-            if not self.mtp_head:
-                # Another replica may finish on its logit batch, and exchange row counts again.
-                # A copy of this batch has forgotten the counts, and so joins that exchange.
-                batch = replace(batch)
             hidden = last_layer.finish(activations, batch)
             return hidden, self.logits(hidden[logit_rows])
 
         # With its cache filled, the last layer matters only to the rows that need logits.
-        if len(logit_rows) < len(x) or shares_experts:
+        if len(logit_rows) < len(x):
             activations = [tensor[logit_rows] for tensor in activations]
             batch = logit_batch
         hidden = last_layer.finish(activations, batch)

@@ -138,8 +138,31 @@ def test_triton_norm_rotation_and_gate_match_torch(triton, device, half, is_narr
     for kernels in triton(dtype), TorchKernels(device, dtype):
         out = kernels.rms_norm(x, norm, 1e-5)
         kernels.rotate(out[:, 1:], cos_sin)
-        found.append([out, kernels.gated_linear(*weight.chunk(2))(x.flatten(1))])
+        rows = x.flatten(1)
+        found.append(
+            [
+                out,
+                kernels.rms_norm(x[:, 1:, :24], cos_sin[0], 1e-5),
+                kernels.gated_linear(*weight.chunk(2))(rows),
+                kernels.sigmoid_gate(rows[:, :100], x[:, 3]),
+                kernels.sigmoid_gate(rows, rows[:, :1]),
+                kernels.head_linear(weight[:28, :50].view(4, 7, 50))(x[..., :50]),
+            ]
+        )
     torch.testing.assert_close(*found, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter uses numpy.
+def test_writing_to_an_fp8_cache_rounds_every_float16_as_torch_does(triton, device):
+    every = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16).float()
+    x = every.where(~every.isnan(), torch.nan).view(16, 1, 4096).to(device)
+    group = CacheGroup(2, 1, 4096, 16)
+    found = []
+    for kernels in triton(), TorchKernels(device, torch.float32):
+        kv_memory = kv_memory_of(device, 16, Layout.NHD, KvDtype.FP8_E4M3, group)
+        kernels.attention([TokenSpan(0, 16, [[3]])], 16).write(kv_memory.layers[0][1], x, None)
+        found.append(kv_memory.layers[0][1].keys[3].float())
+    torch.testing.assert_close(*found, atol=0, rtol=0, equal_nan=True)
 
 
 def test_triton_kernels_refuse_pages_outside_the_pool(triton, device):
@@ -157,8 +180,8 @@ def test_triton_kernels_refuse_pages_outside_the_pool(triton, device):
     "options",
     [
         ["sm_90"],
-        pytest.param(["sm_90", "--all"], marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
-        pytest.param(["gfx942", "--all"], marks=[pytest.mark.slow, pytest.mark.timeout(900)]),
+        pytest.param(["sm_90", "--all"], marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
+        pytest.param(["gfx942", "--all"], marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
     ],
     ids=" ".join,
 )
@@ -168,7 +191,11 @@ def test_triton_kernels_compile_ahead_of_time(options, tmp_path):
     done = subprocess.run(command, env=environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     kernels = {line.split()[0] for line in done.stdout.splitlines()}
-    assert kernels == {"write_rows", "attend", "merge", "copy_tokens", "rms_norm", "rotate", "gate"}
+    assert kernels == {
+        *("write_rows", "attend", "merge", "copy_tokens", "rms_norm", "rotate"),
+        *("silu_gate", "sigmoid_gate", "convolve", "delta_rule"),
+        *("multiply", "choose_experts", "sort_choices", "add_results"),
+    }
 
 
 def test_several_threads_may_launch_triton_kernels_at_once(triton, device):

@@ -10,7 +10,6 @@ from pdmesh.config.settings import DecodeSettings
 from pdmesh.engine import build
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
-from pdmesh.layers.parallel import Parallel
 from pdmesh.models import select
 from pdmesh.models.loader import load_model
 
@@ -24,18 +23,22 @@ def fetch(model, **settings):
 
 
 class Loaded:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, index=0, store=None, **settings):
+        """Among several ranks, `index` says which this is, and they meet through `store`."""
         folder, spec = fetch(folder, **settings)
         settings = DecodeSettings(**settings)
         self.spec = spec = build.choose_spec(settings, spec)
-        self.kernels, attention = build.choose_kernels(settings, 0, Counter())
-        (self.geometry,) = build.choose_geometries(settings, spec, self.kernels)
+        self.kernels, attention = build.choose_kernels(settings, index, Counter())
+        parallel = build.choose_parallel(settings, spec, index)
+        if store:
+            parallel.join(store, self.kernels.device, None)
+        self.geometry = build.choose_geometries(settings, spec, self.kernels)[parallel.rank]
         self.model = load_model(
             folder,
             spec,
             self.kernels,
             attention,
-            Parallel(),
+            parallel,
             CONTEXT_LENGTH,
             weight_dtype=settings.weight_dtype,
             drafts=True,

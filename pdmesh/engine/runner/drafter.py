@@ -26,7 +26,8 @@ class _Tail(NamedTuple):
     """A sequence's last hidden states, which the later layers pair with its next step's tokens."""
 
     end: int
-    hidden: Tensor
+    first_row: int
+    """Where they start among the hidden states of all the tails."""
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Drafter:
         """This is also the length of a tail."""
         self._tails: dict[int, _Tail] = {}
         """The tail of each of the last step's sequences, by its key."""
+        self._tail_hidden: Tensor | None = None
 
     def run(
         self,
@@ -70,10 +72,12 @@ class Drafter:
         sequences = model_input.sequences
         chains, hidden = self._start_chains(batch, sequences, self._head.inputs(hidden), next_ids)
         if self._last_layer:
-            self._tails = {
-                sequence.key: _Tail(chain.span.end, hidden[chain.hidden_rows[-self._last_layer :]])
-                for sequence, chain in zip(sequences, chains, strict=True)
-            }
+            self._tails = {}
+            tail_rows: list[int] = []
+            for sequence, chain in zip(sequences, chains, strict=True):
+                self._tails[sequence.key] = _Tail(chain.span.end, len(tail_rows))
+                tail_rows += chain.hidden_rows[-self._last_layer :]
+            self._tail_hidden = hidden[batch.int_tensor(tail_rows)]
         # Replicas that share experts all run `draft_steps` passes, if need be with empty batches.
         for depth in range(max(len(self._head.layers), model_input.draft_steps)):
             hidden = self._run_pass(depth, chains, hidden, finishes=depth < model_input.draft_steps)
@@ -92,20 +96,20 @@ class Drafter:
         That can cost a draft token its acceptance, and can't change an answer.
         """
         chains = []
-        tails: list[Tensor] = []
         for sequence, first_row, ids in zip(sequences, batch.first_rows, next_ids, strict=False):
             span = sequence.span
             tail = self._tails.get(sequence.key)
             if tail and tail.end == span.start:
-                tail_start = len(hidden) + len(tails) * self._last_layer
+                tail_start = len(hidden) + tail.first_row
                 rows = list(range(tail_start, tail_start + self._last_layer))
-                tails.append(tail.hidden)
             else:
                 rows = [first_row] * self._last_layer
             rows += range(first_row, first_row + len(ids))
             accepted = TokenSpan(span.start, span.start + len(ids), span.pages, span.is_prompt)
             chains.append(_Chain(accepted, list(ids), rows, sequence.num_to_draft))
-        return chains, torch.cat([hidden, *tails]) if tails else hidden
+        if self._tail_hidden is not None:
+            hidden = torch.cat([hidden, self._tail_hidden])
+        return chains, hidden
 
     def _run_pass(self, depth: int, chains: list[_Chain], hidden: Tensor, finishes: bool) -> Tensor:
         """Runs one layer, and drafts token `depth`. Returns `hidden` with any rows that it adds."""

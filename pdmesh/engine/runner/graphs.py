@@ -6,16 +6,16 @@ batch is padded to the next size, and what changes is copied into arrays that th
 
 import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pdmesh.kernels.base import Kernels, RefillableAttention
-from pdmesh.kv.device import to_device
+from pdmesh.kernels.base import Kernels, RefillableAttention, RefillableRecurrence
 from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
+from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.models.interface import Model
 from pdmesh.models.select import AnySpec
 from pdmesh.models.transformers.spec import TransformersSpec
@@ -53,6 +53,7 @@ class _Graph:
     inputs: Tensor
     """The first row has the token ids, and the second their positions."""
     attention: RefillableAttention
+    recurrence: RefillableRecurrence | None
     replay: Replay
 
 
@@ -65,11 +66,10 @@ def graph_obstacle(spec: AnySpec, kernels: Kernels, attention: Kernels) -> str:
         return f"attention is on the {attention.name} kernels"
     if isinstance(spec, TransformersSpec):
         return "transformers computes the model"
-    if spec.experts:
-        return "the model has experts"
-    if any(group.kind is GroupKind.STATE for group in spec.cache_groups):
-        return "the model has recurrent layers"
-    return "the model drafts with an MTP head" if spec.mtp_layers else ""
+    has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
+    if kernels.name != "triton" and (spec.experts or has_state):
+        return f"experts and recurrent layers are on the {kernels.name} kernels"
+    return ""
 
 
 def batch_sizes(max_rows: int) -> list[int]:
@@ -101,33 +101,46 @@ class GraphRunner:
             self._graphs[size] = self._capture(size, attention, capture)
 
     def _capture(self, size: int, attention: RefillableAttention, capture: Capture) -> _Graph:
-        inputs = torch.zeros((2, size), dtype=torch.int64, device=self._kv_memory.device)
+        kv_memory = self._kv_memory
+        inputs = torch.zeros((2, size), dtype=torch.int64, device=kv_memory.device)
         token_ids, positions = inputs
+        padding = self._model.prepare_batch(kv_memory, [TokenSpan(0, 1, ())] * size)
+        recurrence = None
+        if (state_pool := kv_memory.geometry.state_pool) is not None:
+            num_slots = kv_memory.pool_pages[state_pool]
+            recurrence = padding.kernels.refillable_recurrence(size, num_slots)
 
         def forward() -> Tensor:
-            batch = self._model.prepare_batch(self._kv_memory, [TokenSpan(0, 1, ())] * size)
+            batch = replace(padding, is_in_graph=True)
             batch.attention = attention
             batch.positions = positions
+            if recurrence:
+                batch.recurrence = recurrence
             return self._model.hidden_states(batch, token_ids)
 
         forward()  # This compiles the kernels. The batch is all padding, and writes to no page.
-        return _Graph(inputs, attention, capture(forward))
+        return _Graph(inputs, attention, recurrence, capture(forward))
 
-    def run(self, spans: Sequence[TokenSpan], token_ids: Sequence[int]) -> Tensor | None:
+    def run(self, batch: ForwardBatch, token_ids: Sequence[int], shared_rows: int) -> Tensor | None:
         """Returns the last hidden states, or None if there is no graph for this batch.
 
-        Graphs are for batches in which every sequence decodes one token.
+        Graphs are for batches in which every sequence decodes one token. Replicas that share
+        their experts go by `shared_rows`, which is `ModelInput.graph_rows`.
         """
-        num_rows = len(token_ids)
-        if len(spans) != num_rows or not 0 < num_rows <= self.sizes[-1]:
+        spans = batch.spans
+        if batch.parallel.num_replicas > 1:
+            needed_rows = shared_rows
+        else:
+            needed_rows = len(spans) if all(span.is_one_decode_token for span in spans) else 0
+        if not 0 < needed_rows <= self.sizes[-1]:
             return None
-        if any(span.is_prompt for span in spans):
-            return None
-        size = self.sizes[bisect.bisect_left(self.sizes, num_rows)]
+        size = self.sizes[bisect.bisect_left(self.sizes, needed_rows)]
         graph = self._graphs[size]
-        padding = [0] * (size - num_rows)
+        padding = [0] * (size - len(spans))
         positions = [span.start for span in spans]
-        inputs = torch.tensor([*token_ids, *padding, *positions, *padding], dtype=torch.int64)
-        graph.inputs.copy_(to_device(inputs, self._kv_memory.device).view(2, size))
+        inputs = batch.int_tensor([*token_ids, *padding, *positions, *padding])
+        graph.inputs.copy_(inputs.view(2, size))
         graph.attention.refill(spans)
-        return graph.replay()[:num_rows]
+        if graph.recurrence:
+            graph.recurrence.refill(batch.all_segments())
+        return graph.replay()[: len(spans)]

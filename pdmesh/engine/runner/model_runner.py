@@ -54,7 +54,7 @@ class ModelRunner:
         sampled = range(len(sequences))
         scored = [i for i, sequence in enumerate(sequences) if sequence.num_scores is not None]
 
-        hidden = self.graphs.run(batch.spans, token_ids) if self.graphs else None
+        hidden = self.graphs.run(batch, token_ids, model_input.graph_rows) if self.graphs else None
         if hidden is None:
             hidden, logits = model.forward(batch, token_ids, sampled, every_row=bool(scored))
         else:

@@ -111,7 +111,7 @@ class NativeKernels(Kernels):
         gate = self._layer([weight.float()], None, Product.IN_FLOAT32)
         return NativeRouter(self.module, gate, routing)
 
-    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int) -> Experts:
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int, num_experts: int) -> Experts:
         return NativeExperts(self.module, by_id, hidden_size)
 
     def sigmoid(self, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from pdmesh.kernels.gpu.views import HEAD_AXIS, view_of
 from pdmesh.kv.device import to_device
 from pdmesh.kv.memory import LayerCache
 from pdmesh.kv.spans import TokenSpan, checked_pages
-from pdmesh.kv.views import FP8, convert
+from pdmesh.kv.views import FP8
 
 BLOCK_FIELDS: int = kernels.BLOCK_FIELDS.value
 PREFILL_BLOCK_TOKENS = 16
@@ -128,24 +128,25 @@ class TritonAttention:
 
     def write(self, cache: LayerCache, keys: Tensor, values: Tensor | None) -> None:
         metadata = self._metadata(cache)
-        self._write(cache.keys, metadata, convert(keys, cache.keys.dtype, cache.key_scale))
+        self._write(cache.keys, metadata, keys, cache.key_scale)
         if values is not None:
-            values = convert(values, cache.values.dtype, cache.value_scale)
-            self._write(cache.values, metadata, values)
+            self._write(cache.values, metadata, values, cache.value_scale)
 
-    def _write(self, pages: Tensor, metadata: Tensor, x: Tensor) -> None:
+    def _write(self, pages: Tensor, metadata: Tensor, x: Tensor, scale: float) -> None:
         view = view_of(pages)
         heads = pages.shape[HEAD_AXIS]
-        x = self._checked_rows(x, heads, view.width)
-        if x.dtype is FP8:
-            x = x.view(torch.uint8)
+        if pages.dtype is FP8:
             pages = pages.view(torch.uint8)
+        else:
+            x = x.to(pages.dtype)
+        x = self._checked_rows(x, heads, view.width)
         self._launch(
             kernels.write_rows,
             (self._num_blocks, heads),
             x,
             pages,
             metadata,
+            float(scale),
             x.stride(0),
             view,
             TOKENS=self._block_tokens,

@@ -9,6 +9,7 @@ rows does nothing, which is how a batch is padded.
 import triton
 import triton.language as tl
 
+from pdmesh.kernels.gpu.float_formats import encode_e4m3
 from pdmesh.kernels.gpu.views import dim_offsets, token_offsets
 
 BLOCK_FIELDS = tl.constexpr(4)
@@ -28,12 +29,13 @@ def write_rows(
     x: tl.tensor,
     cache: tl.tensor,
     metadata: tl.tensor,
+    fp8_scale: tl.float32,
     row_stride: tl.constexpr,
     view: tl.constexpr,
     TOKENS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """Stores one head of a block's rows of K or V in their pages."""
+    """Stores one head of a block's rows of K or V in their pages. A cache of bytes is fp8."""
     first_row, num_rows, start, page_table = _load_block(metadata)
     head = tl.program_id(1)
     tokens = tl.arange(0, TOKENS)
@@ -42,6 +44,8 @@ def write_rows(
     mask = is_live[:, None] & (dims < view.width)[None, :]
     rows = (first_row + tokens).to(tl.int64)
     values = tl.load(x + rows[:, None] * row_stride + head * view.width + dims[None, :], mask)
+    if cache.dtype.element_ty == tl.uint8:
+        values = encode_e4m3(tl.div_rn(values.to(tl.float32), fp8_scale))
     offsets = token_offsets(page_table, start + tokens, is_live, head, view)
     tl.store(cache + offsets[:, None] + dim_offsets(dims, view)[None, :], values, mask)
 

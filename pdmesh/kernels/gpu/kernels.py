@@ -1,55 +1,110 @@
-"""The `triton` back end. Matrix products and recurrences stay torch's."""
+"""The `triton` back end. Products with unquantised weights stay torch's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from pdmesh.kernels.base import Attention, EmbeddingTable, Linear, RefillableAttention
+from pdmesh.kernels.base import (
+    Attention,
+    EmbeddingTable,
+    Linear,
+    Recurrence,
+    RefillableAttention,
+    RefillableRecurrence,
+)
+from pdmesh.kernels.experts import Experts, GatedMlp, Router, Routing
 from pdmesh.kernels.gpu import rowwise, staging
 from pdmesh.kernels.gpu.attention import TritonAttention
+from pdmesh.kernels.gpu.experts import TritonExperts, TritonRouter
 from pdmesh.kernels.gpu.launch import Launch, run
-from pdmesh.kernels.matrix import Matrix, stacked
+from pdmesh.kernels.gpu.linear import TritonLinear
+from pdmesh.kernels.gpu.recurrence import RefillableTritonRecurrence, TritonRecurrence
+from pdmesh.kernels.matrix import Matrix, as_floats, stacked
 from pdmesh.kernels.reference.kernels import TorchKernels
-from pdmesh.kv.spans import TokenSpan
+from pdmesh.kernels.reference.linear import TorchLinear
+from pdmesh.kv.spans import Segment, TokenSpan
 from pdmesh.kv.views import Copy
 
 GATE_DIMS = 1024
-"""One program of the gate kernel takes this many elements of a row."""
+"""One program of a gate's kernel takes this many elements of a row."""
 
 
 class TritonKernels(TorchKernels):
     name = "triton"
     launch: Launch = staticmethod(run)
 
-    def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
-        """Wider floats are narrowed once, here, and not at every step."""
+    def narrowed(self, weight: Matrix) -> Matrix:
+        """Wider floats are narrowed once, as they load, and not at every step."""
         if isinstance(weight, Tensor) and weight.element_size() >= self.dtype.itemsize:
-            weight = weight.to(self.dtype)
-        return super().linear(weight, bias)
+            return weight.to(self.dtype)
+        return weight
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
+        return TritonLinear(self, weight, bias)
 
     def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
-        gate_and_up = self.linear(stacked([gate, up]), bias)
-        width = gate.shape[0]
+        return TritonLinear(self, stacked([gate, up]), bias, is_gated=True)
 
-        def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = x.new_empty((*x.shape[:-1], width))
-            grid = (out.numel() // width, cdiv(width, GATE_DIMS))
-            self.launch(rowwise.gate, grid, gate_and_up(x), out, width, DIMS=GATE_DIMS)
-            return out if residual is None else out + residual
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        kept = as_floats(self.narrowed(weight)).to(self.device, copy=True).contiguous()
+        self.count_weight_bytes(kept.nbytes)
+
+        def apply(x: Tensor) -> Tensor:
+            out = x.new_empty((len(x), *kept.shape[:2]))
+            torch.bmm(x.transpose(0, 1), kept.to(x.dtype).mT, out=out.transpose(0, 1))
+            return out
 
         return apply
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def router(self, weight: Tensor, routing: Routing) -> Router:
+        return TritonRouter(self, TorchLinear(self, weight.float(), None), routing)
+
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int, num_experts: int) -> Experts:
+        if not by_id:
+            return lambda x, expert_ids, weights: torch.zeros_like(x)
+        return TritonExperts(self, by_id, num_experts)
+
+    def silu_gate(self, gate_and_up: Tensor) -> Tensor:
+        """Takes a contiguous tensor. It multiplies silu of each row's first half by the second."""
+        width = gate_and_up.shape[-1] // 2
+        out = gate_and_up.new_empty((*gate_and_up.shape[:-1], width))
+        grid = (out.numel() // width, cdiv(width, GATE_DIMS))
+        self.launch(rowwise.silu_gate, grid, gate_and_up, out, width, DIMS=GATE_DIMS)
+        return out
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         x = x.contiguous()
+        rows, width = x.shape
+        gate = gate.expand(rows, width)
+        out = torch.empty_like(x)
+        grid = (rows, cdiv(width, GATE_DIMS))
+        self.launch(rowwise.sigmoid_gate, grid, x, gate, out, *gate.stride(), width, DIMS=GATE_DIMS)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         width = x.shape[-1]
         if weight.shape != (width,):
             raise ValueError(f"expected a weight of {width}, found {tuple(weight.shape)}")
-        out = torch.empty_like(x)
-        grid = (x.numel() // width,)
-        dims = next_power_of_2(width)
-        self.launch(rowwise.rms_norm, grid, x, weight, out, float(epsilon), width, DIMS=dims)
+        out = x.new_empty(x.shape)
+        # A part of a fused projection is read where it is.
+        if x.is_contiguous() or x.dim() != 3 or x.stride(2) != 1:
+            x = x.contiguous().view(-1, 1, width)
+        rows, heads, _ = x.shape
+        self.launch(
+            rowwise.rms_norm,
+            (rows * heads,),
+            x,
+            weight,
+            out,
+            float(epsilon),
+            x.stride(0),
+            x.stride(1),
+            heads,
+            width,
+            DIMS=next_power_of_2(width),
+        )
         return out
 
     def rotate(self, x: Tensor, cos_sin: Tensor) -> None:
@@ -76,6 +131,12 @@ class TritonKernels(TorchKernels):
     def refillable_attention(self, rows: int, page_size: int, pages: int) -> RefillableAttention:
         padding = [TokenSpan(start=0, end=1, pages=())] * rows
         return TritonAttention(self.launch, padding, page_size, max_pages=pages)
+
+    def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
+        return TritonRecurrence(self.launch, segments, self.device)
+
+    def refillable_recurrence(self, rows: int, num_slots: int) -> RefillableRecurrence:
+        return RefillableTritonRecurrence(self.launch, rows, num_slots, self.device)
 
     def copy_tokens(self, copies: Sequence[Copy]) -> None:
         for copy in copies:

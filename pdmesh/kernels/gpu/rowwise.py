@@ -10,15 +10,20 @@ def rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     epsilon: tl.float32,
+    row_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    heads: tl.constexpr,
     width: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
+    """Normalises one head of [row, head, dim], into a contiguous `out`."""
+    index = tl.program_id(0).to(tl.int64)
     dims = tl.arange(0, DIMS)
-    offsets = tl.program_id(0).to(tl.int64) * width + dims
     has_dim = dims < width
-    wide = tl.load(x + offsets, has_dim, 0.0).to(tl.float32)
+    source = x + index // heads * row_stride + index % heads * head_stride
+    wide = tl.load(source + dims, has_dim, 0.0).to(tl.float32)
     normed = (wide * tl.rsqrt(tl.sum(wide * wide, 0) / width + epsilon)).to(x.dtype.element_ty)
-    tl.store(out + offsets, normed * tl.load(weight + dims, has_dim), has_dim)
+    tl.store(out + index * width + dims, normed * tl.load(weight + dims, has_dim), has_dim)
 
 
 @triton.jit
@@ -48,7 +53,7 @@ def rotate(
 
 
 @triton.jit
-def gate(x: tl.tensor, out: tl.tensor, width: tl.constexpr, DIMS: tl.constexpr) -> None:
+def silu_gate(x: tl.tensor, out: tl.tensor, width: tl.constexpr, DIMS: tl.constexpr) -> None:
     """Multiplies silu of each row's first half by its second half."""
     row = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
@@ -57,4 +62,23 @@ def gate(x: tl.tensor, out: tl.tensor, width: tl.constexpr, DIMS: tl.constexpr) 
     first = tl.load(pointers, has_dim, 0.0).to(tl.float32)
     second = tl.load(pointers + width, has_dim, 0.0).to(tl.float32)
     gated = first * tl.sigmoid(first) * second
+    tl.store(out + row * width + dims, gated.to(x.dtype.element_ty), has_dim)
+
+
+@triton.jit
+def sigmoid_gate(
+    x: tl.tensor,
+    gate: tl.tensor,
+    out: tl.tensor,
+    gate_row_stride: tl.constexpr,
+    gate_dim_stride: tl.constexpr,
+    width: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    has_dim = dims < width
+    values = tl.load(x + row * width + dims, has_dim, 0.0).to(tl.float32)
+    gates = tl.load(gate + row * gate_row_stride + dims * gate_dim_stride, has_dim, 0.0)
+    gated = values * tl.sigmoid(gates.to(tl.float32))
     tl.store(out + row * width + dims, gated.to(x.dtype.element_ty), has_dim)

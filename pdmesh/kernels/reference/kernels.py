@@ -1,7 +1,6 @@
 """The kernels in plain torch, for any device. A row's last bits can depend on its batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,71 +9,13 @@ from torch.nn import functional
 
 from pdmesh.kernels.base import Attention, EmbeddingTable, Kernels, Linear, Recurrence
 from pdmesh.kernels.experts import Experts, GatedMlp, Router, Routing
-from pdmesh.kernels.matrix import Matrix, Quantised, stacked, unpack_nibbles
+from pdmesh.kernels.matrix import Matrix, stacked
 from pdmesh.kernels.reference.experts import TorchExperts, TorchRouter
+from pdmesh.kernels.reference.linear import TorchLinear
 from pdmesh.kernels.reference.recurrence import ChunkedRecurrence
 from pdmesh.kv.memory import LayerCache
 from pdmesh.kv.spans import Segment, TokenSpan
 from pdmesh.kv.views import convert, read_tokens, write_tokens
-
-CPU_CONVERT_ELEMENTS = 1 << 20
-"""Weights of another type are converted in slices of this size, which stay in the CPU's cache."""
-GPU_CONVERT_ELEMENTS = 64 << 20
-
-
-class _TorchLinear:
-    def __init__(self, kernels: Kernels, weight: Matrix, bias: Tensor | None, gated: bool) -> None:
-        def keep(x: Tensor) -> Tensor:
-            kernels.count_weight_bytes(x.nbytes)
-            return x.to(kernels.device, copy=True, memory_format=torch.contiguous_format)
-
-        self._dtype = kernels.dtype
-        self._shape = weight.shape
-        self._weight: Matrix
-        if isinstance(weight, Quantised):
-            codes = weight.codes
-            if weight.bits == 4:
-                # Each pair of codes is packed into one byte.
-                codes = functional.pad(codes, (0, codes.shape[1] % 2))
-                codes = codes[:, ::2] & 0xF | codes[:, 1::2] << 4
-            self._weight = replace(
-                weight,
-                codes=keep(codes),
-                scales=keep(weight.scales),
-                row_scales=keep(weight.row_scales),
-            )
-        else:
-            self._weight = keep(weight)
-        self._bias = None if bias is None else keep(bias.to(kernels.dtype))
-        self._gated = gated
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if isinstance(self._weight, Tensor) and self._weight.dtype == x.dtype:
-            out = functional.linear(x, self._weight)
-        else:
-            slice_elements = CPU_CONVERT_ELEMENTS if x.is_cpu else GPU_CONVERT_ELEMENTS
-            slice_rows = max(1, slice_elements // x.shape[-1])
-            starts = range(0, self._shape[0], slice_rows)
-            slices = (self.rows(slice(start, start + slice_rows)) for start in starts)
-            out = torch.cat([functional.linear(x, rows) for rows in slices], dim=-1)
-        if self._bias is not None:
-            out += self._bias
-        if self._gated:
-            gate, up = out.chunk(2, dim=-1)
-            out = functional.silu(gate) * up
-        return out if residual is None else out + residual
-
-    def rows(self, ids: Tensor | slice) -> Tensor:
-        weight = self._weight
-        if isinstance(weight, Tensor):
-            return weight[ids].to(self._dtype)
-        codes = weight.codes[ids]
-        if weight.bits == 4:
-            codes = unpack_nibbles(codes)[:, : self._shape[1]]
-        part = replace(
-            weight, codes=codes, scales=weight.scales[ids], row_scales=weight.row_scales[ids]
-        )
-        return part.dequantise().to(self._dtype)
 
 
 class _BatchPages(NamedTuple):
@@ -184,10 +125,10 @@ class TorchKernels(Kernels):
         self.dtype = dtype
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> EmbeddingTable:
-        return _TorchLinear(self, weight, bias, gated=False)
+        return TorchLinear(self, weight, bias)
 
     def gated_linear(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
-        return _TorchLinear(self, stacked([gate, up]), bias, gated=True)
+        return TorchLinear(self, stacked([gate, up]), bias, is_gated=True)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         kept = weight.to(self.device, copy=True)
@@ -195,9 +136,9 @@ class TorchKernels(Kernels):
         return lambda x: torch.einsum("rhi,hoi->rho", x, kept.to(x.dtype))
 
     def router(self, weight: Tensor, routing: Routing) -> Router:
-        return TorchRouter(self.linear(weight.float()), routing)
+        return TorchRouter(TorchLinear(self, weight.float(), None), routing)
 
-    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int) -> Experts:
+    def experts(self, by_id: Mapping[int, GatedMlp], hidden_size: int, num_experts: int) -> Experts:
         return TorchExperts(by_id)
 
     def sigmoid(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A gated delta net in plain torch. Its chunked form is matrix products, which suit a GPU."""
+"""A gated delta net in plain torch, in its chunked form, which is matrix products."""
 
 from collections.abc import Callable, Sequence
 

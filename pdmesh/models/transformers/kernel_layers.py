@@ -225,7 +225,7 @@ class KernelLayers:
 
         down_weight, _ = _expert_layer(module, "down_proj", 0)
         by_id = load_experts(load, range(len(module.down_proj)))
-        return self._kernels.experts(by_id, hidden_size=len(down_weight))
+        return self._kernels.experts(by_id, hidden_size=len(down_weight), num_experts=len(by_id))
 
     def _other_experts(self, module: Any) -> Experts:
         """The activation stays in torch, between two kernel calls for each expert."""

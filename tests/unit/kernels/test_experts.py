@@ -69,7 +69,7 @@ def test_experts_in_one_call_give_the_bits_that_they_give_one_by_one(builds, own
             gate, up, down = weights[id_]
             by_id[id_] = GatedMlp(kernels.gated_linear(gate, up), kernels.linear(down.T))
         expected = TorchExperts(by_id)(x, expert_ids, shares)
-        experts = kernels.experts(by_id, HIDDEN)
+        experts = kernels.experts(by_id, HIDDEN, NUM_EXPERTS)
         assert expected.any() == bool(own_ids)
         for rows in (1, 9, 70):
             found = experts(x[-rows:], expert_ids[-rows:], shares[-rows:])

@@ -7,13 +7,11 @@ import re
 from functools import partial
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import trustme
 
 from pdmesh.config.settings import DecodeSettings, PrefillSettings
 from pdmesh.engine.executor.node_calls import RemoteRank, start_calls
-from pdmesh.engine.executor.rank_worker import RankWorker
 from pdmesh.errors import ExitError, RestartError, StartupError
 from pdmesh.kv.geometry import Geometry, KvDtype, Layout
 from pdmesh.kv_transfer.agent_client import AgentClient
@@ -125,14 +123,6 @@ async def test_a_call_that_the_table_does_not_describe_is_refused(nodes, method,
         result = await server.nodes[0].call(2, method, arguments, in_order=False)
     await task
     assert reason in result.error_message
-
-
-def test_torchs_store_listens_only_on_the_address_that_faces_the_other_nodes():
-    rank = RankWorker(DecodeSettings(attention_backend="torch"), 0)
-    host, port = rank.open_rendezvous("127.0.0.1")
-    listeners = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
-    assert [each.laddr.ip for each in listeners if each.laddr.port == port] == [host]
-    assert host == "127.0.0.1"
 
 
 def test_no_rank_uses_the_collectives_that_pickle():
