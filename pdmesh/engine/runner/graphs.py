@@ -17,7 +17,7 @@ from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import TokenSpan
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.models.interface import Model
-from pdmesh.models.select import AnySpec
+from pdmesh.models.spec import ModelSpec
 from pdmesh.models.transformers.spec import TransformersSpec
 
 MAX_BATCH_SIZE = 256
@@ -57,7 +57,7 @@ class _Graph:
     replay: Replay
 
 
-def graph_obstacle(spec: AnySpec, kernels: Kernels, attention: Kernels) -> str:
+def graph_obstacle(spec: ModelSpec | TransformersSpec, kernels: Kernels, attention: Kernels) -> str:
     """Returns why this model can't run as a graph, or an empty string if it can.
 
     Each obstacle makes the host choose, at every step, what the device is to do.
