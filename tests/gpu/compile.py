@@ -14,6 +14,8 @@ from pdmesh.kernels.experts import GatedMlp, Routing
 from pdmesh.kernels.gpu.kernels import TritonKernels
 from pdmesh.kernels.gpu.product_kernels import MatrixFormat
 from pdmesh.kernels.gpu.products import MatrixStack, SortedRows, tiles_for
+from pdmesh.kernels.matrix import Quantised
+from pdmesh.kernels.quantise import to_int4
 from pdmesh.kv.geometry import CacheGroup, Geometry, GroupKind, KvDtype, Layout
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import Segment, TokenSpan
@@ -129,6 +131,19 @@ def launch_products(kernels, mixture, form, tiles):
         stack(1, hidden, hidden, False).multiply(kernels.launch, x, tile, residual=x)
 
 
+def launch_rare_branches(kernels):
+    """The interpreter accepts more than the compiler does, so every branch must be compiled."""
+    x = torch.zeros(2, 3, 301, dtype=kernels.dtype)
+    weight = torch.ones(37, 301)
+    ragged_blocks = Quantised(8, 24, weight.byte(), torch.ones(37, 13), torch.ones(37))
+    for matrix in ragged_blocks, to_int4(weight):
+        kernels.gated_linear(matrix, matrix, bias=torch.zeros(74))(x)
+    groups_of_one = Routing(2, normalise=False, num_groups=37, top_groups=3, bias=torch.zeros(37))
+    kernels.router(weight, groups_of_one)(x[0])
+    kernels.rms_norm(x[..., :24], x[0, 0, :24], 1e-6)
+    kernels.sigmoid_gate(x[0], x[0, :, :1])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
@@ -140,11 +155,12 @@ def main():
     launch_delta_net(kernels, KvDtype.FLOAT32)
     if not args.all:
         launch_attention(kernels, "llama", Layout.NHD, KvDtype.BFLOAT16)
-        launch_routing(kernels, "mimo")
-        launch_products(kernels, "mimo", "fp8", tiles[:1])
+        launch_routing(kernels, "deepseek")
+        launch_products(kernels, "deepseek", "fp8", tiles[:1])
         return
 
     launch_delta_net(kernels, KvDtype.BFLOAT16)
+    launch_rare_branches(kernels)
     for mixture in MIXTURES:
         launch_routing(kernels, mixture)
     published = itertools.product(MIXTURES, ["fp8", "nvfp4"])

@@ -38,7 +38,7 @@ def _keep_best_groups(
             group_scores += best
             rest = tl.where(tl.arange(0, MEMBERS)[None, :] == member[:, None], float("-inf"), rest)
     is_kept = tl.zeros([GROUPS], tl.int1)
-    for _ in tl.static_range(shape.top_groups):
+    for _ in range(shape.top_groups):
         best_group = tl.argmax(tl.where(is_kept, float("-inf"), group_scores), 0)
         is_kept |= tl.arange(0, GROUPS) == best_group
     return tl.where(is_kept[:, None], scores, float("-inf"))
