@@ -99,13 +99,14 @@ def started(command: list[str]) -> Iterator[psutil.Process]:
 
 
 @contextmanager
-def running(command: list[str], ready_path: str) -> Iterator[Server]:
+def running(command: list[str], ready_path: str, shows_output: bool = False) -> Iterator[Server]:
     """Starts a server on a free port, waits until `ready_path` answers, and stops it afterwards."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     started_at = time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        output = None if shows_output else log
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=output, stderr=output)
         try:
             while not _responds(url + ready_path):
                 if process.poll() is not None or time.monotonic() - started_at > START_TIMEOUT_S:

@@ -20,16 +20,19 @@ WORDS_AT_ONCE = 1 << 20
 
 
 class RandomKvRank:
+    device = "cpu"
+    backend = "auto"
+
     def __init__(
         self, rank: int, geometry: Geometry, num_pages: int, config: TransportConfig
     ) -> None:
         torch.set_num_threads(1)
-        cpu = torch.device("cpu")
-        kernels = select_kernels("attention_backend", "auto", cpu, FLOAT32, 1, Counter())
-        self.memory = KvMemory(geometry, [num_pages], cpu)
-        words = self.memory.regions[0].numpy().view(np.uint64)
-        for part in np.array_split(words, len(words) // WORDS_AT_ONCE + 1):
-            part[:] = np.random.default_rng().bit_generator.random_raw(len(part))
+        device = torch.device(self.device)
+        kernels = select_kernels("attention_backend", self.backend, device, FLOAT32, 1, Counter())
+        self.memory = KvMemory(geometry, [num_pages], device)
+        for part in torch.split(self.memory.regions[0].view(torch.int64), WORDS_AT_ONCE):
+            words = np.random.default_rng().bit_generator.random_raw(len(part))
+            part.copy_(torch.from_numpy(words.view(np.int64)))
         self.agent = TransferAgent(
             rank, OwnPages(self.memory, kernels.copy_tokens), config, Counter()
         )
