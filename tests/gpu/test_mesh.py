@@ -10,6 +10,9 @@ from tests.support.needs import DISTINCT_TRANSPORTS, need_transport
 from tests.support.parity import check_parity
 from tests.support.processes import Up
 
+# A mesh sizes its pools for the whole GPU, so under `--dist loadgroup` the meshes take turns.
+pytestmark = pytest.mark.xdist_group("whole_gpu")
+
 HETEROGENEOUS = {
     "decode__page_size": 8,
     "decode__kv_layout": "vectorized_5d",
