@@ -53,7 +53,7 @@ class Attention(Protocol):
 
 
 class RefillableAttention(Attention, Protocol):
-    """Attention for one token a sequence, whose arrays keep their addresses for a CUDA graph."""
+    """Attention for a fixed number of rows, whose arrays keep their addresses for a CUDA graph."""
 
     def refill(self, spans: Sequence[TokenSpan]) -> None:
         """Takes a new batch. Any further rows are padding, as all are before the first refill."""
@@ -73,7 +73,10 @@ class Recurrence(Protocol):
 
 
 class RefillableRecurrence(Recurrence, Protocol):
-    """A recurrence for one token a sequence, whose arrays keep their addresses for a CUDA graph."""
+    """A recurrence over a fixed number of rows, whose array keeps its address for a CUDA graph.
+
+    A row that lies between two segments comes back with any value.
+    """
 
     def refill(self, segments: Sequence[Segment]) -> None:
         """Takes a new batch. Any further rows are padding, as all are before the first refill."""
@@ -180,12 +183,14 @@ class Kernels(ABC):
     @abstractmethod
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence: ...
 
-    def refillable_attention(self, rows: int, page_size: int, pages: int) -> RefillableAttention:
-        """Makes attention for `rows` sequences, whose page tables total at most `pages` pages."""
+    def refillable_attention(
+        self, rows: int, page_size: int, pages: int, span_rows: int
+    ) -> RefillableAttention:
+        """The page tables total at most `pages` pages. It is tuned for spans of `span_rows`."""
         raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
 
     def refillable_recurrence(self, rows: int, num_slots: int) -> RefillableRecurrence:
-        """Makes a recurrence for `rows` sequences, over a pool of `num_slots` states."""
+        """Makes a recurrence for `rows` rows, over a pool of `num_slots` states."""
         raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
 
     def stack(self, layers: Sequence["FusedLayer"], kv_memory: KvMemory) -> "LayerStack | None":

@@ -39,8 +39,9 @@ class TokenSpan:
         return self.end - self.start
 
     @property
-    def is_one_decode_token(self) -> bool:
-        return not self.is_prompt and self.end == self.start + 1
+    def is_decode(self) -> bool:
+        """Whether the span has one token of an answer, followed by any draft tokens."""
+        return not self.is_prompt and self.rows == 1 + self.num_draft_tokens
 
 
 class Segment(NamedTuple):

@@ -30,6 +30,8 @@ class ForwardBatch:
     spans: Sequence[TokenSpan]
     is_in_graph: bool = False
     """Nothing may then wait for the device, and all replicas in step have equally many rows."""
+    replay_commit: Callable[[Sequence[Segment]], None] | None = None
+    """If a graph has run the batch, this takes the place of `advance_again`."""
     _uncommitted: list[Callable[[Recurrence], object]] = field(default_factory=list, init=False)
     _cos_sin: dict[int, Tensor] = field(default_factory=dict, init=False)
 
@@ -92,13 +94,19 @@ class ForwardBatch:
 
     def commit_states(self, num_accepted_rows: Sequence[int]) -> None:
         """Runs the recurrences again for the spans with draft tokens, over their accepted rows."""
-        if not self._uncommitted:
+        if not self.has_draft_tokens or self.kv_memory.geometry.state_pool is None:
             return
         all_segments = []
         for index, span in enumerate(self.spans):
             if span.num_draft_tokens:
                 all_segments += self._segments(index, num_accepted_rows[index])
-        recurrence = self.kernels.recurrence(all_segments)
+        if self.replay_commit:
+            self.replay_commit(all_segments)
+        else:
+            self.advance_again(self.kernels.recurrence(all_segments))
+
+    def advance_again(self, recurrence: Recurrence) -> None:
+        """Runs every layer's recurrence on the inputs that it had in this batch."""
         for advance in self._uncommitted:
             advance(recurrence)
 

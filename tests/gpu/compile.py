@@ -81,6 +81,8 @@ def launch_attention(kernels, shape, layout, kv_dtype):
         attention.attend(cache, q, 0.1, sinks, soft_cap=50.0 if group.window else 0.0)
     kernels.rotate(kernels.rms_norm(q, q[0, 0], 1e-6), q[:, 0, :64])
     kernels.gated_linear(*torch.zeros(2, 2048, group.key_dim))(q[:, 0])
+    drafts = kernels.refillable_attention(4, 16, 4, span_rows=4)
+    drafts.attend(cache, q[:4], 0.1, sinks)
     kernels.sigmoid_gate(q.flatten(1), q.flatten(1))
     for view, scales in zip(kv_memory.views[0], kv_memory.scales[0], strict=True):
         kernels.copy_tokens([Copy(Slab(view, [0], 0, 9), Slab(view, [1], 0, 9), scales)])

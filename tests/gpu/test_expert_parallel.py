@@ -5,7 +5,7 @@ import torch
 from torch.distributed import FileStore
 
 from pdmesh.engine.runner.model_runner import ModelRunner
-from pdmesh.engine.scheduler.steps import ModelInput
+from pdmesh.engine.scheduler.steps import DecodeShape, ModelInput
 from tests.gpu.steps import on_triton, sequence_input
 from tests.gpu.test_graphs import SAMPLING, capture_graphs
 from tests.support import tiny
@@ -32,7 +32,9 @@ def run_rank(index, folder, store_path, device_type, ranks_per_replica, expected
             inputs.append(sequence_input(loaded, key, start, tokens[start:], SAMPLING))
         if step:
             loaded.model.forward = None  # The decode steps can now run only as graphs.
-        outputs = runner.run(ModelInput(inputs, graph_rows=2 if step else 0))
+        outputs = runner.run(
+            ModelInput(inputs, shared_shape=DecodeShape(2, False) if step else None)
+        )
         if index == 0:
             found = [output.tokens[0].id for output in outputs]
             assert found == [ids[step] for ids in expected], f"step {step} gave {found}"

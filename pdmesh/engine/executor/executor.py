@@ -4,7 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
-from pdmesh.engine.scheduler.steps import ModelInput, SchedulerOutput, SequenceInput, SequenceOutput
+from pdmesh.engine.scheduler.steps import (
+    ModelInput,
+    SchedulerOutput,
+    SequenceInput,
+    SequenceOutput,
+    decode_shape,
+)
 from pdmesh.kv_transfer.interface import TransferRank
 
 
@@ -25,15 +31,16 @@ async def run_steps(
     executors: Sequence[Executor], steps: list[SchedulerOutput]
 ) -> list[list[SequenceOutput]]:
     """Runs one step on each of the replicas that share their experts, and returns their outputs."""
-    all_scheduled = [scheduled for step in steps for scheduled in step.scheduled_sequences]
-    draft_steps = max(scheduled.num_to_draft for scheduled in all_scheduled)
-    graph_rows = 0
-    if all(scheduled.span.is_one_decode_token for scheduled in all_scheduled):
-        graph_rows = max(len(step.scheduled_sequences) for step in steps)
+    draft_steps = max(
+        scheduled.num_to_draft for step in steps for scheduled in step.scheduled_sequences
+    )
+    shape = None
+    if len(steps) > 1:
+        shape = decode_shape([each.span for each in step.scheduled_sequences] for step in steps)
     calls_by_replica = []
     for executor, step in zip(executors, steps, strict=True):
         sequences = list(map(SequenceInput.of, step.scheduled_sequences))
-        model_input = ModelInput(sequences, step.arrived_pages, draft_steps, graph_rows)
+        model_input = ModelInput(sequences, step.arrived_pages, draft_steps, shape)
         calls_by_replica.append(executor.execute(model_input))
     # The first error is raised at once, since the other ranks then wait in a collective for ever.
     await asyncio.gather(*(call for calls in calls_by_replica for call in calls))

@@ -158,9 +158,14 @@ class RankWorker:
         if obstacle := graph_obstacle(request.spec, self.kernels, attention):
             log.info("not using CUDA graphs: %s", obstacle)
             return None
-        max_batch_size = settings.per_replica(settings.max_running_requests)
         return GraphRunner(
-            self._model, attention, memory, CudaCapture(), max_batch_size, request.context_length
+            self._model,
+            attention,
+            memory,
+            CudaCapture(),
+            settings.per_replica(settings.max_running_requests),
+            request.context_length,
+            settings.max_draft_tokens,
         )
 
 

@@ -54,7 +54,8 @@ class ModelRunner:
         sampled = range(len(sequences))
         scored = [i for i, sequence in enumerate(sequences) if sequence.num_scores is not None]
 
-        hidden = self.graphs.run(batch, token_ids, model_input.graph_rows) if self.graphs else None
+        graphs = self.graphs
+        hidden = graphs.run(batch, token_ids, model_input.shared_shape) if graphs else None
         if hidden is None:
             hidden, logits = model.forward(batch, token_ids, sampled, every_row=bool(scored))
         else:

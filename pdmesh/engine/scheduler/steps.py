@@ -3,8 +3,9 @@
 The classes that are made for every token aren't frozen, since that would triple their cost.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from pdmesh.engine.scheduler.sequence import Sequence
 from pdmesh.kv.spans import TokenSpan
@@ -90,6 +91,28 @@ class SequenceInput:
         )
 
 
+class DecodeShape(NamedTuple):
+    """What a CUDA graph must have room for."""
+
+    rows: int
+    has_draft_tokens: bool
+
+
+def decode_shape(batches: Iterable[Iterable[TokenSpan]]) -> DecodeShape | None:
+    """Returns the shape that fits each of the batches, or None unless they only decode."""
+    max_rows = 0
+    has_draft_tokens = False
+    for spans in batches:
+        rows = 0
+        for span in spans:
+            if not span.is_decode:
+                return None
+            rows += span.rows
+            has_draft_tokens |= span.num_draft_tokens > 0
+        max_rows = max(max_rows, rows)
+    return DecodeShape(max_rows, has_draft_tokens)
+
+
 @dataclass(frozen=True)
 class ModelInput:
     """A SchedulerOutput, as the ranks need it."""
@@ -98,11 +121,8 @@ class ModelInput:
     arrived_pages: list[int] = field(default_factory=list)
     draft_steps: int = 0
     """The largest `num_to_draft` on any of the replicas that step together."""
-    graph_rows: int = 0
-    """The largest batch among those replicas, if every sequence in them decodes one token.
-
-    Otherwise it is zero. They must all replay a graph of the same size, or none of them may.
-    """
+    shared_shape: DecodeShape | None = None
+    """The shape of all their batches. They must replay the same graph, or none of them may."""
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ from pdmesh.kv.views import FP8
 
 BLOCK_FIELDS: int = kernels.BLOCK_FIELDS.value
 PREFILL_BLOCK_TOKENS = 16
-"""The tokens in a block, unless every sequence of the batch has a single token."""
+"""The tokens in a block, unless every sequence has a single token or the batch is a graph's."""
 MIN_TILE = 16
 """Each side of a matrix product in Triton must be at least this long."""
 MAX_TILE_QUERIES = 128
@@ -69,13 +69,19 @@ class TritonAttention:
         spans: Sequence[TokenSpan],
         page_size: int,
         max_pages: int | None = None,
+        span_rows: int = 1,
     ) -> None:
-        """With `max_pages`, `refill` takes batches whose page tables total that many pages."""
+        """With `max_pages`, `refill` takes batches whose page tables total that many pages.
+
+        Their spans then go in blocks that suit `span_rows`.
+        """
         self._launch = launch
         self._page_size = page_size
         self._max_pages = max_pages
         self._spans = spans
-        self._block_tokens = 1 if all(span.rows == 1 for span in spans) else PREFILL_BLOCK_TOKENS
+        self._block_tokens = PREFILL_BLOCK_TOKENS
+        if all(span.rows == 1 for span in spans):
+            self._block_tokens = min(next_power_of_2(span_rows), PREFILL_BLOCK_TOKENS)
         self._rows = sum(span.rows for span in spans)
         self._num_blocks = sum(cdiv(span.rows, self._block_tokens) for span in spans)
         self._metadata_by_pool: dict[int, tuple[LayerCache, Tensor]] = {}
@@ -113,8 +119,8 @@ class TritonAttention:
         return metadata
 
     def refill(self, spans: Sequence[TokenSpan]) -> None:
-        if len(spans) > self._num_blocks or any(span.rows != 1 for span in spans):
-            raise ValueError(f"the batch has room only for {self._num_blocks} single tokens")
+        if sum(span.rows for span in spans) > self._rows:
+            raise ValueError(f"the batch has room only for {self._rows} rows")
         self._spans = spans
         for cache, metadata in self._metadata_by_pool.values():
             described = self._describe(cache)
@@ -155,7 +161,7 @@ class TritonAttention:
 
     def _num_splits(self, num_programs: int) -> int:
         """Returns into how many parts each sequence's keys are split."""
-        if self._block_tokens > 1:
+        if self._block_tokens == PREFILL_BLOCK_TOKENS:
             return 1
         return min(MAX_SPLITS, int(next_power_of_2(cdiv(ENOUGH_PROGRAMS, num_programs))))
 

@@ -128,9 +128,11 @@ class TritonKernels(TorchKernels):
     def attention(self, spans: Sequence[TokenSpan], page_size: int) -> Attention:
         return TritonAttention(self.launch, spans, page_size)
 
-    def refillable_attention(self, rows: int, page_size: int, pages: int) -> RefillableAttention:
+    def refillable_attention(
+        self, rows: int, page_size: int, pages: int, span_rows: int
+    ) -> RefillableAttention:
         padding = [TokenSpan(start=0, end=1, pages=())] * rows
-        return TritonAttention(self.launch, padding, page_size, max_pages=pages)
+        return TritonAttention(self.launch, padding, page_size, pages, span_rows)
 
     def recurrence(self, segments: Sequence[Segment]) -> Recurrence:
         return TritonRecurrence(self.launch, segments, self.device)

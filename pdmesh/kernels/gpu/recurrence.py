@@ -16,8 +16,9 @@ from pdmesh.kv.spans import NO_PAGE, Segment
 
 RUN_FIELDS: int = kernels.RUN_FIELDS.value
 STOP_FIELDS: int = kernels.STOP_FIELDS.value
-MAX_DECODE_STOPS = 2
-"""After one token, a state is stored in its own slot, and may also be stored as a checkpoint."""
+MAX_STOPS_PER_ROW = 2
+"""After a token, a state may be stored as a checkpoint, and in its own slot."""
+EMPTY_RUN = [Segment(0, 0, NO_PAGE, NO_PAGE)]
 CONVOLVED_TOKENS = 16
 MAX_PROGRAMS_PER_RUN = 32
 DELTA_VALUE_DIMS = 16
@@ -40,12 +41,15 @@ def _describe(runs: Sequence[Sequence[Segment]], device: torch.device) -> Tensor
     stops = array("i")
     for run in runs:
         first = run[0]
-        end_row = run[-1].first_row + run[-1].rows
         stops_start = RUN_FIELDS * len(runs) + len(stops)
-        headers.extend((first.first_row, end_row, first.source, stops_start, len(run)))
+        headers.extend((first.first_row, _end_row(run), first.source, stops_start, len(run)))
         for segment in run:
             stops.extend((segment.first_row + segment.rows, segment.target))
     return to_device(torch.frombuffer(headers + stops, dtype=torch.int32), device)
+
+
+def _end_row(segments: Sequence[Segment]) -> int:
+    return max((segment.first_row + segment.rows for segment in segments), default=0)
 
 
 def _last_slot(segments: Sequence[Segment]) -> int:
@@ -63,7 +67,7 @@ class TritonRecurrence:
         self._num_runs = len(runs)
         self._longest_run = max(sum(segment.rows for segment in run) for run in runs)
         self._num_rows = sum(segment.rows for segment in segments)
-        self._end_row = max(segment.first_row + segment.rows for segment in segments)
+        self._end_row = _end_row(segments)
         self._last_slot = _last_slot(segments)
         self._metadata = _describe(runs, device)
 
@@ -134,16 +138,17 @@ class RefillableTritonRecurrence(TritonRecurrence):
         super().__init__(launch, _padding(range(rows)), device)
         self._num_slots = num_slots
         self._metadata = self._metadata.new_zeros(
-            rows * (RUN_FIELDS + MAX_DECODE_STOPS * STOP_FIELDS)
+            rows * (RUN_FIELDS + MAX_STOPS_PER_ROW * STOP_FIELDS)
         )
         self.refill([])
 
     def refill(self, segments: Sequence[Segment]) -> None:
-        num_rows = sum(segment.rows for segment in segments)
-        runs = _runs([*segments, *_padding(range(num_rows, self._num_runs))])
-        if len(runs) != self._num_runs or num_rows > self._num_runs:
-            raise ValueError(f"the batch has room only for {self._num_runs} single tokens")
+        end_row = _end_row(segments)
+        if end_row > self._num_rows:
+            raise ValueError(f"the batch has room only for {self._num_rows} rows")
         if _last_slot(segments) >= self._num_slots:
             raise ValueError("the batch's states are not in this cache")
+        runs = _runs([*segments, *_padding(range(end_row, self._num_rows))])
+        runs += [EMPTY_RUN] * (self._num_runs - len(runs))
         described = _describe(runs, self._metadata.device)
         self._metadata.narrow(0, 0, len(described)).copy_(described)

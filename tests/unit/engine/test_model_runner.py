@@ -121,12 +121,10 @@ class PaddedAttention:
 def test_decode_steps_of_a_model_that_is_not_a_decoder_run_as_padded_graphs():
     model = MeanEmbeddingModel()
     kernels = model.kernels
-    kernels.refillable_attention = lambda rows, page_size, pages: PaddedAttention(
-        kernels, page_size
-    )
+    kernels.refillable_attention = lambda rows, page_size, *_: PaddedAttention(kernels, page_size)
     kv_memory = KvMemory(model.geometry, [8], CPU)
     graphs = GraphRunner(model, kernels, kv_memory, lambda function: function, 4, 8)
-    assert graphs.sizes == [1, 2, 4]
+    assert [shape.rows for shape in graphs.shapes] == [1, 2, 4]
     runner = ModelRunner(model, kv_memory, graphs)
     sequences = [tiny.prompt_of(length) for length in (1, 2, 5)]
 
