@@ -253,6 +253,8 @@ class World:
     async def _restore_lost_roles(self):
         """A killed worker comes back with its first role, which may leave the other with none."""
         if len({worker.info.role for worker in self.workers.values()}) == 1:
+            while self.processes["bootstrap"].is_dead:  # Requests don't need it, but changes do.
+                await asyncio.sleep(0.3)
             assert await self.gateway.switch(self.names[0]), "a mesh at rest refused a switch"
             await self._rest()
 
