@@ -1,7 +1,7 @@
 """Takes rows to their experts on other replicas, and brings the results back.
 
-Each of a replica's ranks has all of its rows. So a rank deals only with its *peers*, the ranks
-with its own number in each replica, and the replica's ranks then add up what their peers gave.
+Each of a replica's ranks has all of its rows. So a rank deals only with its counterparts, the ranks
+with its own number in each replica, and the replica's ranks then add up what came back.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from pdmesh.kernels.experts import Experts, Router
 from pdmesh.layers.parallel import Parallel
 
 
-def peers_holding(parallel: Parallel, num_experts: int) -> Tensor:
-    """Returns, as [expert, peer], which of this rank's peers hold each expert."""
+def expert_holders(parallel: Parallel, num_experts: int) -> Tensor:
+    """Returns, as [expert, replica], which of this rank's counterparts hold each expert."""
     holders = torch.zeros((num_experts, parallel.num_replicas), dtype=torch.bool)
     for replica in range(parallel.num_replicas):
         expert_ids = parallel.expert_ids(num_experts, replica)
@@ -39,7 +39,7 @@ class ExpertDispatcher:
     def __init__(
         self, parallel: Parallel, router: Router, experts: Experts, top_k: int, holders: Tensor
     ) -> None:
-        """`holders` comes from `peers_holding`, and is on the device."""
+        """`holders` comes from `expert_holders`, and is on the device."""
         self._parallel = parallel
         self._router = router
         self._experts = experts
@@ -47,13 +47,13 @@ class ExpertDispatcher:
         self._holders = holders
 
     def to_holders(self, x: Tensor) -> Tensor:
-        """Sends each row only to the peers that have its experts, and sums in the peers' order.
+        """Sends each row only to the counterparts that have its experts, and sums in their order.
 
         The host must know the sizes of the messages, so this waits for the device.
         """
         parallel = self._parallel
         expert_ids, weights = self._route(x)
-        is_sent = self._holders[expert_ids].any(1).T  # [peer, row]
+        is_sent = self._holders[expert_ids].any(1).T  # [counterpart, row]
         outgoing, incoming = parallel.exchange_counts(is_sent.sum(1))
         sent_rows = is_sent.nonzero_static(size=sum(outgoing))[:, 1]
         inputs = x, expert_ids, weights
@@ -64,7 +64,7 @@ class ExpertDispatcher:
         return sums.index_add_(0, sent_rows, returned.float()).to(x.dtype)
 
     def to_all(self, x: Tensor) -> Tensor:
-        """Sends every row to every peer, which must all have as many rows as this rank has.
+        """Sends every row to every counterpart. They must all have equally many rows.
 
         A graph fixes the sizes of its messages, so each must have room for every row.
         """

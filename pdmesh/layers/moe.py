@@ -6,7 +6,7 @@ from torch import Tensor
 from pdmesh.kernels.experts import GatedMlp, Router, Routing
 from pdmesh.kernels.fusion import MoeMlp
 from pdmesh.kernels.matrix import as_floats
-from pdmesh.layers.expert_dispatch import ExpertDispatcher, peers_holding
+from pdmesh.layers.expert_dispatch import ExpertDispatcher, expert_holders
 from pdmesh.layers.experts import load_experts
 from pdmesh.layers.forward_batch import ForwardBatch
 from pdmesh.layers.mlp import load_projections, shard_units
@@ -64,7 +64,7 @@ class Moe:
         own_ids = parallel.expert_ids(spec.num_experts, parallel.replica)
         by_id = _load_experts(loader, spec, name, own_ids, units)
         self._experts = loader.kernels.experts(by_id, loader.hidden_size, spec.num_experts)
-        holders = peers_holding(parallel, spec.num_experts).to(loader.kernels.device)
+        holders = expert_holders(parallel, spec.num_experts).to(loader.kernels.device)
         self._dispatcher = ExpertDispatcher(
             parallel, self._router, self._experts, spec.top_k, holders
         )

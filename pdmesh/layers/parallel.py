@@ -2,7 +2,7 @@
 
 Attention and dense MLPs are split within a replica. Experts are split over the world: all the
 ranks that step together, which with data-parallel attention are those of several replicas. A rank's
-peers are the ranks with its own number in each of those replicas, itself included.
+*counterparts* are the ranks with its own number in each of those replicas, itself included.
 """
 
 import os
@@ -38,7 +38,7 @@ class Parallel:
     expert_parallel_size: int = 1
     """The experts are dealt into this many sets. An expert is split over the ranks of its set."""
     _replica_group: distributed.ProcessGroup | None = field(default=None, init=False)
-    _peer_group: distributed.ProcessGroup | None = field(default=None, init=False)
+    _counterpart_group: distributed.ProcessGroup | None = field(default=None, init=False)
 
     @property
     def world_rank(self) -> int:
@@ -53,7 +53,7 @@ class Parallel:
         return self.world_size // self.expert_parallel_size
 
     def expert_ids(self, num_experts: int, replica: int) -> range:
-        """Returns the experts that this rank's peer in that replica holds, whole or in part."""
+        """Returns the experts of this rank's counterpart in that replica, whole or in part."""
         expert_set = (replica * self.size + self.rank) // self.ranks_per_expert
         return shard_range(num_experts, expert_set, self.expert_parallel_size)
 
@@ -68,8 +68,8 @@ class Parallel:
         )
         if self.num_replicas > 1 and self.size > 1:
             self._replica_group, _ = distributed.new_subgroups(self.size)  # type: ignore[no-untyped-call]
-            peers = [list(range(rank, self.world_size, self.size)) for rank in range(self.size)]
-            self._peer_group, _ = distributed.new_subgroups_by_enumeration(peers)  # type: ignore[no-untyped-call]
+            groups = [list(range(rank, self.world_size, self.size)) for rank in range(self.size)]
+            self._counterpart_group, _ = distributed.new_subgroups_by_enumeration(groups)  # type: ignore[no-untyped-call]
 
     def shard(self, count: int) -> range:
         return shard_range(count, self.rank, self.size)
@@ -112,29 +112,29 @@ class Parallel:
             distributed.broadcast(x, group=self._replica_group, group_src=0)
         return x
 
-    # The remaining collectives are among a rank's peers.
+    # The remaining collectives are among a rank's counterparts.
 
     def exchange_counts(self, outgoing: Tensor) -> tuple[list[int], list[int]]:
-        """Takes the number of rows for each peer. Returns those, and the number from each."""
+        """Takes the number of rows for each counterpart. Returns those, and the number from each."""
         counts = outgoing.repeat(2, 1)
-        distributed.all_to_all_single(counts[1], counts[0], group=self._peer_group)
-        to_peers, from_peers = counts.tolist()
-        return to_peers, from_peers
+        distributed.all_to_all_single(counts[1], counts[0], group=self._counterpart_group)
+        sent, received = counts.tolist()
+        return sent, received
 
     def exchange_rows(self, x: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
-        """Deals the rows of x to the peers in order, and returns those that they dealt to it."""
+        """Deals the rows of x to the counterparts in order, and returns those that it gets."""
         out = x.new_empty((sum(incoming), x.shape[1]))
-        distributed.all_to_all_single(out, x, incoming, outgoing, self._peer_group)
+        distributed.all_to_all_single(out, x, incoming, outgoing, self._counterpart_group)
         return out
 
     def gather_rows(self, x: Tensor) -> Tensor:
-        """Returns the rows of all peers, which have equally many."""
+        """Returns the rows of all counterparts, which have equally many."""
         out = x.new_empty((self.num_replicas * len(x), x.shape[1]))
-        _all_gather(out, x, self._peer_group)
+        _all_gather(out, x, self._counterpart_group)
         return out
 
     def reduce_scatter_rows(self, x: Tensor) -> Tensor:
-        """Sums gathered rows over the peers, and returns this rank's own rows of the sum."""
+        """Sums gathered rows over the counterparts, and returns this rank's own rows of the sum."""
         out = x.new_empty((len(x) // self.num_replicas, x.shape[1]))
-        _reduce_scatter(out, x, group=self._peer_group)
+        _reduce_scatter(out, x, group=self._counterpart_group)
         return out

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pdmesh.kernels.reference.experts import TorchExperts
-from pdmesh.layers.expert_dispatch import ExpertDispatcher, peers_holding
+from pdmesh.layers.expert_dispatch import ExpertDispatcher, expert_holders
 from pdmesh.layers.parallel import Parallel
 
 NUM_REPLICAS = 4
@@ -24,7 +24,7 @@ def experts_with(ids):
     return TorchExperts({id_: lambda x, id_=id_: x * (id_ + 1) for id_ in ids})
 
 
-class Peer(Parallel):
+class Counterpart(Parallel):
     def __init__(self, replica, wires, expert_parallel_size):
         super().__init__(0, 1, replica, NUM_REPLICAS, expert_parallel_size)
         self.wires = wires
@@ -51,24 +51,24 @@ def test_a_row_goes_once_to_each_rank_that_holds_one_of_its_experts_and_to_no_ot
         for choices in choices_by_replica
     ]
     wires = [[Queue() for _ in range(NUM_REPLICAS)] for _ in range(NUM_REPLICAS)]
-    peers = [Peer(replica, wires, NUM_REPLICAS) for replica in range(NUM_REPLICAS)]
+    counterparts = [Counterpart(replica, wires, NUM_REPLICAS) for replica in range(NUM_REPLICAS)]
 
-    def run(peer, x):
-        experts = experts_with(peer.expert_ids(NUM_EXPERTS, peer.replica))
-        holders = peers_holding(peer, NUM_EXPERTS)
-        return ExpertDispatcher(peer, route, experts, TOP_K, holders).to_holders(x)
+    def run(counterpart, x):
+        experts = experts_with(counterpart.expert_ids(NUM_EXPERTS, counterpart.replica))
+        holders = expert_holders(counterpart, NUM_EXPERTS)
+        return ExpertDispatcher(counterpart, route, experts, TOP_K, holders).to_holders(x)
 
     with ThreadPoolExecutor(NUM_REPLICAS) as threads:
-        results = list(threads.map(run, peers, rows_by_replica))
+        results = list(threads.map(run, counterparts, rows_by_replica))
     for x, found in zip(rows_by_replica, results, strict=True):
         torch.testing.assert_close(found, experts_with(range(NUM_EXPERTS))(x, *route(x)))
-    rows_from_each = [peer.received[1] for peer in peers]
+    rows_from_each = [counterpart.received[1] for counterpart in counterparts]
     assert rows_from_each == [[2, 0, 0, 1], [1, 0, 0, 1], [0, 0, 0, 0], [2, 0, 1, 0]]
 
 
 def test_an_expert_that_is_split_has_a_holder_for_each_of_its_parts():
-    halved = peers_holding(Parallel(0, 1, 0, 4, expert_parallel_size=2), 2)
+    halved = expert_holders(Parallel(0, 1, 0, 4, expert_parallel_size=2), 2)
     assert halved.int().tolist() == [[1, 1, 0, 0], [0, 0, 1, 1]]
     # With two ranks a replica, the second ranks hold the second and the fourth set of experts.
-    second_ranks = peers_holding(Parallel(1, 2, 0, 2, expert_parallel_size=4), 4)
+    second_ranks = expert_holders(Parallel(1, 2, 0, 2, expert_parallel_size=4), 4)
     assert second_ranks.int().tolist() == [[0, 0], [1, 0], [0, 0], [0, 1]]
