@@ -11,7 +11,7 @@ from tests.support.parity import check_parity
 from tests.support.processes import Up
 
 # A mesh sizes its pools for the whole GPU, so under `--dist loadgroup` the meshes take turns.
-pytestmark = pytest.mark.xdist_group("whole_gpu")
+pytestmark = [pytest.mark.xdist_group("whole_gpu"), pytest.mark.timeout(400)]
 
 HETEROGENEOUS = {
     "decode__page_size": 8,
@@ -52,7 +52,6 @@ def test_bfloat16_is_a_gpus_default_and_its_logprobs_stay_close_to_transformers(
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_serves_in_half_precision_with_default_memory_settings(
     checkpoint, device, half, name

@@ -20,7 +20,8 @@ from pdmesh.rpc.credentials import ClusterCredentials
 
 PDMESH = [sys.executable, "-m", "pdmesh"]
 FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
-PATIENCE_S = 90
+PATIENCE_S = 300 if os.environ.get("TEST_ON_GPU") else 90
+"""On a GPU, a worker compiles all its kernels before it is ready."""
 
 
 def eventually(probe, what="the condition", timeout_s=PATIENCE_S):
