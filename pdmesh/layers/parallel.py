@@ -115,7 +115,7 @@ class Parallel:
     # The remaining collectives are among a rank's counterparts.
 
     def exchange_counts(self, outgoing: Tensor) -> tuple[list[int], list[int]]:
-        """Takes the number of rows for each counterpart. Returns those, and the number from each."""
+        """Takes the row count for each counterpart. Returns those, and the count from each."""
         counts = outgoing.repeat(2, 1)
         distributed.all_to_all_single(counts[1], counts[0], group=self._counterpart_group)
         sent, received = counts.tolist()
