@@ -186,7 +186,10 @@ class Kernels(ABC):
     def refillable_attention(
         self, rows: int, page_size: int, pages: int, span_rows: int
     ) -> RefillableAttention:
-        """The page tables total at most `pages` pages. It is tuned for spans of `span_rows`."""
+        """Makes attention for `rows` rows, whose page tables total at most `pages` pages.
+
+        `span_rows` is the most rows that one sequence will have: its token and any draft tokens.
+        """
         raise NotImplementedError(f"the {self.name} kernels can't run in a graph")
 
     def refillable_recurrence(self, rows: int, num_slots: int) -> RefillableRecurrence:

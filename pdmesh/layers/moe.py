@@ -64,10 +64,12 @@ class Moe:
         own_ids = parallel.expert_ids(spec.num_experts, parallel.replica)
         by_id = _load_experts(loader, spec, name, own_ids, units)
         self._experts = loader.kernels.experts(by_id, loader.hidden_size, spec.num_experts)
-        holders = expert_holders(parallel, spec.num_experts).to(loader.kernels.device)
-        self._dispatcher = ExpertDispatcher(
-            parallel, self._router, self._experts, spec.top_k, holders
-        )
+        self._dispatcher = None
+        if parallel.num_replicas > 1:
+            holders = expert_holders(parallel, spec.num_experts).to(loader.kernels.device)
+            self._dispatcher = ExpertDispatcher(
+                parallel, self._router, self._experts, spec.top_k, holders
+            )
         shared_name = f"{name}.{spec.shared_name}"
         self._shared_expert = None
         if spec.shared_size:
@@ -83,7 +85,7 @@ class Moe:
 
     def _routed_experts(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """Returns this rank's partial sum."""
-        if self._parallel.num_replicas == 1:
+        if self._dispatcher is None:
             return self._experts(x, *self._router(x)) if len(x) else x
         return self._dispatcher.to_all(x) if batch.is_in_graph else self._dispatcher.to_holders(x)
 

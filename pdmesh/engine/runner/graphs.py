@@ -25,7 +25,7 @@ MAX_ROWS = 256
 SMALL_SIZES = (1, 2, 4, 8)
 SIZE_STEP = 16
 SIZES_WITH_DRAFTS = (4, 8, 16, 32, 64, 128, 256, 512)
-"""These are fewer, since each such graph keeps its delta nets' inputs in memory of its own."""
+"""Steps with draft tokens get fewer sizes, since each graph keeps its delta nets' inputs alive."""
 
 Result = TypeVar("Result")
 
@@ -100,9 +100,9 @@ class _Graph:
         self._recurrence = self._make_recurrence()
         self._forward()  # This compiles the kernels.
         self._replay = capture(self._forward)
-        self._accepted = self._make_recurrence() if padding.has_draft_tokens else None
-        if accepted := self._accepted:
-            self._replay_commit = capture(lambda: self._captured_batch.advance_again(accepted))
+        self._commit_recurrence = self._make_recurrence() if padding.has_draft_tokens else None
+        if recurrence := self._commit_recurrence:
+            self._replay_commit = capture(lambda: self._captured_batch.advance_again(recurrence))
 
     def _make_recurrence(self) -> RefillableRecurrence | None:
         kv_memory = self._padding.kv_memory
@@ -133,8 +133,8 @@ class _Graph:
         return self._replay()[: len(token_ids)]
 
     def _commit(self, segments: Sequence[Segment]) -> None:
-        assert self._accepted is not None
-        self._accepted.refill(segments)
+        assert self._commit_recurrence is not None
+        self._commit_recurrence.refill(segments)
         self._replay_commit()
 
 

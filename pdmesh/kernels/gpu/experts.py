@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pdmesh.kernels.gpu.kernels import TritonKernels
 
 MAX_CHOICES = 1 << 17
-"""A prompt's rows are taken in slices of this many choices, each of which needs a row of memory."""
+"""A batch is cut into slices of this many (token, expert) pairs. Each pair has a row of output."""
 SORTED_AT_ONCE = 1024
 ADDED_DIMS = 512
 GROUPED_MM_ALIGNMENT_BYTES = 16
@@ -102,10 +102,10 @@ class TritonExperts:
         self._down = _stack(by_id[id_].down_proj for id_ in self._ids)
         # torch's product needs a sorted copy of the rows, with room for every choice. That is
         # mostly waste on a rank that holds only some of the experts.
-        self.uses_grouped_mm = len(by_id) == num_experts and all(
+        self._uses_grouped_mm = len(by_id) == num_experts and all(
             _suits_grouped_mm(stack, kernels.dtype) for stack in (self._gate_up, self._down)
         )
-        if not self.uses_grouped_mm:
+        if not self._uses_grouped_mm:
             self._compile_every_tile()
 
     def _compile_every_tile(self) -> None:
@@ -144,7 +144,7 @@ class TritonExperts:
             top_k,
             CHOICES=SORTED_AT_ONCE,
         )
-        if self.uses_grouped_mm:
+        if self._uses_grouped_mm:
             gate_and_up = _grouped_mm(self._gate_up, x.index_select(0, sources), ends)
             results = _grouped_mm(self._down, self._kernels.silu_gate(gate_and_up), ends)
         else:

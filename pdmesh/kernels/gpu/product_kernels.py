@@ -84,18 +84,20 @@ def _load_weights(
     form: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    SPAN: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a tile of weights, before their row scales. Each SPAN inputs have one scale."""
+    """Returns a tile of weights, before their row scales."""
     if form.bits == 0:
         weights = _load_rows(codes, rows, first_input + tl.arange(0, INPUTS), form.num_inputs)
     else:
         values = _load_codes(codes, rows, first_input, form, INPUTS)
-        groups = (first_input + tl.arange(0, INPUTS // SPAN) * SPAN) // form.group
+        groups = (
+            first_input + tl.arange(0, INPUTS // INPUTS_PER_SCALE) * INPUTS_PER_SCALE
+        ) // form.group
         stored = _load_rows(scales, rows, groups, (form.num_inputs + form.group - 1) // form.group)
         factors = decode_e4m3(stored) if stored.dtype == tl.uint8 else stored.to(tl.float32)
-        by_span = tl.reshape(values, (OUTPUTS, INPUTS // SPAN, SPAN))
-        weights = tl.reshape(by_span * factors[:, :, None], (OUTPUTS, INPUTS))
+        by_scale = tl.reshape(values, (OUTPUTS, INPUTS // INPUTS_PER_SCALE, INPUTS_PER_SCALE))
+        weights = tl.reshape(by_scale * factors[:, :, None], (OUTPUTS, INPUTS))
     return weights
 
 
@@ -116,7 +118,7 @@ def multiply(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    SPAN: tl.constexpr,
+    INPUTS_PER_SCALE: tl.constexpr,
 ) -> None:
     """Multiplies ROWS rows by OUTPUTS rows of one matrix.
 
@@ -153,7 +155,7 @@ def multiply(
             0.0,
         )
         weights = _load_weights(
-            codes, scales, weight_rows, first_input, form, OUTPUTS, INPUTS, SPAN
+            codes, scales, weight_rows, first_input, form, OUTPUTS, INPUTS, INPUTS_PER_SCALE
         )
         sums = tl.dot(weights.to(activations.dtype), activations, sums, input_precision="ieee")
     if row_scales is not None:

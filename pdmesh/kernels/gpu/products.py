@@ -26,11 +26,11 @@ class Tile(NamedTuple):
 
 
 TILES = (Tile(16, 32, 256, 4), Tile(64, 64, 128, 4), Tile(128, 128, 64, 8))
-"""A few rows are bound by memory, and get many narrow tiles. Many rows get square ones."""
+"""A product of few rows is bound by memory, and gets many narrow tiles to fill the GPU."""
 
 
 def tiles_for(dtype: torch.dtype) -> Sequence[Tile]:
-    """float32 doesn't run on tensor cores, and a large tile of it takes minutes to compile."""
+    """float32 products don't use tensor cores, so they get only the smallest tile."""
     return TILES[:1] if dtype is torch.float32 else TILES
 
 
@@ -46,7 +46,7 @@ class SortedRows(NamedTuple):
     """There is room for this many. Those past the last matrix's end are never computed."""
     ends: Tensor
     sources: Tensor | None = None
-    """For each, the row of the input that it is. Without this, the input is already in order."""
+    """The input row that each sorted row comes from, or None if the input is already sorted."""
 
 
 class _Tensors(NamedTuple):
@@ -106,7 +106,7 @@ class MatrixStack:
         out = x.new_empty((num_rows, num_outputs))
         if x.shape[1] != form.num_inputs or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"can't multiply {tuple(x.shape)} by {form}")
-        # Each matrix but the last may leave one more tile partly filled.
+        # Each matrix's rows start a new tile, so every further matrix can add one.
         row_tiles = min(num_rows, cdiv(num_rows, tile.rows) + form.num_matrices - 1)
         inputs = min(tile.inputs, max(MIN_TILE_INPUTS, next_power_of_2(form.num_inputs)))
         has_one_scale = form.group >= form.num_inputs
@@ -125,7 +125,7 @@ class MatrixStack:
             ROWS=tile.rows,
             OUTPUTS=tile.outputs,
             INPUTS=inputs,
-            SPAN=inputs if has_one_scale else math.gcd(form.group, inputs),
+            INPUTS_PER_SCALE=inputs if has_one_scale else math.gcd(form.group, inputs),
             num_warps=tile.num_warps,
         )
         return out

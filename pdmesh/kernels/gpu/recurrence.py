@@ -22,7 +22,7 @@ EMPTY_RUN = [Segment(0, 0, NO_PAGE, NO_PAGE)]
 CONVOLVED_TOKENS = 16
 MAX_PROGRAMS_PER_RUN = 32
 DELTA_VALUE_DIMS = 16
-"""So few columns of a state fit in one warp's registers, and its sums then need no barrier."""
+"""A program takes this many columns of a state, which one warp can keep in its registers."""
 
 
 def _runs(segments: Sequence[Segment]) -> list[list[Segment]]:

@@ -62,7 +62,7 @@ class DeviceCopier:
 
     def _own_stream(self) -> AbstractContextManager[object]:
         if self._region.is_cuda:
-            # A thread that hasn't set its device would open a context on the first GPU.
+            # vLLM's ranks don't set each thread's device, which would then be the first GPU.
             torch.cuda.set_device(self._region.device)
         return self._side_stream()
 
