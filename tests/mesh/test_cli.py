@@ -1,5 +1,6 @@
 """The `pdmesh` commands, against real processes."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -80,9 +81,11 @@ def test_up_gives_each_worker_its_own_cores_and_only_workers_load_torch(mesh):
         assert sum(worker["num_threads"] for worker in workers) == this_machine().num_threads
     if len(this_machine().cores) == this_machine().num_threads > 1:
         assert not set.intersection(*(os.sched_getaffinity(worker["pid"]) for worker in workers))
-    with_torch = [
-        p.pid for p in mesh.children() if any("libtorch" in m.path for m in p.memory_maps())
-    ]
+    with_torch = []
+    for process in mesh.children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may exit after it has been listed.
+            if any("libtorch" in region.path for region in process.memory_maps()):
+                with_torch.append(process.pid)
     assert sorted(with_torch) == sorted(worker["pid"] for worker in workers)
 
 
