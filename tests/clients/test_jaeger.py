@@ -40,6 +40,17 @@ def lineage(span, spans):
     return [*above, f"{span['service'].removeprefix('pdmesh-')} {span['operationName']}"]
 
 
+def names(spans):
+    return {span["operationName"] for span in spans}
+
+
+def attempts(spans):
+    """Returns the gateway's calls to decode workers, in the order in which they began."""
+    wanted = [f"gateway {ROOT}", f"gateway {DECODE}"]
+    calls = [span for span in spans if lineage(span, spans) == wanted]
+    return sorted(calls, key=lambda span: span["startTime"])
+
+
 def test_jaeger_shows_the_gateway_decode_prefill_and_transfer_spans_nested(traced):
     mesh, jaeger = traced
     reply = mesh.request(tiny.prompt_of(100), 5)
@@ -66,12 +77,11 @@ def test_a_failover_is_one_trace_with_a_span_for_each_worker(traced):
         time.sleep(0.3)
         mesh.processes[lost].popen.kill()
     assert len(streamed_ids([*begun, *stream])) == 100
-    wanted = {ROOT, "decode.tokens"}
     spans = jaeger.trace(
-        reply.headers["x-trace-id"], lambda s: wanted <= {x["operationName"] for x in s}
+        reply.headers["x-trace-id"],
+        lambda spans: len(attempts(spans)) == 2 and "decode.tokens" in names(spans),
     )
-    attempts = [s for s in spans if lineage(s, spans) == [f"gateway {ROOT}", f"gateway {DECODE}"]]
-    first, second = (span["tags"] for span in sorted(attempts, key=lambda span: span["startTime"]))
+    first, second = (span["tags"] for span in attempts(spans))
     assert first["pdmesh.decode_worker"] == lost
     assert first["rpc.response.status_code"] == "UNAVAILABLE"
     assert second["pdmesh.decode_worker"] != lost

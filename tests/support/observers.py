@@ -35,7 +35,11 @@ class Jaeger(Process):
         self.expect(r'"status":"ready"')
 
     def trace(self, trace_id, is_complete):
-        """Waits for a trace's spans. Each gets its service's name, and its tags as a dictionary."""
+        """Waits for a trace's spans. Each gets its service's name, and its tags as a dictionary.
+
+        Jaeger stores the spans of a batch one by one and in any order, so a root can show before
+        its children. `is_complete` must ask for every span that the test reads.
+        """
 
         def spans():
             found = requests.get(f"{self.url}/api/traces/{trace_id}", timeout=30).json()["data"]
