@@ -66,9 +66,8 @@ def choose_spec(settings: WorkerSettings, spec: AnySpec) -> AnySpec:
 
     A prefill worker always keeps the MTP head, to fill its cache for any decode worker that drafts.
     """
-    has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
     for name in sorted(settings.model_fields_set):
-        if "mamba" in name and not has_state:
+        if "mamba" in name and not spec.has_recurrent_state:
             log.warning("%s does nothing: the model has no recurrent state", flag(name))
     if settings.expert_parallel_size > 1 and not spec.experts:
         log.warning("--expert-parallel-size does nothing: the model has no experts")

@@ -34,7 +34,7 @@ class Decoder:
         self._vocab_size = spec.vocab_size
         self._embedding_scale = spec.embedding_scale
         self._logit_scale = spec.logit_scale
-        self._has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
+        self._has_state = spec.has_recurrent_state
         self._embedding = VocabParallelEmbedding(loader, "model.embed_tokens", self._vocab_size)
         loader.tensors.unmap()
         self._lm_head = self._embedding.table

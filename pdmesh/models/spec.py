@@ -112,6 +112,10 @@ class ModelSpec(PicklesSnapshot):
         """Full attention comes first, then windows, then states, and last the MTP head's cache."""
         return tuple(grouped.group for grouped in self._grouped_layers)
 
+    @property
+    def has_recurrent_state(self) -> bool:
+        return any(group.kind is GroupKind.STATE for group in self.cache_groups)
+
     def cache_slots(self, layer: LayerSpec) -> list[CacheSlot]:
         """Returns where each of the layer's caches is."""
         return [

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from pdmesh.engine.scheduler.steps import DecodeShape, decode_shape
 from pdmesh.kernels.base import Kernels, RefillableAttention, RefillableRecurrence
-from pdmesh.kv.geometry import GroupKind
 from pdmesh.kv.memory import KvMemory
 from pdmesh.kv.spans import Segment, TokenSpan
 from pdmesh.layers.forward_batch import ForwardBatch
@@ -63,8 +62,7 @@ def graph_obstacle(spec: ModelSpec | TransformersSpec, kernels: Kernels, attenti
         return f"attention is on the {attention.name} kernels"
     if isinstance(spec, TransformersSpec):
         return "transformers computes the model"
-    has_state = any(group.kind is GroupKind.STATE for group in spec.cache_groups)
-    if kernels.name != "triton" and (spec.experts or has_state):
+    if kernels.name != "triton" and (spec.experts or spec.has_recurrent_state):
         return f"experts and recurrent layers are on the {kernels.name} kernels"
     return ""
 

@@ -53,6 +53,11 @@ class TransformersSpec(PicklesSnapshot):
     def mtp_layers(self) -> tuple[()]:
         return ()
 
+    @property
+    def has_recurrent_state(self) -> bool:
+        """This back end serves only models whose whole cache is keys and values."""
+        return False
+
     @cached_property
     def _calls_by_cache(self) -> dict[CacheGroup, list[int]]:
         """Full attention comes first and then windows, as in pdmesh's own families."""
