@@ -78,7 +78,7 @@ def canonical(key: str) -> str:
     return ALIASES.get(name, name)
 
 
-def own_value(key: str, value: str) -> str:
+def canonical_value(key: str, value: str) -> str:
     """Returns a value as its setting takes it. Under SGLang's name, all GPUs share a list of NICs.
 
     `key` is a flag, a variable or a dotted path, as it was written.

@@ -14,9 +14,9 @@ from pdmesh.config.hints import as_flag, as_override, hint
 from pdmesh.config.names import (
     VARIABLE_PREFIX,
     canonical,
+    canonical_value,
     flag,
     is_flag,
-    own_value,
     spellings,
     usual_flag,
     variable,
@@ -43,7 +43,7 @@ def set_variables(kind: type[BaseModel], environ: Mapping[str, str]) -> dict[str
 
 
 def _values_of(variables: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: own_value(key, environ[key]) for name, key in variables.items()}
+    return {name: canonical_value(key, environ[key]) for name, key in variables.items()}
 
 
 def from_environment(kind: type[ClusterSettings], environ: Mapping[str, str]) -> dict[str, str]:
@@ -124,9 +124,9 @@ def _for_argparse(argv: Sequence[str], known: Collection[str]) -> list[str]:
             words[-1] += f"={word}"
         elif is_flag(word):
             own_flag = flag(name) if name in known else typed
-            words.append(own_flag + equals + own_value(typed, value))
+            words.append(own_flag + equals + canonical_value(typed, value))
         else:
-            words.append(own_value(previous, word))
+            words.append(canonical_value(previous, word))
     return words
 
 
@@ -190,7 +190,7 @@ def _parse_override(text: str) -> _Override:
     roles = [role for role in OVERRIDE_TARGETS[target] if setting in ROLES[role].model_fields]
     if not roles:
         raise _unknown_key(path, f"{target} has no {setting}", OVERRIDE_TARGETS[target])
-    return _Override(target, setting, own_value(key, value), roles)
+    return _Override(target, setting, canonical_value(key, value), roles)
 
 
 def with_sections(overrides: Iterable[str], other_keys: Collection[str] = ()) -> list[str]:

@@ -1,6 +1,6 @@
 """Which processes a setting goes to, when it is given without a role."""
 
-from pdmesh.config.names import canonical, own_value
+from pdmesh.config.names import canonical, canonical_value
 from pdmesh.config.settings import ROLES
 from pdmesh.errors import StartupError
 
@@ -32,4 +32,6 @@ def with_roles(key: str, value: str) -> list[str]:
         raise StartupError(f"each role has its own {setting}; use {paths}")
     # `workers` also reaches a recipe's groups, whichever roles it has.
     targets = ["workers" if role in OVERRIDE_TARGETS["workers"] else role for role in roles]
-    return [f"{target}.{setting}={own_value(key, value)}" for target in dict.fromkeys(targets)]
+    return [
+        f"{target}.{setting}={canonical_value(key, value)}" for target in dict.fromkeys(targets)
+    ]

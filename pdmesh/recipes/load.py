@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pdmesh.config.model_list import MODEL_OPTIONS
-from pdmesh.config.names import canonical, own_value
+from pdmesh.config.names import canonical, canonical_value
 from pdmesh.config.sources import with_sections, workers_first
 from pdmesh.errors import StartupError
 from pdmesh.recipes import labels, rules, srt_aliases, srt_slurm, variants
@@ -183,5 +183,5 @@ def _with_override(tree: Node, override: str) -> Node:
         for role in GROUP_ROLES.keys() & tree.entries.keys():
             tree = tree.with_value([role, canonical(key)], Node(None))
     # Only the file's own values take variables.
-    literal = own_value(path, value).replace("${", "$${")
+    literal = canonical_value(path, value).replace("${", "$${")
     return variants.with_setting(tree, path, Node(literal or None))

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import yaml
 
-from pdmesh.config.names import WEAK_ALIASES, canonical, own_value
+from pdmesh.config.names import WEAK_ALIASES, canonical, canonical_value
 from pdmesh.recipes.findings import UnreadableError
 
 MAX_NODES = 200_000
@@ -162,7 +162,7 @@ def _convert(source: yaml.Node, counter: Iterator[int], depth: int) -> Node:
                 inherited = base.value | inherited
         else:
             if isinstance(node.value, str):
-                node = replace(node, value=own_value(key.value, node.value))
+                node = replace(node, value=canonical_value(key.value, node.value))
             _add(own, replace(node, line=key_line, key=key.value))
     return Node(inherited | own, line)
 
