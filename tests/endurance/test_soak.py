@@ -65,12 +65,24 @@ async def send_many(url, count, rng):
         return sum(await asyncio.gather(*(client() for _ in range(10))))
 
 
+def fill_recent_requests(mesh, rng):
+    """The gateway grows until its record for `/requests` is full, and it forgets the first one."""
+    first = f"/requests?id={mesh.request([5], 1).json()['id']}"
+    eventually(lambda: mesh.get(first).ok)
+    for _ in range(2 * ROUNDS):
+        asyncio.run(send_many(mesh.url, REQUESTS // ROUNDS, rng))
+        if mesh.get(first).status_code == 404:
+            return
+    pytest.fail(f"the gateway still remembers its first request after {2 * REQUESTS} others")
+
+
 @pytest.mark.timeout(1800)
 def test_memory_sockets_and_threads_stay_flat_over_many_requests(model):
     rng = random.Random(0)
     readings = []
     abandoned = 0
     with Up(model, workers__max_total_tokens=4096) as mesh:
+        fill_recent_requests(mesh, rng)
         for _ in range(ROUNDS):
             abandoned += asyncio.run(send_many(mesh.url, REQUESTS // ROUNDS, rng))
             mesh.await_idle()
