@@ -66,7 +66,7 @@ async def send_many(url, count, rng):
 
 
 def fill_recent_requests(mesh, rng):
-    """The gateway grows until its record for `/requests` is full, and it forgets the first one."""
+    """Sends requests until `/requests` forgets the first. Until then, the gateway grows."""
     first = f"/requests?id={mesh.request([5], 1).json()['id']}"
     eventually(lambda: mesh.get(first).ok)
     for _ in range(2 * ROUNDS):
