@@ -86,6 +86,21 @@ class _Changes:
     record: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+async def _ending_on_error(
+    renewals: AsyncIterator[RegisterRequest],
+) -> AsyncIterator[RegisterRequest]:
+    """Ends the stream in good order, so that another follows it.
+
+    gRPC would hide the error and cancel the task that reads the replies, and the worker would live
+    on without a lease.
+    """
+    try:
+        async for renewal in renewals:
+            yield renewal
+    except Exception:
+        log.exception("couldn't report to the bootstrap, so this worker registers again")
+
+
 class Registration(_BootstrapClient):
     """Keeps a worker's record at the bootstrap."""
 
@@ -117,7 +132,7 @@ class Registration(_BootstrapClient):
 
     async def _hold_lease(self, channel: grpc.aio.Channel) -> None:
         lease_s: asyncio.Future[float] = asyncio.Future()
-        call = BootstrapStub(channel).Register(self._renewals(lease_s))
+        call = BootstrapStub(channel).Register(_ending_on_error(self._renewals(lease_s)))
         try:
             async for granted in call:
                 self._note_answer()

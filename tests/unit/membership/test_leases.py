@@ -1,6 +1,7 @@
 """Leases and loads through a real bootstrap, and a gRPC server under a burst of calls."""
 
 import asyncio
+import itertools
 import threading
 
 import grpc
@@ -59,6 +60,32 @@ async def test_a_load_reaches_only_watchers_that_ask_for_loads_and_keeps_the_pai
     assert (listed.status.requests_active, len(listed.status.pairings)) == (7, 1)
     load.busy_s = 1  # A worker with requests reports this unasked, long before its lease is due.
     await asyncio.wait_for(until(lambda: loads[-1].busy_s), 10)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+@pytest.mark.parametrize("failing_call", [1, 2])
+async def test_a_report_that_fails_is_logged_and_the_worker_registers_again(
+    bootstrap, caplog, failing_call
+):
+    address, _ = bootstrap
+    calls = itertools.count(1)
+
+    def record():
+        call = next(calls)
+        if call == failing_call:
+            raise RuntimeError("injected")
+        return record_of("d" if call > failing_call else "before")
+
+    lease = Registration(address, ClusterCredentials(), record, WorkerStatus)
+    watcher = BootstrapWatcher(address, ClusterCredentials(), lambda *_: None)
+    tasks = [asyncio.create_task(each.run()) for each in (lease, watcher)]
+    await until(lambda: lease.synced.is_set() or tasks[0].done())
+    lease.report_record()
+    await until(lambda: "d" in watcher.records or tasks[0].done())
+    assert "d" in watcher.records
+    assert "RuntimeError: injected" in caplog.text
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
