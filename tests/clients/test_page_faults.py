@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.clients.page_support import card_of, change_chats, page_of, say
+from tests.support.ports import free_port
 from tests.support.processes import Cluster, run_cli
 
 
@@ -15,7 +16,7 @@ from tests.support.processes import Cluster, run_cli
 def cluster(model):
     with Cluster(model) as cluster:
         cluster.bootstrap(lease_s=6)
-        cluster.gateway_process = cluster.gateway()
+        cluster.gateway_process = cluster.gateway(port=free_port())
         cluster.worker("prefill-0")
         cluster.worker("decode-0")
         cluster.await_paired("decode-0", "prefill-0")

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.fault_mesh import FaultyMesh
+from tests.support.ports import free_port
 from tests.support.processes import Client, events, eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(100, vocab_size=299)
@@ -19,7 +20,7 @@ DECODES = ["decode-0", "decode-1"]
 
 class Mesh(FaultyMesh):
     def start_all(self):
-        self.bootstrap_process = self.bootstrap(lease_s=3)
+        self.bootstrap_process = self.bootstrap(free_port(), lease_s=3)
         self.processes = {}
         self.gateway_process = self.gateway(handover_delay_s=0)
         self.restart_dead_processes()

@@ -5,6 +5,7 @@ import socket
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+from tests.support.ports import free_port
 from tests.support.processes import FAULTY, Client, Cluster, eventually
 
 
@@ -42,13 +43,16 @@ class FaultyMesh(Cluster):
         self.with_fallback = Client(self.url)
         self.gateway()
 
-    def start_prefill(self, chunk_tokens=32, **settings):
+    def start_prefill(self, chunk_tokens=32, port=None, **settings):
+        """Its port is not ephemeral, so no other test can be given it before a restart."""
         limits = {
             "max_total_tokens": 256,
             "chunked_prefill_size": chunk_tokens,
             "hold_timeout_s": 3,
         }
-        self.prefill = self.worker("prefill-0", **limits, **self.worker_options, **settings)
+        self.prefill = self.worker(
+            "prefill-0", port=port or free_port(), **limits, **self.worker_options, **settings
+        )
 
     @contextmanager
     def fault(self, name, value=""):

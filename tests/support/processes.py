@@ -92,6 +92,11 @@ class Process:
 
         return eventually(found, repr(pattern), timeout_s)
 
+    def describe(self):
+        code = self.popen.poll()
+        state = "is running" if code is None else f"exited with code {code}"
+        return "\n".join([f"{state}, and its log ends with:", *self.output.splitlines()[-15:]])
+
     def send(self, number):
         if number == signal.SIGSTOP:
             freeze(self.popen.pid)
@@ -216,6 +221,7 @@ class Cluster(contextlib.ExitStack, Client):
         self.model = model
         self.address = None
         self._started = []
+        self._latest_workers = {}
 
     def start(self, role, program=PDMESH, env=None, **settings):
         if role != "bootstrap":
@@ -242,7 +248,9 @@ class Cluster(contextlib.ExitStack, Client):
 
     def worker(self, name, **settings):
         defaults = {"worker_id": name, "num_threads": 1, "transport": "grpc"}
-        return self.start(name.partition("-")[0], **defaults | settings)
+        process = self.start(name.partition("-")[0], **defaults | settings)
+        self._latest_workers[name] = process
+        return process
 
     def await_paired(self, decode, *prefills):
         def paired():
@@ -250,6 +258,12 @@ class Cluster(contextlib.ExitStack, Client):
             agreed = sorted(pair["prefill"] for pair in pairings if pair["state"] == "agreed")
             return agreed == sorted(prefills) and self.is_ready()
 
-        eventually(paired, f"{decode} to pair with {prefills}")
+        try:
+            eventually(paired, f"{decode} to pair with {prefills}")
+        except AssertionError as error:
+            # A module's mesh prints its logs only after the module's last test.
+            for name in sorted(self._latest_workers.keys() & {decode, *prefills}):
+                error.add_note(f"{name} {self._latest_workers[name].describe()}")
+            raise
         # /mesh queries the workers directly, so it is ahead of the reports that routing uses.
         time.sleep(0.3)

@@ -12,6 +12,7 @@ from tests.support import tiny
 from tests.support.fault_mesh import FaultyMesh
 from tests.support.handoff_faults import PROMPT, HandoffFaults
 from tests.support.needs import quick
+from tests.support.ports import free_port
 from tests.support.processes import events, eventually, streamed_ids
 from tests.vllm.support import await_ready, faulty_vllm
 
@@ -36,9 +37,10 @@ class Mesh(FaultyMesh):
         transport = self.worker_options["transport"]
         return self.worker(name, **faulty_vllm(self.folder, transport=transport, **settings))
 
-    def start_prefill(self, **settings):
+    def start_prefill(self, port=None):
         limits = {"max_total_tokens": 256, "chunked_prefill_size": 32, "max_running_requests": 2}
-        self.prefill = self.start_vllm("prefill-0", hold_timeout_s=3, **limits, **settings)
+        port = port or free_port()
+        self.prefill = self.start_vllm("prefill-0", port=port, hold_timeout_s=3, **limits)
         await_ready(self.prefill)
 
 
