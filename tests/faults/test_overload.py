@@ -15,7 +15,7 @@ from pdmesh.v1.inference_pb2 import GenerateRequest
 from pdmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny
 from tests.support.fault_mesh import FaultyMesh
-from tests.support.processes import Client, eventually, streamed_ids
+from tests.support.processes import PATIENCE_S, Client, eventually, streamed_ids
 
 PROMPT = tiny.prompt_of(20)
 
@@ -88,6 +88,7 @@ def test_an_http_client_that_stops_reading_blocks_nobody_and_is_disconnected(mes
     with connect(mesh) as connection:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
+        connection.settimeout(PATIENCE_S)  # The response starts once a long prompt is computed.
         assert connection.recv(12) == b"HTTP/1.1 200"
         assert mesh.tokens(PROMPT, 8) == reference.greedy(PROMPT, 8)
         eventually(
