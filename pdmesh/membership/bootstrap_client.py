@@ -89,10 +89,10 @@ class _Changes:
 async def _ending_on_error(
     renewals: AsyncIterator[RegisterRequest],
 ) -> AsyncIterator[RegisterRequest]:
-    """Ends the stream in good order, so that another follows it.
+    """If building a renewal fails, logs the error and ends the stream, so the worker reconnects.
 
-    gRPC would hide the error and cancel the task that reads the replies, and the worker would live
-    on without a lease.
+    Otherwise gRPC would hide the error and cancel the task that reads the replies, and the worker
+    would live on without a lease.
     """
     try:
         async for renewal in renewals:

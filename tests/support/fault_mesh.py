@@ -44,7 +44,7 @@ class FaultyMesh(Cluster):
         self.gateway()
 
     def start_prefill(self, chunk_tokens=32, port=None, **settings):
-        """Its port is not ephemeral, so no other test can be given it before a restart."""
+        """The default port is not ephemeral, so no other test can take it during a restart."""
         limits = {
             "max_total_tokens": 256,
             "chunked_prefill_size": chunk_tokens,
